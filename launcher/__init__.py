@@ -1,0 +1,1 @@
+"""netcarve, installed: the scripts, their recipes and `netcarve.lib`."""

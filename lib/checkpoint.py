@@ -1,0 +1,98 @@
+"""netcarve's own files: tensors and plain values under a format version, written atomically and opened safely."""
+
+import hashlib
+import pickle
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from .errors import UserError, first_line
+from .files import atomic
+
+if TYPE_CHECKING:
+    from .models import Classifier
+
+__all__ = ["fingerprint", "load_model", "model_file", "save_model"]
+
+FORMAT_VERSION = 1
+KINDS = {"model": "a model file", "training": "a training run's last.pt", "search": "a search's last.pt"}
+
+
+def write(path: str | Path, kind: str, content: dict[str, Any]) -> None:
+    try:
+        with atomic(path) as file:
+            torch.save({"format": "netcarve", "format_version": FORMAT_VERSION, "kind": kind} | content, file)
+    except (OSError, RuntimeError) as error:
+        raise UserError(f"cannot write {path} ({first_line(error)}); free some disk space, then --resume") from None
+
+
+def read_tensors(path: str | Path) -> Any:
+    """Any PyTorch or safetensors file, on the CPU. Pickled code is refused, never run."""
+    if not Path(path).is_file():
+        raise UserError(f"{path} does not exist or is not a file; check the path")
+    try:
+        with open(path, "rb") as file, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            if file.read(9)[8:] == b"{":  # a safetensors header follows its 8-byte length
+                from safetensors.torch import load_file
+
+                return load_file(path)
+            file.seek(0)
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged file can raise nearly anything from the unpickler
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            raise UserError(f"{path} holds pickled code, which is never run; save a state_dict instead") from None
+        cause = error.strerror if isinstance(error, PermissionError) else "it is damaged, or not a weights file"
+        raise UserError(f"cannot read {path}: {cause}") from None
+
+
+def is_ours(content: Any) -> bool:
+    return isinstance(content, dict) and isinstance(content.get("format"), str) and content["format"] == "netcarve"
+
+
+def check(content: Any, kind: str, path: str | Path) -> dict[str, Any]:
+    if not is_ours(content):
+        raise UserError(f"{path} was not written by netcarve; {KINDS[kind]} is needed")
+    if content["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{path} has format {content['format_version']}, newer than {FORMAT_VERSION}; update netcarve")
+    if content["kind"] != kind:
+        mend = "; use the model.pt beside it" if kind == "model" else ""
+        raise UserError(f"{path} is {KINDS.get(content['kind'], 'of an unknown kind')}, not {KINDS[kind]}{mend}")
+    return content
+
+
+def read(path: str | Path, kind: str) -> dict[str, Any]:
+    return check(read_tensors(path), kind, path)
+
+
+def model_file(path: str | Path) -> Path:
+    """A run folder stands for its model.pt."""
+    return Path(path, "model.pt") if Path(path).is_dir() else Path(path)
+
+
+def fingerprint(model: nn.Module) -> str:
+    """A digest of the weights and buffers, whatever their device and layout."""
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        digest.update(tensor.cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def save_model(model: "Classifier", path: str | Path, **notes: Any) -> None:
+    """Write a Classifier, with all that is needed to rebuild it. `notes` are plain values for later scripts."""
+    weights = {name: tensor.cpu().contiguous() for name, tensor in model.net.state_dict().items()}
+    write(path, "model", {"task": "classifier", "card": asdict(model.card), "state_dict": weights, "notes": notes})
+
+
+def load_model(path: str | Path, model: nn.Module | None = None) -> "Classifier":
+    """The model in a model file or run folder, in eval mode on the CPU. It takes NCHW images in [0, 1].
+
+    A file never makes this import code, so for a network of your own, pass a fresh instance as `model`.
+    """
+    from .models import restore  # here, since the models import this module
+
+    return restore(read(model_file(path), "model"), model)

@@ -1,0 +1,32 @@
+"""Running a script's main function, and turning the ways it can end into exit statuses."""
+
+import io
+import os
+import sys
+import time
+from collections.abc import Callable
+
+from ..errors import UserError
+from .parser import Args, Parser
+
+__all__ = ["launch"]
+
+PEER_GRACE_SECONDS = 10
+
+
+def launch(parser: Parser, main: Callable[[Args], None]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name must not be able to end a run
+    try:
+        main(parser.read())
+    except UserError as error:
+        if os.environ.get("RANK", "0") != "0":
+            # Rank 0 has nearly always met the same mistake, and the launcher ends this process once it has said so.
+            time.sleep(PEER_GRACE_SECONDS)
+        print(f"{parser.prog}: error: {' '.join(str(error).splitlines())}", file=sys.stderr, flush=True)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    from .. import distributed
+
+    distributed.finish()

@@ -1,0 +1,100 @@
+"""Converters from a flag's text to its value, each with a message that says what it accepts."""
+
+import math
+import os
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+
+from ..usercode import is_user_code
+
+__all__ = [
+    "budget",
+    "fraction",
+    "natural",
+    "non_negative",
+    "path",
+    "positive",
+    "positive_int",
+    "resolve_budget",
+    "space",
+]
+
+
+def _number(wanted: str, accepts: Callable[[float], bool]) -> Callable[[str], float]:
+    def convert(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not (math.isfinite(value) and accepts(value)):
+            raise ArgumentTypeError(f"{text!r} is not {wanted}")
+        return value
+
+    return convert
+
+
+def _whole(least: int) -> Callable[[str], int]:
+    check = _number(f"a whole number from {least} up", lambda value: least <= value < 2**53 and value.is_integer())
+    return lambda text: int(check(text))
+
+
+natural = _whole(0)
+positive_int = _whole(1)
+positive = _number("a number above 0", lambda value: value > 0)
+non_negative = _number("a number from 0 up", lambda value: value >= 0)
+finite = _number("a number", lambda value: True)
+fraction = _number("a fraction from 0 to below 1 (write 0.1 for 10%)", lambda value: 0 <= value < 1)
+
+
+def path(text: str) -> str:
+    """Absolute, so that saved settings hold from any working directory."""
+    if not text:
+        raise ArgumentTypeError("the path is empty")
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def path_or(*names: str) -> Callable[[str], str]:
+    """One of the names, or a path, or `file.py:function`. Other text is left for its reader to accept or refuse."""
+
+    def convert(text: str) -> str:
+        if text.lower() in names:
+            return text.lower()
+        return path(text) if is_user_code(text) or os.path.exists(os.path.expanduser(text)) else text
+
+    return convert
+
+
+DATASETS = ("sample", "mnist", "fashion-mnist", "cifar10", "cifar100")
+dataset = path_or(*DATASETS)
+space = path_or("tiny", "cifar", "resnet50")
+
+
+def model(text: str) -> str:
+    return path(text) if is_user_code(text) else text.lower()
+
+
+def device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text.lower()):
+        raise ArgumentTypeError(f"{text!r} is not auto, cpu, cuda or cuda:N")
+    return text.lower()
+
+
+def loss_scale(text: str) -> float:
+    return 0.0 if text.lower() == "dynamic" else non_negative(text)
+
+
+def resolve_budget(text: str, whole: int) -> int:
+    """`4.3M`, `300k`, `1.2G`, `250000`, or `50%` of `whole`."""
+    text = text.strip().lower()
+    unit = {"k": 1e3, "m": 1e6, "g": 1e9, "%": whole / 100}.get(text[-1:])
+    return math.floor(round(positive(text[:-1]) * unit if unit else positive(text), 4))
+
+
+def budget(text: str) -> str:
+    try:
+        if resolve_budget(text, 10**9) >= 1:
+            return text
+    except (ArgumentTypeError, OverflowError):
+        pass
+    raise ArgumentTypeError(f"{text!r} is not a budget such as 4.3M, 300k or 50%")

@@ -1,0 +1,118 @@
+"""Training batches. Order and augmentation depend on the seed and the step, and not on the number of processes.
+
+Alternating flips are from Keller Jordan's cifar10-airbench.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import distributed
+from ..errors import UserError
+from ..log import say
+from ..seeds import derive_seed, generator
+from . import augment
+from .loading import Data
+from .splits import Draw, resize, to_float
+
+__all__ = ["BatchSpec", "TrainingBatches"]
+
+
+@dataclass(frozen=True)
+class BatchSpec:
+    batch_size: int = 128  # over all ranks
+    accumulate: int = 1
+    seed: int = 0
+    augment: str = "standard"
+    shift: int = 4
+    padding: str = "zeros"
+    flip: str = "auto"
+    early_size: int | None = None
+    early_epochs: float = 0.0
+
+
+def _fit_batch_size(spec: BatchSpec, images: int, shrink: bool) -> int:
+    size, ranks = spec.batch_size, distributed.world_size()
+    if size > images:
+        if not shrink:
+            raise UserError(f"--batch-size {size} is more than the {images} training images; lower it")
+        say(f"there are only {images} training images, so the batch is cut to that")
+        size = images
+    if size < ranks * spec.accumulate:
+        raise UserError(f"a batch of {size} cannot be split {ranks * spec.accumulate} ways; raise --batch-size")
+    if size % ranks:
+        say(f"a batch of {size} does not divide among {ranks} processes; using {size - size % ranks}")
+    return size - size % ranks
+
+
+class TrainingBatches:
+    """Every batch is full: an epoch's last is filled up from its first. `shrink` cuts a batch that is larger than the
+    data, where that would otherwise be an error."""
+
+    def __init__(self, data: Data, spec: BatchSpec, shrink: bool = False) -> None:
+        self.data, self.spec = data, spec
+        self.batch_size = _fit_batch_size(spec, len(data.train), shrink)
+        self.augment = "none" if data.kind == "own" else spec.augment  # the user's data brings its own
+        self.flip = spec.flip
+        if spec.flip == "auto":
+            self.flip = "random" if data.flips and self.augment != "none" else "none"
+        self.shift = spec.shift if self.augment == "standard" and data.kind == "memory" else 0
+        if self.shift >= 28:
+            raise UserError(f"--shift {spec.shift} moves the picture out of its frame; use a few pixels")
+        if bool(spec.early_size) != bool(spec.early_epochs):
+            raise UserError("--early-size and --early-epochs go together; give both")
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.data.train) / self.batch_size)
+
+    def epoch(self, epoch: int, start: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
+        """This rank's share of the epoch's batches, from the `start`-th on."""
+        spec, split, count = self.spec, self.data.train, len(self.data.train)
+        order = torch.randperm(count, generator=generator(spec.seed, "order", epoch))
+        order = torch.cat([order, order[: len(self) * self.batch_size - count]])
+        mine = order.view(len(self), distributed.world_size(), -1)[start:, distributed.rank()]
+        draws = augment.CROP_DRAWS + (augment.COLOUR_DRAWS if self.augment == "hard" else 0)
+        noise = torch.rand(count, draws, generator=generator(spec.seed, "augment", epoch))[mine].to(split.device)
+        flips = self._flips(epoch)[mine].to(split.device)
+        least_area = {"standard": 0.08, "hard": augment.HARD_LEAST_AREA}.get(self.augment)
+        views = split.read(mine.unbind(), Draw(derive_seed(spec.seed, "view", epoch), least_area))
+        for index, (images, labels) in enumerate(views):
+            early = epoch + (start + index) / len(self) < spec.early_epochs
+            size = spec.early_size if early and spec.early_size else split.size
+            yield resize(self._augment(images, noise[index], flips[index]), size), labels
+
+    def _flips(self, epoch: int) -> Tensor:
+        count = len(self.data.train)
+        if self.flip == "none":
+            return torch.zeros(count, dtype=torch.bool)
+        alternate = self.flip == "alternate"
+        drawn = torch.rand(count, generator=generator(self.spec.seed, "flip", 0 if alternate else epoch)) < 0.5
+        return ~drawn if alternate and epoch % 2 else drawn
+
+    def _augment(self, images: Tensor, noise: Tensor, flips: Tensor) -> Tensor:
+        if self.shift:
+            images = augment.shift_and_flip(images, noise, flips, self.shift, self.spec.padding == "reflect")
+        elif self.flip != "none":
+            images = torch.where(flips.view(-1, 1, 1, 1), images.flip(3), images)
+        images = to_float(images)
+        if self.augment == "hard":
+            if self.data.kind == "memory":  # a folder's pictures were cropped as they were read
+                images = augment.resized_crop(images, noise, augment.HARD_LEAST_AREA)
+            images = augment.colour_and_cutout(images, noise[:, augment.CROP_DRAWS :])
+        return images
+
+    def state_dict(self) -> dict[str, Any]:
+        """All ranks must call it."""
+        return {"steps_per_epoch": len(self), "unreadable": dict(self.data.unreadable.everywhere())}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["steps_per_epoch"] != len(self):
+            raise UserError(
+                f"an epoch had {state['steps_per_epoch']} steps and now has {len(self)}; resume with the same data, "
+                "and a number of processes that divides the batch"
+            )
+        self.data.unreadable.reasons.update(state["unreadable"])

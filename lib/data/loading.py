@@ -1,0 +1,118 @@
+"""From a data set's name, folder or function to its training, validation and test splits."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import distributed
+from ..errors import UserError, suggest
+from ..seeds import generator
+from ..usercode import is_user_code
+from .folders import FolderSource, scan
+from .named import NAMED, load_named
+from .own import load_own
+from .pictures import CROP_FRACTION
+from .splits import MemorySplit, Source, Split, StreamSplit, Unreadable
+
+__all__ = ["Data", "DataSpec", "load_data"]
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    dataset: str = "sample"
+    data_dir: str = "data"
+    image_size: int | None = None
+    limit_train: int | None = None
+    limit_eval: int | None = None
+    val_fraction: float = 0.0
+    test_fraction: float = 0.15
+    seed: int = 0
+    workers: int | None = None
+
+
+@dataclass
+class Data:
+    kind: str  # memory, folder or own
+    train: Split
+    val: Split | None
+    test: Split
+    classes: list[str]
+    channels: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    flips: bool  # whether a mirror image has the same label
+    unreadable: Unreadable
+
+    @property
+    def size(self) -> int:
+        return self.train.size
+
+    @property
+    def crop_fraction(self) -> float:
+        return CROP_FRACTION if self.kind == "folder" else 1.0
+
+    def calibration(self, images: int, batch_size: int = 128) -> list[Tensor]:
+        """Fixed, unaugmented training images in batches of nearly equal size, the same on all ranks."""
+        chosen = self.train.subset(torch.randperm(len(self.train), generator=generator("calibration"))[:images])
+        pixels = torch.cat([batch for batch, _ in chosen.batches(batch_size)])
+        return list(pixels.tensor_split(max(1, round(len(pixels) / batch_size))))
+
+    def describe(self) -> str:
+        counts = f"{len(self.train)} training, {len(self.val or ())} validation and {len(self.test)} test images"
+        return f"{counts} of {self.channels}x{self.size}x{self.size}, in {len(self.classes)} classes"
+
+
+def _limit(split: Split, most: int | None, seed: int) -> Split:
+    if most is None or most >= len(split):
+        return split
+    return split.subset(torch.randperm(len(split), generator=generator(seed, "limit"))[:most].sort().values)
+
+
+def load_data(spec: DataSpec, device: torch.device) -> Data:
+    """All ranks must call it. The splits depend on the spec alone."""
+    unreadable = Unreadable()
+    workers = min(8, distributed.cores_per_process()) if spec.workers is None else spec.workers
+
+    def stream(source: Source, size: int) -> Split:
+        return StreamSplit(source, size, device, workers, unreadable, np.arange(len(source)))
+
+    splits: dict[str, Split] = {}
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+    channels, flips = 3, True
+    if spec.dataset in NAMED:
+        kind, named = "memory", NAMED[spec.dataset]
+        mean, std, flips, channels = named.mean, named.std, named.flips, len(named.mean)
+        classes, arrays = load_named(spec.dataset, Path(spec.data_dir))
+        for name, (images, labels) in arrays.items():
+            pixels = torch.from_numpy(np.ascontiguousarray(images)).view(*images.shape[:3], channels)
+            targets = torch.from_numpy(labels.astype(np.int64))
+            splits[name] = MemorySplit(pixels.to(device), targets.to(device), spec.image_size or images.shape[1])
+    elif is_user_code(spec.dataset):
+        kind, (classes, sources, image) = "own", load_own(spec.dataset, spec.data_dir)
+        channels = image.shape[2]
+        mean, std = (mean, std) if channels == 3 else ((0.5,), (0.25,))
+        splits = {name: stream(source, spec.image_size or len(image)) for name, source in sources.items()}
+    elif Path(spec.dataset).is_dir():
+        kind, size = "folder", spec.image_size or 224
+        classes, listings = distributed.on_main(lambda: scan(Path(spec.dataset), spec.test_fraction, spec.seed))
+        splits = {name: stream(FolderSource(listing, size), size) for name, listing in listings.items()}
+    else:
+        mend = suggest(spec.dataset, NAMED) or f"; give a folder, FILE.py:FUNCTION or one of {', '.join(NAMED)}"
+        raise UserError(f"--dataset {spec.dataset} is neither a known name nor a folder{mend}")
+
+    train, val = splits["train"], splits.get("val")
+    if val is None and spec.val_fraction:
+        order = torch.randperm(len(train), generator=generator(spec.seed, "validation split"))
+        held = max(1, round(spec.val_fraction * len(train)))
+        if held >= len(train):
+            raise UserError(f"--val-fraction {spec.val_fraction} leaves no training images; lower it")
+        train, val = train.subset(order[held:].sort().values), train.subset(order[:held].sort().values)
+    val = _limit(val, spec.limit_eval, spec.seed) if val else None
+    train, test = _limit(train, spec.limit_train, spec.seed), _limit(splits["test"], spec.limit_eval, spec.seed)
+    return Data(kind, train, val, test, classes, channels, mean, std, flips, unreadable)

@@ -1,0 +1,171 @@
+"""A split is a set of labelled images, held on the device or streamed through DataLoader workers."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from .. import distributed
+from ..errors import UserError
+from ..log import say
+from ..seeds import derive_seed
+
+__all__ = ["MemorySplit", "Split"]
+
+
+def to_float(images: Tensor) -> Tensor:
+    return images.float().div_(255) if images.dtype == torch.uint8 else images
+
+
+def resize(images: Tensor, size: int) -> Tensor:
+    if images.shape[-2:] == (size, size):
+        return images
+    return F.interpolate(images, size=(size, size), mode="bilinear", antialias=images.shape[-1] >= 2 * size)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """How a streamed split draws training views. Each image's view depends on the seed and its index alone."""
+
+    seed: int
+    least_area: float | None  # of the random resized crop; None keeps the evaluation view
+
+
+class Split(ABC):
+    device: torch.device
+    size: int
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def subset(self, indices: Tensor) -> "Split": ...
+
+    @abstractmethod
+    def read(self, batches: Sequence[Tensor], draw: Draw | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each tensor of indices, NCHW images (uint8, or float in [0, 1]) and their labels, on the device."""
+
+    def batches(self, batch_size: int, shard: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
+        """Unaugmented images in [0, 1], in order. Ranks that shard take whole batches in turn, perhaps none, so that
+        an image sits in the same batch however many ranks there are."""
+        batches = list(torch.arange(len(self)).split(batch_size))
+        if shard:
+            batches = batches[distributed.rank() :: distributed.world_size()]
+        for images, labels in self.read(batches):
+            yield resize(to_float(images), self.size), labels
+
+
+class MemorySplit(Split):
+    """uint8 NHWC images on the training device. A batch is then one indexing, and comes out channels-last."""
+
+    def __init__(self, images: Tensor, labels: Tensor, size: int) -> None:
+        self.images, self.labels, self.size, self.device = images, labels, size, images.device
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def subset(self, indices: Tensor) -> "MemorySplit":
+        indices = indices.to(self.device)
+        return MemorySplit(self.images[indices], self.labels[indices], self.size)
+
+    def read(self, batches: Sequence[Tensor], draw: Draw | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        if batches:
+            for indices in torch.cat(list(batches)).to(self.device).split([len(batch) for batch in batches]):
+                yield self.images.index_select(0, indices).permute(0, 3, 1, 2), self.labels[indices]
+
+
+class UnreadableError(Exception):
+    """Its arguments are the picture's name and the reason."""
+
+
+class Source(Protocol):
+    def __len__(self) -> int: ...
+
+    def load(self, index: int, draw: Draw | None) -> tuple[Tensor, int]:
+        """An HWC image and its label. Here the draw's seed is this image's own."""
+
+
+class Unreadable:
+    """The pictures that could not be read. Each is named once."""
+
+    def __init__(self) -> None:
+        self.reasons: dict[str, str] = {}
+
+    def add(self, reasons: dict[str, str]) -> None:
+        for name, reason in reasons.items():
+            if name not in self.reasons:
+                self.reasons[name] = reason
+                say(f"skipping unreadable picture {name}: {reason}")
+
+    def everywhere(self) -> dict[str, str]:
+        """What all ranks have met. All ranks must call it."""
+        for reasons in distributed.gather(self.reasons):
+            self.add(reasons)
+        return self.reasons
+
+
+@dataclass
+class _BatchReader:
+    """The data set that a worker sees: an item is a whole batch, and what could not be read for it."""
+
+    source: Source
+    members: np.ndarray  # the split's indices into the source
+    draw: Draw | None
+
+    def __getitem__(self, positions: np.ndarray) -> tuple[Any, Any, dict[str, str]]:
+        failures: dict[str, str] = {}
+        examples = [example for position in positions if (example := self._example(int(position), failures))]
+        if not examples or (self.draw and len(examples) < len(positions)):
+            return None, None, failures
+        return torch.stack([image for image, _ in examples]), torch.tensor([label for _, label in examples]), failures
+
+    def _example(self, position: int, failures: dict[str, str]) -> tuple[Tensor, int] | None:
+        # In training the next readable picture stands in, so that every rank keeps a full batch.
+        for offset in range(len(self.members) if self.draw else 1):
+            index = int(self.members[(position + offset) % len(self.members)])
+            draw = self.draw and Draw(derive_seed(self.draw.seed, index), self.draw.least_area)
+            try:
+                return self.source.load(index, draw)
+            except UnreadableError as error:
+                failures[error.args[0]] = error.args[1]
+        return None
+
+
+@dataclass
+class StreamSplit(Split):
+    source: Source
+    size: int
+    device: torch.device
+    workers: int
+    unreadable: Unreadable
+    members: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def subset(self, indices: Tensor) -> "StreamSplit":
+        return dataclasses.replace(self, members=self.members[indices.numpy()])
+
+    def read(self, batches: Sequence[Tensor], draw: Draw | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        loader: DataLoader[Any] = DataLoader(
+            _BatchReader(self.source, self.members, draw),  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=[batch.numpy() for batch in batches],
+            num_workers=min(self.workers, len(batches)),
+            pin_memory=self.device.type == "cuda",
+            generator=torch.Generator(),  # or starting a loader would draw from the global one
+        )
+        for images, labels, failures in loader:
+            self.unreadable.add(failures)
+            if images is not None:
+                images = images.to(self.device, non_blocking=True)
+                yield images.permute(0, 3, 1, 2), labels.to(self.device, non_blocking=True)
+            elif draw:
+                raise UserError("none of the training pictures could be read; check the files")

@@ -1,0 +1,26 @@
+"""The error that stands for a user's mistake, and helpers that word it."""
+
+import difflib
+from collections.abc import Iterable
+
+__all__ = ["UserError"]
+
+
+class UserError(ValueError):
+    """A mistake that the user can mend. A script prints it as one line and exits with status 2."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """'; did you mean X?' for the nearest known word, or nothing."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {nearest[0]}?" if nearest else ""
+
+
+def some(items: Iterable[object], most: int = 5) -> str:
+    """The first few items, and how many more there are."""
+    names = [str(item) for item in items]
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

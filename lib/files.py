@@ -1,0 +1,123 @@
+"""Reading the text files that people type, and writing files so that a crash cannot leave half of one."""
+
+import codecs
+import csv
+import io
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import yaml
+
+from .errors import UserError, first_line
+
+__all__ = ["atomic", "read_document", "write_csv", "write_json"]
+
+MAX_DOCUMENT_BYTES = 1 << 20
+
+
+def read_text(path: str | Path) -> str:
+    """The text of a UTF-8 or UTF-16 file, without its byte-order mark."""
+    try:
+        with open(path, "rb") as file:
+            raw = file.read(MAX_DOCUMENT_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}; check the path") from None
+    if len(raw) > MAX_DOCUMENT_BYTES:
+        raise UserError(f"{path} is over 1 MB, too large for a settings file; check the path")
+    try:
+        return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if not isinstance(key, str):
+            raise ValueError("a key must be a plain word")
+        if key in mapping:
+            raise ValueError(f"{key} is given twice")
+        mapping[key] = value
+    return mapping
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text: YAML's own guesses read 1e-3 as a word, 010 as eight and a folder `no` as false."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [rule for rule in rules if rule[0].endswith(":null")]
+        for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        return _unique(self.construct_pairs(node, deep=True))
+
+
+def read_document(path: str | Path) -> Any:
+    """A YAML or JSON file as dicts, lists, None and scalars. The caller converts the scalars, which may be text."""
+    text = read_text(path)
+    try:
+        try:
+            return json.loads(text, object_pairs_hook=_unique)
+        except json.JSONDecodeError:
+            return yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line}: not valid YAML or JSON: {error.problem}") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{path}: {first_line(error)}") from None
+
+
+@contextmanager
+def atomic(path: str | Path) -> Iterator[IO[bytes]]:
+    """A binary file that replaces `path` only once it is whole and on disk."""
+    partial = Path(path).with_name(f".{Path(path).name}.partial")
+    try:
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: str | Path, text: str) -> None:
+    with atomic(path) as file:
+        file.write(text.encode("utf-8", "backslashreplace"))
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_json(path: str | Path, content: Any, indent: int | None = 2) -> None:
+    """Strict JSON: NaN and infinity become null."""
+    write_text(path, json.dumps(_finite(content), indent=indent, allow_nan=False) + "\n")
+
+
+def _cell(value: Any) -> Any:
+    """Spreadsheets run a cell that starts like a formula; an apostrophe keeps it text."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+
+
+def write_csv(path: str | Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    """One column for every key that any row has."""
+    rows = list(rows)
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(column, "")) for column in columns] for row in rows)
+    write_text(path, text.getvalue())

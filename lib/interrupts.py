@@ -1,0 +1,30 @@
+"""Turning SIGTERM and Ctrl-C into a request to stop at the next safe point."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+__all__: list[str] = []
+
+
+class StopRequest:
+    """Inside the `with` block, `number` is the signal received, or 0. A second Ctrl-C stops at once."""
+
+    def __init__(self) -> None:
+        self.number = 0
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "StopRequest":
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def _note(self, number: int, _frame: FrameType | None) -> None:
+        if self.number == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.number = number
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)

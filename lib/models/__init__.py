@@ -1,0 +1,22 @@
+"""The networks, and the Classifier that puts normalisation in front of them."""
+
+from .catalogue import BUILT_IN, build, restore
+from .classifier import Card, Classifier, place
+from .elastic import ResNetNAS, resnet_nas
+from .resnets import WideResNet
+from .starting import ModelSpec, starting_model, starting_weights
+
+__all__ = [
+    "BUILT_IN",
+    "Card",
+    "Classifier",
+    "ModelSpec",
+    "ResNetNAS",
+    "WideResNet",
+    "build",
+    "place",
+    "resnet_nas",
+    "restore",
+    "starting_model",
+    "starting_weights",
+]

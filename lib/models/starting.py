@@ -1,0 +1,124 @@
+"""The model that a run starts from: fresh or from weights, fitted to the data's classes and images."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import distributed
+from ..data import Data
+from ..data.loading import IMAGENET_MEAN, IMAGENET_STD
+from ..errors import UserError, some
+from ..log import say
+from ..seeds import seed_torch
+from ..usercode import is_user_code, load_function
+from ..weights import Weights, read_weights, torchvision_weights
+from .catalogue import HEAD_OPTIONS, TORCHVISION, build, mismatches, torchvision_name
+from .classifier import Card, Classifier, head_name
+from .fastnet import FastNet
+
+__all__ = ["ModelSpec", "starting_model", "starting_weights"]
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    model: str | None = None  # None takes the name from the weights
+    options: dict[str, Any] = field(default_factory=dict)
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    seed: int = 0
+
+
+def starting_weights(init: str | None, pretrained: bool, model: str | None) -> Weights | None:
+    if init and pretrained:
+        raise UserError("--init and --pretrained both give starting weights; keep one")
+    if pretrained:
+        name = torchvision_name(model) if model else None
+        if name is None:
+            raise UserError(f"--pretrained needs a torchvision --model, such as resnet18 or {TORCHVISION}vgg16")
+        return torchvision_weights(name)
+    return read_weights(init) if init else None
+
+
+def own_network(reference: str, card: Card) -> nn.Module:
+    """Call the user's function with those of `num_classes`, `in_channels` and `image_size` that it names."""
+    function = load_function(reference)
+    offered = {"num_classes": len(card.classes), "in_channels": card.channels, "image_size": card.image_size}
+    signature = inspect.signature(function)
+    arguments = {key: value for key, value in offered.items() if key in signature.parameters}
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise UserError(f"{reference} is {error}; it can be given {', '.join(offered)}") from None
+    if unused := [key for key in card.options if key not in HEAD_OPTIONS]:
+        raise UserError(f"{reference} has no option --{unused[0].replace('_', '-')}; leave it out")
+    net = function(**arguments)
+    if not isinstance(net, nn.Module):
+        raise UserError(f"{reference} must return an nn.Module, not {type(net).__name__}")
+    return net
+
+
+def _normalisation(spec: ModelSpec, name: str, data: Data, weights: Weights | None) -> tuple[list[float], list[float]]:
+    """The flags', else the weights' own, else the data set's. Its length is the model's number of channels."""
+    known = (weights.card or weights.hints) if weights else {}
+    from_torchvision = torchvision_name(name) is not None
+    channels = 3 if from_torchvision else data.channels
+    if weights:
+        stem = next((tensor for tensor in weights.tensors.values() if tensor.ndim == 4), None)
+        if weights.card:
+            channels = len(known["mean"])
+        elif stem is not None and stem.shape[1] in (1, 3):
+            channels = stem.shape[1]
+    usual = (IMAGENET_MEAN, IMAGENET_STD) if weights and from_torchvision else (data.mean, data.std)
+    chosen = []
+    for key, typed, fallback in zip(("mean", "std"), (spec.mean, spec.std), usual, strict=True):
+        if typed and len(typed) not in (1, channels):
+            raise UserError(f"--{key} has {len(typed)} numbers, and the model {channels} channel(s); give one each")
+        values = list(typed or known.get(key) or fallback)
+        chosen.append(values if len(values) == channels else [sum(values) / len(values)] * channels)
+    if weights and "mean" not in known and not (spec.mean and spec.std):
+        mean, std = (" ".join(f"{value:.3f}" for value in values) for values in chosen)
+        say(f"{weights.source} does not say how it normalises; using --mean {mean} --std {std}")
+    return chosen[0], chosen[1]
+
+
+def _load(model: Classifier, weights: Weights) -> None:
+    own, tensors, head = model.net.state_dict(), dict(weights.tensors), head_name(model.net)
+    weight, bias = (f"{head}.{part}".lstrip(".") for part in ("weight", "bias"))
+    if weight in tensors and weight in own and tensors[weight].shape[1:] == own[weight].shape[1:]:
+        old, new = len(tensors[weight]), len(own[weight])
+        kinds = {card.get("head", "linear") for card in (model.card.options, (weights.card or {}).get("options", {}))}
+        if old != new or len(kinds) > 1:
+            say(f"the head {head} is replaced by a new one for {new} classes; the old one had {old}")
+            tensors.pop(bias, None)
+            tensors |= {key: own[key] for key in (weight, bias) if key in own}
+        elif weights.card and weights.card["classes"] != model.card.classes:
+            say(f"the head is kept, though it was trained on other class names: {some(weights.card['classes'], 3)}")
+    if problems := mismatches(model.net, tensors):
+        raise UserError(f"{weights.source} does not fit {model.card.name} ({problems}); check --model")
+    model.net.load_state_dict(own | tensors)
+
+
+def starting_model(spec: ModelSpec, data: Data, weights: Weights | None = None) -> Classifier:
+    """On the CPU, and the same on all ranks, which must all call it."""
+    stored = weights.card if weights and weights.card else {}
+    name = spec.model or stored.get("name") or (weights.hints.get("name") if weights else None)
+    if name is None or (spec.model is None and not stored and is_user_code(name)):
+        raise UserError("the weights do not say which network they belong to; give --model")
+    options = (stored["options"] if stored and (name == stored["name"] or is_user_code(name)) else {}) | spec.options
+    mean, std = _normalisation(spec, name, data, weights)
+    card = Card(Path(name).name, data.classes, data.size, mean, std, data.crop_fraction, options)
+
+    seed_torch(torch.device("cpu"), spec.seed, "weights")
+    model = build(card, own_network(spec.model, card) if spec.model and is_user_code(spec.model) else None)
+    if weights:
+        _load(model, weights)
+    elif isinstance(model.net, FastNet):
+        images = torch.cat(data.calibration(max(16, min(2048, 2**21 // data.size**2)))).cpu()
+        model.net.whiten(model.normalise(images))
+        model.net.stem.weight.data = distributed.gather(model.net.stem.weight.data)[0]  # eigenvectors' signs may differ
+    return model

@@ -1,0 +1,63 @@
+"""Taking subnets out of a supernet, and the supernet's model file."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import checkpoint
+from ..data import DataSpec
+from ..errors import UserError
+from ..models import Classifier, ResNetNAS, build, restore
+from ..models.architecture import Arch, Cost, arch_to_json, cost
+from ..models.elastic import leading
+from .space import Space, space_from_json
+
+__all__ = ["cost_formula", "extract", "load_supernet", "save_supernet"]
+
+SPLIT_FIELDS = ("dataset", "data_dir", "limit_train", "limit_eval", "val_fraction", "test_fraction", "seed")
+
+
+def elastic_net(model: Classifier) -> ResNetNAS:
+    if not isinstance(model.net, ResNetNAS):
+        raise UserError(f"{model.card.name} has no subnets; a resnet_nas is needed")
+    return model.net
+
+
+def extract(supernet: Classifier, arch: Arch) -> Classifier:
+    """A standalone copy of a subnet, in eval mode. Its BatchNorm statistics need `recalibrate` before use."""
+    card = dataclasses.replace(supernet.card, options=supernet.card.options | {"arch": arch_to_json(arch)})
+    with torch.device("meta"):  # nothing is initialised only to be overwritten
+        net = build(card).net
+    whole = supernet.net.state_dict()
+    parts = {name: leading(whole[name], tuple(blank.shape)).clone() for name, blank in net.state_dict().items()}
+    net.load_state_dict(parts, assign=True)
+    subnet = Classifier(net, card).to(supernet.mean.device)
+    subnet.channels_last = supernet.channels_last
+    return subnet.eval()
+
+
+def cost_formula(supernet: Classifier) -> Callable[[Arch], Cost]:
+    """The cost of any architecture with this model's skeleton, input and head."""
+    card, net = supernet.card, elastic_net(supernet)
+    shape = (card.channels, card.image_size, len(card.classes), card.options.get("emb_size", 0))
+    return lambda arch: cost(arch, net.skeleton, *shape, head_bias=net.fc.bias is not None)
+
+
+def save_supernet(supernet: Classifier, path: Path, space: Space, data: DataSpec) -> None:
+    """An ordinary model file of the largest network, which also notes the space and how the data was split."""
+    checkpoint.save_model(
+        supernet, path, space=space.to_json(), split={key: getattr(data, key) for key in SPLIT_FIELDS}
+    )
+
+
+def load_supernet(path: str | Path) -> tuple[Classifier, Space, dict[str, Any]]:
+    """The supernet, its space, and the DataSpec fields that give its splits again."""
+    content = checkpoint.read(checkpoint.model_file(path), "model")
+    if "space" not in content["notes"]:
+        raise UserError(f"{path} is not a supernet; give a model.pt from train_supernet.py")
+    supernet = restore(content)
+    split = content["notes"]["split"] | {"image_size": supernet.card.image_size}
+    return supernet, space_from_json(content["notes"]["space"]), split

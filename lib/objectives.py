@@ -1,0 +1,45 @@
+"""The classification objective, with label smoothing (Szegedy et al. 2016), mixup (Zhang et al. 2018) and L1."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .seeds import derive_seed
+from .step import Batch, Loss
+
+__all__ = ["Classification"]
+
+
+def top1(logits: Tensor, labels: Tensor) -> Tensor:
+    return 100 * (logits.argmax(1) == labels).float().mean()
+
+
+@dataclass
+class Classification:
+    label_smoothing: float = 0.0
+    mixup: float = 0.0  # alpha of the Beta distribution
+    l1: float = 0.0  # on convolution and linear weights
+    seed: int = 0
+    passes: int = 1
+
+    def __call__(self, model: nn.Module, batch: Batch, step: int) -> Iterator[Loss]:
+        images, labels = batch
+        targets = [(1.0, labels)]
+        if self.mixup:  # a batch is in random order, so an image's neighbour is a random partner
+            share = random.Random(derive_seed(self.seed, "mixup", step)).betavariate(self.mixup, self.mixup)
+            images = torch.lerp(images.roll(1, 0), images, share)
+            targets = [(share, labels), (1 - share, labels.roll(1, 0))]
+        logits = model(images).float()
+        losses = [w * F.cross_entropy(logits, y, label_smoothing=self.label_smoothing) for w, y in targets]
+        hits = [w * top1(logits, y) for w, y in targets]
+        loss = sum(losses[1:], losses[0])
+        figures = {"loss": loss, "top1": sum(hits[1:], hits[0])}
+        if self.l1:
+            weights = [p for p in model.parameters() if p.ndim > 1 and p.requires_grad]
+            figures["l1"] = self.l1 * torch.stack([weight.abs().sum() for weight in weights]).sum()
+            loss = loss + figures["l1"]
+        yield loss, figures

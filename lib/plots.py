@@ -1,0 +1,36 @@
+"""The plots in a run folder. They need no display, and leave matplotlib's global state alone."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from .files import atomic
+
+__all__ = ["figure"]
+
+
+@contextmanager
+def figure(path: str | Path, columns: int = 1, size: tuple[float, float] = (6.4, 4.2)) -> Iterator[Any]:
+    """Axes to draw on, saved as a PNG at the end. A `$` in a label stays a `$`."""
+    import matplotlib as mpl
+    from matplotlib.figure import Figure
+
+    with mpl.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
+        canvas = Figure(figsize=size, layout="constrained")
+        yield canvas.subplots(1, columns)
+        with atomic(path) as file:
+            canvas.savefig(file, format="png", dpi=120)
+
+
+def curves(history: Sequence[Mapping[str, float]], path: Path) -> None:
+    names = list(dict.fromkeys(name for row in history for name in row))
+    with figure(path, columns=2, size=(10, 4)) as panels:
+        for axes, suffix, label in zip(panels, ("loss", "top1"), ("loss", "top-1 accuracy (%)"), strict=True):
+            for name in (name for name in names if name.endswith(suffix)):
+                rows = [row for row in history if name in row]
+                axes.plot([row["epoch"] for row in rows], [row[name] for row in rows], marker=".", label=name)
+            axes.set(xlabel="epoch", ylabel=label)
+            axes.locator_params(axis="x", integer=True)
+            if axes.lines:
+                axes.legend()

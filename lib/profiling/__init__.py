@@ -1,0 +1,5 @@
+"""What a model costs."""
+
+from .counts import count
+
+__all__ = ["count"]

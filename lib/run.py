@@ -1,0 +1,192 @@
+"""The run folder: claiming it, and writing its records. Every rank holds a Run, and only rank 0's writes."""
+
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import filelock
+import torch
+import yaml
+
+from . import __version__, checkpoint, distributed, plots
+from .errors import UserError
+from .files import write_csv, write_json, write_text
+from .log import log_to, say
+
+__all__ = ["Run"]
+
+ROOT = Path(__file__).resolve().parents[1]
+MARKS_OF_A_RUN = ("config.yaml", "last.pt", "model.pt", "result.json", "metrics.csv")
+# --overwrite deletes these names and leaves whatever else the user keeps in the folder.
+RUN_FILES = re.compile(
+    r"config\.yaml|(last|model)\.pt|(result|arch|space)\.json|log\.txt|tb|seed-\d+"
+    r"|(metrics|candidates|confusion|predictions|repeats)\.csv|(curves|pareto|confusion|repeats)\.png"
+)
+
+
+def latest(script: str) -> Path:
+    return Path("runs", script, "latest")
+
+
+def _environment() -> dict[str, Any]:
+    commit = None
+    if (ROOT / ".git").exists():
+        with suppress(OSError, subprocess.SubprocessError):
+            describe = ["git", "-C", str(ROOT), "describe", "--always", "--dirty", "--abbrev=12"]
+            commit = subprocess.run(describe, capture_output=True, text=True, timeout=10, check=True).stdout.strip()
+    versions = {"netcarve": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    return versions | {"commit": commit, "processes": distributed.world_size()}
+
+
+def _new_folder(script: str) -> Path:
+    stamp, attempt = time.strftime("%Y%m%d-%H%M%S"), 1
+    while True:
+        folder = Path("runs", script, stamp if attempt == 1 else f"{stamp}-{attempt}")
+        with suppress(FileExistsError):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            folder.mkdir()
+            return folder
+        if not folder.exists():
+            raise UserError(f"cannot make {folder}: a file is in the way; give --out")
+        attempt += 1
+
+
+class Run:
+    """`out` None makes a new folder under runs/<script>. A `nested` run is one of several inside another's folder."""
+
+    def __init__(
+        self,
+        script: str,
+        out: str | Path | None,
+        settings: Mapping[str, Any],
+        *,
+        resume: bool = False,
+        overwrite: bool = False,
+        nested: bool = False,
+    ) -> None:
+        self.script, self.resume, self.nested = script, resume, nested
+        self._board: Any = None
+        self._lock: filelock.BaseFileLock | None = None
+        self._config = yaml.safe_dump({**settings, "environment": _environment()}, sort_keys=False, allow_unicode=True)
+        self.folder = distributed.on_main(lambda: self._claim(out, overwrite))
+
+    def _claim(self, out: str | Path | None, overwrite: bool) -> Path:
+        try:
+            folder = _new_folder(self.script) if out is None else Path(out)
+            folder.mkdir(parents=True, exist_ok=True)
+            self._lock = filelock.FileLock(folder / ".lock")
+            with suppress(NotImplementedError):  # some cluster file systems have no locks
+                self._lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise UserError(f"another run is writing to {out}; wait for it, or choose another --out") from None
+        except OSError as error:
+            raise UserError(f"cannot write to {out or 'runs'}: {error.strerror}; choose another --out") from None
+        held = [name for name in MARKS_OF_A_RUN if (folder / name).exists()]
+        if overwrite:
+            for path in folder.iterdir():
+                if RUN_FILES.fullmatch(path.name):
+                    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+        elif held and not self.resume:
+            raise UserError(f"{folder} already holds a run; add --resume or --overwrite, or choose another --out")
+        elif "result.json" in held and "last.pt" not in held and "model.pt" in held:
+            raise UserError(f"{folder} holds a finished run with no last.pt to resume; choose another --out")
+        write_text(folder / "config.yaml", self._config)
+        log_to(folder / "log.txt")
+        if not self.nested:
+            self._point_latest_at(folder)
+            say(f"run folder: {folder}")
+        return folder
+
+    def _point_latest_at(self, folder: Path) -> None:
+        link = latest(self.script)
+        with suppress(OSError):  # a convenience, which a read-only directory or a system without links goes without
+            link.parent.mkdir(parents=True, exist_ok=True)
+            target = folder.resolve()
+            fresh = link.with_name(f".latest-{os.getpid()}")
+            fresh.symlink_to(target.name if target.parent == link.parent.resolve() else target)
+            try:
+                os.replace(fresh, link)
+            finally:
+                fresh.unlink(missing_ok=True)
+
+    @property
+    def board(self) -> Any:
+        """Rank 0's TensorBoard writer."""
+        if self._board is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(str(self.folder / "tb"))
+            self._board.add_text("settings", textwrap.indent(self._config, "    "))  # indented, Markdown leaves it be
+        return self._board
+
+    def load_state(self, kind: str) -> dict[str, Any] | None:
+        """What `save_state` last wrote, if this run is a resumed one."""
+        path = self.folder / "last.pt"
+        if not self.resume:
+            return None
+        if distributed.on_main(path.exists):
+            return checkpoint.read(path, kind)
+        say(f"no checkpoint in {self.folder} yet; starting from the beginning")
+        return None
+
+    def save_state(self, kind: str, state: dict[str, Any]) -> None:
+        distributed.on_main(lambda: checkpoint.write(self.folder / "last.pt", kind, state))
+
+    def record(self, history: Sequence[Mapping[str, float]], position: int) -> None:
+        """Rewrite metrics.csv, and send its last row to TensorBoard."""
+        if distributed.is_main():
+            write_csv(self.folder / "metrics.csv", history)
+            for name, value in history[-1].items():
+                self.board.add_scalar(name, value, position)
+            self.board.flush()
+
+    def record_epoch(self, history: Sequence[Mapping[str, float]], epochs: int) -> None:
+        row = history[-1]
+        self.record(history, int(row["step"]))
+        words = [f"{name} {value:.2f}" for name, value in row.items() if name.endswith("top1")]
+        if "train_loss" in row:
+            words = [f"loss {row['train_loss']:.4f}", *words, f"{row['images_per_second']:.0f} images/s"]
+        if row.get("skipped_steps"):
+            words.append(f"{row['skipped_steps']:.0f} non-finite steps skipped")
+        say("  ".join([f"epoch {row['epoch']}/{epochs}", *words]))
+
+    def record_curves(self, history: Sequence[Mapping[str, float]]) -> None:
+        if distributed.is_main():
+            write_csv(self.folder / "metrics.csv", history)
+            plots.curves(history, self.folder / "curves.png")
+
+    def stop(self, step: int, signal_number: int) -> NoReturn:
+        """End a run that was asked to stop, and has saved."""
+        folder = self.folder.parent if self.nested else self.folder
+        processes = distributed.world_size()
+        launcher = ["torchrun", f"--nproc_per_node={processes}"] if processes > 1 else ["python"]
+        script = [sys.argv[0]]
+        if __package__ != "lib":  # installed
+            script = ["-m", "netcarve", self.script if Path(sys.argv[0]).parent == ROOT else sys.argv[0]]
+        command = shlex.join([*launcher, *script, "--resume", "--out", str(folder)])
+        say(f"saved at step {step}; continue with: {command}")
+        self.close()
+        sys.exit(128 + signal_number)
+
+    def finish(self, result: Mapping[str, Any]) -> None:
+        """Write result.json and give up the folder."""
+        if distributed.is_main():
+            write_json(self.folder / "result.json", result)
+        self.close()
+
+    def close(self) -> None:
+        if self._board is not None:
+            self._board.close()
+        if self._lock is not None:
+            self._lock.release()
+        log_to(self.folder.parent / "log.txt" if self.nested and distributed.is_main() else None)
