@@ -11,7 +11,7 @@ from . import distributed
 from .data import Split
 from .errors import UserError
 
-__all__ = ["Accuracy", "evaluate", "recalibrate"]
+__all__ = ["Accuracy", "evaluate", "recalibrate", "with_tta"]
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,19 @@ def evaluate(
         raise UserError("none of the pictures to evaluate on could be read; check the files")
     confusion = sums[4:].long().view(confusion_classes, confusion_classes) if confusion_classes else None
     return Accuracy(int(count), loss / count, 100 * first / count, 100 * first_five / count, confusion)
+
+
+def with_tta(model: Callable[[Tensor], Tensor], flips: bool = True) -> Callable[[Tensor], Tensor]:
+    """cifar10-airbench's six views: the image (half the weight) and two diagonal one-pixel shifts, each mirrored too."""
+
+    def both_ways(images: Tensor) -> Tensor:
+        return (model(images) + model(images.flip(3))) / 2 if flips else model(images)
+
+    def averaged(images: Tensor) -> Tensor:
+        padded = F.pad(images, (1, 1, 1, 1), mode="reflect")
+        return both_ways(images) / 2 + (both_ways(padded[:, :, :-2, :-2]) + both_ways(padded[:, :, 2:, 2:])) / 4
+
+    return averaged
 
 
 @torch.no_grad()

@@ -112,12 +112,14 @@ def _cell(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
 
 
+def write_table(path: str | Path, columns: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in (columns, *rows))
+    write_text(path, text.getvalue())
+
+
 def write_csv(path: str | Path, rows: Iterable[Mapping[str, Any]]) -> None:
     """One column for every key that any row has."""
     rows = list(rows)
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_cell, columns))
-    writer.writerows([_cell(row.get(column, "")) for column in columns] for row in rows)
-    write_text(path, text.getvalue())
+    write_table(path, columns, ([row.get(column, "") for column in columns] for row in rows))

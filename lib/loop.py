@@ -167,6 +167,8 @@ def train(
             if distributed.any_rank(bool(stop.number))[0] and at.step < end:
                 run.stop(at.step, stop.number or signal.SIGTERM)
     progress.close()
+    if not at.step:
+        save()
     if at.step % per_epoch or not at.history:
         close_epoch()
 

@@ -1,5 +1,6 @@
 """The plots in a run folder. They need no display, and leave matplotlib's global state alone."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,7 +20,8 @@ def figure(path: str | Path, columns: int = 1, size: tuple[float, float] = (6.4,
     with mpl.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         canvas = Figure(figsize=size, layout="constrained")
         yield canvas.subplots(1, columns)
-        with atomic(path) as file:
+        with atomic(path) as file, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables have the names that a font cannot draw
             canvas.savefig(file, format="png", dpi=120)
 
 

@@ -75,6 +75,7 @@ class Run:
         nested: bool = False,
     ) -> None:
         self.script, self.resume, self.nested = script, resume, nested
+        self.settings = dict(settings)
         self._board: Any = None
         self._lock: filelock.BaseFileLock | None = None
         self._config = yaml.safe_dump({**settings, "environment": _environment()}, sort_keys=False, allow_unicode=True)
@@ -98,8 +99,8 @@ class Run:
                     shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
         elif held and not self.resume:
             raise UserError(f"{folder} already holds a run; add --resume or --overwrite, or choose another --out")
-        elif "result.json" in held and "last.pt" not in held and "model.pt" in held:
-            raise UserError(f"{folder} holds a finished run with no last.pt to resume; choose another --out")
+        elif "model.pt" in held and "last.pt" not in held and ("result.json" in held or "config.yaml" not in held):
+            raise UserError(f"{folder} holds a model.pt but no last.pt to resume from; choose another --out")
         write_text(folder / "config.yaml", self._config)
         log_to(folder / "log.txt")
         if not self.nested:
@@ -118,6 +119,10 @@ class Run:
                 os.replace(fresh, link)
             finally:
                 fresh.unlink(missing_ok=True)
+
+    def inner(self, name: str, **changes: Any) -> "Run":
+        """One of several results, in a subfolder, with some settings of its own."""
+        return Run(self.script, self.folder / name, self.settings | changes, resume=self.resume, nested=True)
 
     @property
     def board(self) -> Any:

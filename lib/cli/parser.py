@@ -21,7 +21,7 @@ RECIPES = Path(__file__).resolve().parents[2] / "recipes"
 NOT_SETTINGS = {"config", "out", "resume", "overwrite", "local_rank", "script", "given"}
 # A resumed run may change these; any other change would make its checkpoint mean something else.
 CHANGEABLE = {
-    *("epochs", "max_steps", "generations", "repeats", "lr", "clip_grad", "precision", "loss_scale"),
+    *("epochs", "max_steps", "generations", "lr", "clip_grad", "precision", "loss_scale"),
     *("device", "workers", "compile", "data_dir", "eval_batch_size", "log_every", "save_minutes"),
 }
 SWITCH_WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -32,6 +32,9 @@ class Args(argparse.Namespace):
 
     script: str
     given: set[str]
+
+    def replace(self, **changes: Any) -> "Args":
+        return Args(**vars(self) | changes)
 
     def settings(self) -> dict[str, Any]:
         return {key.replace("_", "-"): value for key, value in vars(self).items() if key not in NOT_SETTINGS}

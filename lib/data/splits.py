@@ -58,6 +58,10 @@ class Split(ABC):
         batches = list(torch.arange(len(self)).split(batch_size))
         if shard:
             batches = batches[distributed.rank() :: distributed.world_size()]
+        return self.views(batches)
+
+    def views(self, batches: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """The evaluation views of the given batches of indices."""
         for images, labels in self.read(batches):
             yield resize(to_float(images), self.size), labels
 

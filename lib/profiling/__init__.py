@@ -1,5 +1,6 @@
-"""What a model costs."""
+"""What a model costs, counted and timed."""
 
 from .counts import count
+from .throughput import bench_inference, bench_training
 
-__all__ = ["count"]
+__all__ = ["bench_inference", "bench_training", "count"]

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint
+
+install: .venv/.requirements
+
+.venv/.requirements: requirements.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -r requirements.txt
+	touch $@
+
+.venv/.requirements-dev: requirements-dev.txt .venv/.requirements
+	$(BIN)/python -m pip install -r requirements-dev.txt
+	touch $@
+
+# One process per GPU, or two on the CPU.
+PROCESSES ?= $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count() or 2)")
+
+demo: .venv/.requirements
+	$(BIN)/torchrun --standalone --nproc_per_node=$(PROCESSES) train_supernet.py
+	$(BIN)/python search_ga.py --max-macs 50%
+
+lint: .venv/.requirements-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: .venv/.requirements-dev
+	$(BIN)/python -m pytest

@@ -1,0 +1,43 @@
+"""What the benchmarks share: the checkout on the import path, and running a script for its result."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+DATA_DIR = os.environ.get("NETCARVE_DATA") or "data"
+sys.path.insert(0, str(ROOT))
+
+
+def run_script(name: str, *flags: object) -> dict[str, Any]:
+    """Its result.json, with the whole process's `wall_seconds` and its largest process's `peak_mb`."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, str(ROOT / name), "--data-dir", os.path.abspath(DATA_DIR), "--out", "run"]
+        began = time.perf_counter()
+        process = subprocess.Popen([*command, *map(str, flags)], cwd=folder, stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            sys.exit(f"{name} failed")
+        kilobytes = usage.ru_maxrss / (1024 if sys.platform == "darwin" else 1)
+        measured = {"wall_seconds": time.perf_counter() - began, "peak_mb": kilobytes / 1024}
+        return json.loads(Path(folder, "run", "result.json").read_text()) | measured
+
+
+def plain_loop(model: str, steps: int, workers: int) -> dict[str, float]:
+    """The baseline, in a process of its own, so that nothing of netcarve's set-up helps or hinders it."""
+    command = [sys.executable, str(ROOT / "benchmarks" / "plain_loop.py"), model, str(steps), str(workers)]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout)
+
+
+def best_workers(model: str, steps: int) -> int:
+    """The plain loop's fastest number of DataLoader workers."""
+    counts = [count for count in (0, 1, 2, 4, 8) if count <= (os.cpu_count() or 1)]
+    speeds = {count: plain_loop(model, steps, count)["images_per_second"] for count in counts}
+    print(f"plain {model}, images/s by workers:", {count: round(speed) for count, speed in speeds.items()}, flush=True)
+    return max(speeds, key=speeds.__getitem__)

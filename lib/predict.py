@@ -1,0 +1,74 @@
+"""Classifying picture files with a model file."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import checkpoint, distributed
+from .data.folders import find_pictures
+from .data.pictures import centre_view, open_picture
+from .data.splits import Unreadable, UnreadableError, to_float
+from .errors import UserError
+from .files import write_csv
+from .log import say
+from .models import Card, Classifier, place, restore
+from .models.starting import own_network
+from .usercode import is_user_code
+
+__all__ = ["list_pictures", "load_predictor", "predict"]
+
+
+def load_predictor(path: str | None, model: str | None, device: torch.device) -> Classifier:
+    if path is None:
+        raise UserError("--predict needs a trained model; give --init MODEL.pt")
+    content = checkpoint.read(checkpoint.model_file(path), "model")
+    net = own_network(model, Card(**content["card"])) if model and is_user_code(model) else None
+    return place(restore(content, net), device)
+
+
+def list_pictures(paths: Sequence[str]) -> list[str]:
+    """The files as given, and the pictures in the folders."""
+    pictures = []
+    for path in paths:
+        found = find_pictures(path) if Path(path).is_dir() else [path]
+        if not found or not Path(path).exists():
+            raise UserError(f"there is no picture at {path}; check the path")
+        pictures += found
+    return pictures
+
+
+@torch.no_grad()
+def predict(model: Classifier, pictures: Sequence[str], table: Path, batch_size: int) -> dict[str, Any]:
+    """Print each picture's class and write the table. All ranks must call it, and they share the pictures."""
+    card, unreadable, rows = model.card, Unreadable(), []
+
+    def read(path: str) -> Tensor | None:
+        try:
+            return centre_view(open_picture(path), card.image_size, card.crop_fraction)
+        except UnreadableError as error:
+            unreadable.add({path: error.args[1]})
+            return None
+
+    rank, ranks = distributed.rank(), distributed.world_size()
+    mine = pictures[len(pictures) * rank // ranks : len(pictures) * (rank + 1) // ranks]
+    with ThreadPoolExecutor(min(8, distributed.cores_per_process())) as pool:
+        for start in range(0, len(mine), batch_size):
+            paths = mine[start : start + batch_size]
+            views = [(path, view) for path, view in zip(paths, pool.map(read, paths), strict=True) if view is not None]
+            if views:
+                images = torch.stack([view for _, view in views]).to(model.mean.device).permute(0, 3, 1, 2)
+                best = model(to_float(images)).softmax(1).max(1)
+                for (path, _), label, share in zip(views, best.indices.tolist(), best.values.tolist(), strict=True):
+                    rows.append({"path": path, "class": card.classes[label], "probability": share})
+
+    rows, skipped = [row for part in distributed.gather(rows) for row in part], unreadable.everywhere()
+    if not rows:
+        raise UserError("none of the pictures could be read; check the files")
+    for row in rows:
+        say(f"{row['path']}\t{row['class']}\t{row['probability']:.1%}")
+    distributed.on_main(lambda: write_csv(table, rows))
+    return {"predictions": rows, "unreadable_images": len(skipped)}

@@ -1,0 +1,163 @@
+"""Train, fine-tune, evaluate or run an image classifier, on CIFAR or any other data.
+
+python train_cifar.py --config recipes/cifar10-fast90.yaml
+python train_cifar.py --dataset photos/ --init hf:timm/resnet18.a1_in1k --freeze-backbone
+python train_cifar.py --init runs/train_cifar/latest/model.pt --predict new_photos/
+"""
+
+import argparse
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from lib import cli
+from lib.cli import values
+from lib.errors import UserError
+from lib.log import say
+from lib.usercode import is_user_code
+
+# The functions import what needs PyTorch, so that --help and a mistyped flag need not wait for it.
+if TYPE_CHECKING:
+    import torch
+
+    from lib.data import Data
+    from lib.models import Classifier
+    from lib.run import Run
+    from lib.weights import Weights
+
+DEFAULT_MODEL = "resnet20"
+
+
+def flags() -> cli.Parser:
+    parser = cli.Parser(__file__, __doc__)
+    cli.add_model_flags(parser)
+    cli.add_head_flags(parser)
+    add = parser.add_argument_group("classification").add_argument
+    switch = argparse.BooleanOptionalAction
+    add("--freeze-backbone", action=switch, default=False, help="train the head alone; BatchNorm stays as it is")
+    add("--mixup", type=values.non_negative, default=0.0, metavar="ALPHA", help="mixup's Beta parameter; 0: none")
+    add("--l1", type=values.non_negative, default=0.0, metavar="W", help="L1 penalty on the weights")
+    add("--tta", action=switch, default=False, help="also report top1_tta, averaged over flips and shifts")
+    add("--evaluate-train", action=switch, default=False, help="also measure unaugmented training accuracy")
+    add("--repeats", type=values.positive_int, default=1, metavar="N", help="runs, with seeds from --seed up")
+    add("--bench", type=str.lower, choices=("train", "infer"), help="only measure throughput")
+    add("--bench-steps", type=values.positive_int, default=30, metavar="N", help="timed steps, after the warm-up")
+    add("--predict", type=values.path, nargs="+", metavar="PATH", help="only classify these pictures with --init")
+    cli.add_data_flags(parser)
+    cli.add_training_flags(parser)
+    cli.add_run_flags(parser)
+    return parser
+
+
+def build_model(args: cli.Args, data: "Data", weights: "Weights | None", device: "torch.device") -> "Classifier":
+    from lib import nas
+    from lib.models import ModelSpec, place, starting_model
+
+    name, options = args.model, cli.model_options(args) | cli.head_options(args)
+    if args.arch:
+        arch, space = nas.load_arch(args.arch, args.space)
+        name, options = name or "resnet_nas", options | space.options(arch)
+    elif args.space or (name == "resnet_nas" and not (weights and weights.card)):
+        raise UserError("resnet_nas and --space need an architecture; give --arch FILE")
+    spec = cli.pick(ModelSpec, args, model=name or (None if weights else DEFAULT_MODEL), options=options)
+    model = starting_model(spec, data, weights)
+    if args.freeze_backbone:
+        if weights is None:
+            raise UserError("--freeze-backbone would freeze random weights; give --init or --pretrained")
+        model.freeze_backbone()
+    return place(model, device, args.sync_bn, other_size=args.early_size)
+
+
+def experiment(args: cli.Args, device: "torch.device", open_run: Callable[[], "Run"]) -> dict[str, Any]:
+    """One seed. The run folder is opened only once everything is built, so a mistake leaves nothing behind."""
+    from lib import distributed, reports
+    from lib.checkpoint import save_model
+    from lib.data import BatchSpec, DataSpec, TrainingBatches, load_data
+    from lib.evaluation import evaluate, with_tta
+    from lib.loop import LoopSpec, train
+    from lib.models import starting_weights
+    from lib.objectives import Classification
+    from lib.optim import OptimizerSpec, build_optimizer
+    from lib.profiling import bench_inference, bench_training
+    from lib.results import classifier_result, summary
+    from lib.schedulers import ScheduleSpec, build_schedule
+
+    weights = starting_weights(args.init, args.pretrained, args.model)
+    size = args.image_size or (weights.card["image_size"] if weights and weights.card else None)
+    data = load_data(cli.pick(DataSpec, args, image_size=size), device)
+    batches = TrainingBatches(data, cli.pick(BatchSpec, args), shrink="batch_size" not in args.given or not args.epochs)
+    model = build_model(args, data, weights, device)
+    objective = cli.pick(Classification, args)
+    optimizer = build_optimizer(model, cli.pick(OptimizerSpec, args))
+    schedule = build_schedule(cli.pick(ScheduleSpec, args), len(batches))
+    spec = cli.pick(LoopSpec, args, find_unused=is_user_code(model.card.name))
+
+    run = open_run()
+    say(f"{model.card.name}; {data.describe()}; {distributed.world_size()} process(es) on {device.type}")
+    if args.bench:
+        if args.bench == "train":
+            result = bench_training(model, objective, batches, optimizer, schedule, spec, args.bench_steps)
+        else:
+            result = bench_inference(
+                model, data.test, batches.batch_size, args.precision, args.compile, args.bench_steps
+            )
+        say(f"{result['images_per_second']:.0f} images/s; waiting for data: {result['data_wait_percent']:.1f}%")
+        run.finish(result)
+        return result
+
+    def validate(model: "Classifier") -> dict[str, float]:
+        # The test figures are for the curves alone: the loop chooses by val_top1, or else takes the last epoch.
+        splits = {"val_": data.val, "test_": data.test, "clean_train_": data.train if args.evaluate_train else None}
+        row: dict[str, float] = {}
+        for prefix, split in splits.items():
+            row |= evaluate(model, split, args.eval_batch_size).figures(prefix) if split else {}
+        return row
+
+    reports.write_graph(model, run)
+    outcome = train(
+        model,
+        objective,
+        batches,
+        optimizer,
+        schedule,
+        spec,
+        run,
+        evaluate=validate,
+        export=lambda model: save_model(model, run.folder / "model.pt"),
+    )
+
+    model, row = outcome.model, outcome.row
+    test = evaluate(model, data.test, args.eval_batch_size, confusion_classes=reports.confusion_size(data.classes))
+    extra = {key: value for key, value in row.items() if key == "epoch" or key.startswith("clean_train_")}
+    if args.tta:
+        extra["top1_tta"] = evaluate(with_tta(model, data.flips), data.test, args.eval_batch_size).top1
+    result = classifier_result(model, data, test, row.get("val_top1")) | extra | outcome.timing
+    reports.write_confusion(test, data.classes, run)
+    say(summary(result) + (f"; {result['top1_tta']:.2f}% with test-time augmentation" if args.tta else ""))
+    say(f"model: {run.folder / 'model.pt'}")
+    run.finish(result)
+    return result
+
+
+def main(args: cli.Args) -> None:
+    from lib import distributed
+    from lib.predict import list_pictures, load_predictor, predict
+    from lib.repeats import repeat
+    from lib.run import Run
+
+    def open_run() -> Run:
+        return Run(args.script, args.out, args.settings(), resume=args.resume, overwrite=args.overwrite)
+
+    device = distributed.start(args.device)
+    if args.predict:
+        model, pictures = load_predictor(args.init, args.model, device), list_pictures(args.predict)
+        run = open_run()
+        run.finish(predict(model, pictures, run.folder / "predictions.csv", args.eval_batch_size))
+    elif args.repeats > 1:
+        seeds = range(args.seed, args.seed + args.repeats)
+        repeat(lambda seed, nested: experiment(args.replace(seed=seed), device, nested), seeds, open_run)
+    else:
+        experiment(args, device, open_run)
+
+
+if __name__ == "__main__":
+    cli.launch(flags(), main)
