@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+from helpers import SMALL_SUPERNET, run_script
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _work_in_a_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def real_data():
+    """real_data("hymenoptera") is that path under $NETCARVE_DATA, or skips the test."""
+
+    def find(name=""):
+        root = os.environ.get("NETCARVE_DATA")
+        if not root or not Path(root, name).exists():
+            pytest.skip(f"needs $NETCARVE_DATA/{name}")
+        return Path(root, name)
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def supernet_run(tmp_path_factory):
+    """The run folder of a briefly trained supernet."""
+    folder = tmp_path_factory.mktemp("supernet")
+    run_script("train_supernet.py", *SMALL_SUPERNET, "--limit-train", 1536, "--epochs", 2, "--out", "run", cwd=folder)
+    return folder / "run"

@@ -1,0 +1,120 @@
+"""Running the scripts as users do, and reading what they write."""
+
+import csv
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from PIL import Image
+
+from lib import checkpoint
+
+ROOT = Path(__file__).resolve().parents[1]
+CPU = torch.device("cpu")
+SMALL_SUPERNET = ("--limit-train", 256, "--limit-eval", 200, "--batch-size", 64, "--calibration-images", 128)
+SMALL_CLASSIFIER = ("--model", "lenet300", "--limit-train", 512, "--limit-eval", 200, "--epochs", 1, "--lr", 0.02)
+
+
+def command(script, *flags, processes=1):
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"] if processes > 1 else []
+    return [sys.executable, *launcher, str(ROOT / script), *map(str, flags)]
+
+
+def environment(cuda=False):
+    return os.environ | ({} if cuda else {"CUDA_VISIBLE_DEVICES": ""})
+
+
+def run_script(script, *flags, processes=1, cwd=None, status=0, cuda=False):
+    words = command(script, *flags, processes=processes)
+    done = subprocess.run(words, cwd=cwd, env=environment(cuda), capture_output=True, text=True, timeout=600)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def refused(script, *flags):
+    """The one line with which a script refuses a mistake."""
+    (line,) = run_script(script, *flags, status=2).stderr.splitlines()
+    return line
+
+
+def kill_tree(process):
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(process.pid)
+        for member in [parent, *parent.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                member.send_signal(signal.SIGKILL)
+    process.wait()
+
+
+@contextmanager
+def running_until(condition, script, *flags, processes=1):
+    """Start a script, and enter the block once the condition holds. Leaving it kills every process with SIGKILL."""
+    with open("output.txt", "w") as output:
+        words = command(script, *flags, processes=processes)
+        process = subprocess.Popen(words, env=environment(), stdout=output, stderr=output)
+    try:
+        deadline = time.monotonic() + 300
+        while not condition():
+            if process.poll() is not None or time.monotonic() > deadline:
+                pytest.fail(f"{script} never got there:\n{Path('output.txt').read_text()}")
+            time.sleep(0.01)
+        yield process
+    finally:
+        kill_tree(process)
+
+
+def logged(folder, text):
+    log = Path(folder, "log.txt")
+    return lambda: log.exists() and text in log.read_text()
+
+
+def result(folder):
+    return json.loads(Path(folder, "result.json").read_text(), parse_constant=pytest.fail)
+
+
+def table(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def last_state(folder):
+    return checkpoint.read_tensors(Path(folder, "last.pt"))
+
+
+def assert_identical(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def randomise_norms(model):
+    """Fresh BatchNorm layers are the identity, or zero, and would hide most mistakes."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            for tensor in (module.weight, module.running_var):
+                torch.nn.init.uniform_(tensor, 0.5, 1.5)
+            for tensor in (module.bias, module.running_mean):
+                torch.nn.init.normal_(tensor, std=0.1)
+    return model
+
+
+def picture(colour, seed=0, size=(40, 32)):
+    noise = np.random.default_rng(seed).integers(-20, 20, (size[1], size[0], 3))
+    return Image.fromarray((noise + colour).clip(0, 255).astype(np.uint8))
+
+
+def make_folder(root, counts, colours=((220, 30, 30), (30, 30, 220), (30, 220, 30))):
+    """`counts` maps paths such as train/red to a number of pictures. Each class name has a colour."""
+    names = list(dict.fromkeys(Path(path).name for path in counts))
+    for path, count in counts.items():
+        Path(root, path).mkdir(parents=True)
+        for index in range(count):
+            picture(colours[names.index(Path(path).name)], index).save(Path(root, path, f"{index}.png"))
+    return Path(root)

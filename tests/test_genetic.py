@@ -1,0 +1,80 @@
+"""The genetic search, against brute force on a space small enough to list."""
+
+import itertools
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lib import nas
+from lib.errors import UserError
+from lib.models.architecture import Block, Skeleton, cost
+
+SMALL = nas.Space(Skeleton((4, 8), 4), ((1, 2), (1, 1)), (0.5, 1.0), (3, 5))
+BLOCKS = [Block(scale, 1, kernel) for scale in SMALL.scales for kernel in SMALL.kernels]
+EVERY = [(first, (last,)) for n in (1, 2) for first in itertools.product(BLOCKS, repeat=n) for last in BLOCKS]
+
+
+def cost_in(space):
+    return lambda arch: cost(arch, space.skeleton, 3, 32, 10)
+
+
+def search(space, fitness, budget=None, start=None, **spec):
+    asked = []
+
+    def score(archs):
+        asked.extend(archs)
+        return [fitness(arch) for arch in archs]
+
+    *_, candidates = nas.evolve(space, score, cost_in(space), budget or nas.Budget(), nas.GeneticSpec(**spec), start)
+    return candidates, asked
+
+
+def noise(arch):
+    return random.Random(repr(arch)).random()
+
+
+@given(st.sampled_from(EVERY), st.sampled_from(EVERY), st.integers(0, 99))
+def test_a_long_search_scores_each_affordable_architecture_once_and_stops(by_macs, by_params, seed):
+    price = cost_in(SMALL)
+    budget = nas.Budget(price(by_macs).macs, price(by_params).params)
+    _, asked = search(SMALL, noise, budget, population=6, generations=1000, seed=seed)
+    assert sorted(asked) == sorted(a for a in EVERY if price(a).macs <= budget.macs and price(a).params <= budget.params)
+
+
+def test_it_beats_random_draws_on_a_fitness_with_structure():
+    space = nas.SPACES["cifar"]
+
+    def fitness(arch):
+        return sum(noise((s, i, block)) for s, blocks in enumerate(arch) for i, block in enumerate(blocks))
+
+    for seed in range(5):
+        candidates, _ = search(space, fitness, population=16, generations=15, seed=seed)
+        rng = random.Random(seed)
+        assert max(c.fitness for c in candidates) > max(fitness(space.sample(rng)) for _ in candidates)
+
+
+def test_a_tight_budget_in_a_huge_space_is_met():
+    space = nas.SPACES["resnet50"]
+    limit = round(1.05 * cost_in(space)(space.smallest()).macs)
+    candidates, _ = search(space, noise, nas.Budget(macs=limit), population=4, generations=1)
+    assert len(candidates) == 8
+    assert max(c.macs for c in candidates) <= limit
+
+
+def test_a_given_architecture_is_the_first_candidate():
+    assert search(SMALL, noise, start=EVERY[17], population=4, generations=0)[1][0] == EVERY[17]
+
+
+def test_an_impossible_budget_names_the_least_cost():
+    least = min(cost_in(SMALL)(arch).params for arch in EVERY)
+    with pytest.raises(UserError, match=f"smallest possible is {least} "):
+        search(SMALL, noise, nas.Budget(params=least - 1))
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), min_size=1, max_size=25))
+def test_the_pareto_front_is_what_nothing_dominates(points):
+    front = nas.pareto_front([nas.Candidate((), 0, fitness, macs, 0) for fitness, macs in points])
+    undominated = {p for p in points if not any(q != p and q[0] >= p[0] and q[1] <= p[1] for q in points)}
+    assert [(c.fitness, c.macs) for c in front] == sorted(undominated)
