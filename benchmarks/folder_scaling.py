@@ -30,9 +30,8 @@ def main(source: Path) -> None:
         peak, seconds = results[-1]["peak_mb"], results[-1]["train_seconds"]
         print(f"{copies * len(pictures)} pictures: peak {peak:.0f} MB, training {seconds:.1f} s", flush=True)
     small, large = results
-    print(
-        f"memory {large['peak_mb'] / small['peak_mb']:.2f}x, time {large['train_seconds'] / small['train_seconds']:.1f}x"
-    )
+    memory, time = (large[key] / small[key] for key in ("peak_mb", "train_seconds"))
+    print(f"memory {memory:.2f}x, time {time:.1f}x")
 
 
 if __name__ == "__main__":

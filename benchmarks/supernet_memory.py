@@ -1,4 +1,7 @@
-"""Peak memory of real steps of the full resnet50 supernet on an image folder: python benchmarks/supernet_memory.py DIR"""
+"""Peak memory of real steps of the full resnet50 supernet on an image folder.
+
+python benchmarks/supernet_memory.py FOLDER
+"""
 
 import os
 import sys

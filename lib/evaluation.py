@@ -51,7 +51,7 @@ def evaluate(
 
 
 def with_tta(model: Callable[[Tensor], Tensor], flips: bool = True) -> Callable[[Tensor], Tensor]:
-    """cifar10-airbench's six views: the image (half the weight) and two diagonal one-pixel shifts, each mirrored too."""
+    """cifar10-airbench's six views: the image (half the weight), two diagonal one-pixel shifts, and their mirrors."""
 
     def both_ways(images: Tensor) -> Tensor:
         return (model(images) + model(images.flip(3))) / 2 if flips else model(images)

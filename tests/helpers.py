@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ import torch
 from PIL import Image
 
 from lib import checkpoint
+from lib.data import DataSpec, load_data
 
 ROOT = Path(__file__).resolve().parents[1]
 CPU = torch.device("cpu")
@@ -92,6 +94,11 @@ def last_state(folder):
 
 def assert_identical(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@cache
+def sample_data(**spec):
+    return load_data(DataSpec(**spec), CPU)
 
 
 def randomise_norms(model):

@@ -40,7 +40,9 @@ def test_a_long_search_scores_each_affordable_architecture_once_and_stops(by_mac
     price = cost_in(SMALL)
     budget = nas.Budget(price(by_macs).macs, price(by_params).params)
     _, asked = search(SMALL, noise, budget, population=6, generations=1000, seed=seed)
-    assert sorted(asked) == sorted(a for a in EVERY if price(a).macs <= budget.macs and price(a).params <= budget.params)
+    assert sorted(asked) == sorted(
+        a for a in EVERY if price(a).macs <= budget.macs and price(a).params <= budget.params
+    )
 
 
 def test_it_beats_random_draws_on_a_fitness_with_structure():

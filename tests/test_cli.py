@@ -1,0 +1,101 @@
+"""Flags and recipes."""
+
+import importlib
+import json
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, refused, run_script
+
+import train_cifar
+from lib.cli import values
+from lib.errors import UserError
+
+CLEAN = "lr: 0.001\nbatch-size: 64\nnesterov: true\nmilestones: [2, 4]\n"
+SETTINGS = {"lr": 1e-3, "batch_size": 64, "nesterov": True, "milestones": [2, 4]}
+
+
+def read(*words):
+    return train_cifar.flags().read(list(map(str, words)))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        CLEAN.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        b"---\n# a note\nlr: 1e-3\nbatch_size: '64'\nnesterov: Yes\nmilestones:\n  - 2\n  - 4",
+        json.dumps(SETTINGS, indent="\t").encode("utf-8-sig"),
+    ],
+)
+def test_a_recipe_reads_the_same_however_it_was_saved(content):
+    Path("recipe.YAML").write_bytes(content)
+    args = read("--config", "recipe.YAML")
+    assert {key: getattr(args, key) for key in SETTINGS} == SETTINGS
+
+
+def test_typed_flags_win_even_at_their_default_and_may_have_underscores():
+    Path("recipe.yaml").write_text(CLEAN)
+    args = read("--batch_size=128", "--no-nesterov", "--config", "recipe.yaml")
+    assert (args.batch_size, args.nesterov, args.lr) == (128, False, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("epoch: 3", "did you mean epochs"),
+        ("lr: fast", "lr: 'fast' is not a number"),
+        ("lr: 1\nlr: 2", "given twice"),
+        ("lr:", "value is missing"),
+        ("optimizer: sdg", "not one of sgd"),
+        ("epochs: 1\nlr: [1", "line 2"),
+        ("", "holds no settings"),
+        ("lr: !!python/object/apply:os.getcwd []", "not valid YAML"),
+    ],
+)
+def test_a_wrong_recipe_is_explained(text, message):
+    Path("recipe.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        read("--config", "recipe.yaml")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--epoch", 3], "did you mean --epochs"),
+        (["--val-fraction", 10], "write 0.1 for 10%"),
+        (["--lr", "nan"], "above 0"),
+        (["--config", "nothing.yaml"], "cannot read nothing.yaml"),
+        (["--resume", "--overwrite"], "give one of them"),
+    ],
+)
+def test_a_wrong_flag_is_explained(words, message):
+    with pytest.raises(UserError, match=message):
+        read(*words)
+
+
+def test_a_resume_takes_the_saved_settings_and_names_a_change_that_it_cannot_take():
+    Path("run").mkdir()
+    Path("run/config.yaml").write_text(CLEAN + "epochs: 3\n")
+    args = read("--resume", "--out", "run", "--epochs", 5)
+    assert (args.batch_size, args.epochs) == (64, 5)
+    with pytest.raises(UserError, match=r"--batch-size 32 \(was 64\)"):
+        read("--resume", "--out", "run", "--batch-size", 32)
+
+
+def test_budgets():
+    expected = {"4.3M": 4_300_000, "300k": 300_000, "1.1g": 1_100_000_000, "50%": 500, "1e3": 1000}
+    assert {text: values.resolve_budget(text, 1001) for text in expected} == expected
+
+
+@pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").iterdir()), ids=lambda path: path.stem)
+def test_each_recipe_is_read_by_the_script_that_it_names(recipe):
+    script = importlib.import_module(recipe.read_text().removeprefix("# ").partition(".py")[0])
+    assert "epochs" in script.flags().read(["--config", recipe.stem]).given
+
+
+@pytest.mark.parametrize("script", sorted(path.name for path in ROOT.glob("*.py")))
+def test_each_script_shows_its_defaults_and_refuses_in_one_line(script):
+    assert "(default: auto)" in " ".join(run_script(script, "--help").stdout.split())
+    assert refused(script, "--see", 1) == f"{script}: error: unknown argument --see; did you mean --seed?"

@@ -1,0 +1,60 @@
+"""The CUDA path. These skip without a GPU."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import SMALL_SUPERNET, result, run_script, sample_data
+
+from lib.checkpoint import load_model
+from lib.data import BatchSpec, DataSpec, TrainingBatches, load_data
+from lib.evaluation import evaluate
+from lib.models import ModelSpec, place, starting_model
+from lib.objectives import Classification
+from lib.optim import OptimizerSpec, build_optimizer
+from lib.step import Stepper, StepSpec
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("flags", [("--precision", "auto"), ("--precision", "fp16", "--ema", 0.9), ("--compile",)])
+def test_a_model_trained_and_resumed_on_the_gpu_scores_alike_on_the_cpu(flags):
+    run_script("train_cifar.py", "--epochs", 3, "--max-steps", 60, *flags, "--out", "run", cuda=True)
+    run_script("train_cifar.py", "--resume", "--max-steps", 999, "--out", "run", cuda=True)
+    assert result("run")["top1"] > 60
+    assert evaluate(load_model("run"), sample_data().test).top1 == pytest.approx(result("run")["top1"], abs=0.5)
+
+
+def test_a_supernet_trains_and_is_searched_on_every_gpu():
+    on_all = {"processes": torch.cuda.device_count(), "cuda": True}
+    run_script("train_supernet.py", *SMALL_SUPERNET, "--limit-train", 4096, "--sync-bn", "--out", "supernet", **on_all)
+    run_script("search_ga.py", "--max-macs", "50%", "--out", "search", **on_all)
+    assert result("search")["top1"] > 60
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_ranks_hold_identical_weights_over_nccl():
+    run_script("tests/ranks.py", "--sync-bn", processes=2, cuda=True)
+    first, second = (json.loads(Path(f"rank-{rank}.json").read_text()) for rank in (0, 1))
+    assert first == second
+
+
+def test_more_processes_than_gpus_is_explained():
+    done = run_script("train_cifar.py", processes=torch.cuda.device_count() + 1, cuda=True, status=1)
+    assert f"use --nproc_per_node={torch.cuda.device_count()}" in done.stderr
+
+
+def test_a_step_never_waits_for_the_device():
+    device = torch.device("cuda", 0)
+    data = load_data(DataSpec(limit_train=512), device)
+    model = place(starting_model(ModelSpec("resnet20"), data), device)
+    stepper = Stepper(model, Classification(), build_optimizer(model, OptimizerSpec()), lambda _: 1.0, StepSpec())
+    batches = TrainingBatches(data, BatchSpec()).epoch(0)
+    stepper(next(batches), 0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        figures = stepper(next(batches), 1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert figures["loss"].isfinite()

@@ -1,0 +1,77 @@
+"""Run folders lose nothing, and their files are what they claim to be."""
+
+import io
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import table
+
+from lib import checkpoint
+from lib.errors import UserError
+from lib.files import write_csv, write_json
+from lib.log import Progress
+from lib.run import Run
+
+
+def test_a_run_is_overwritten_only_when_asked_and_the_users_files_stay():
+    Run("test", "run", {}).finish({"top1": 1})
+    Path("run/notes.txt").write_text("mine")
+    with pytest.raises(UserError, match="already holds a run"):
+        Run("test", "run", {})
+    assert Path("run/result.json").exists()
+    Run("test", "run", {}, overwrite=True).close()
+    assert not Path("run/result.json").exists()
+    assert Path("run/notes.txt").read_text() == "mine"
+
+
+def test_a_resume_does_not_start_afresh_over_a_lone_model():
+    Path("run").mkdir()
+    Path("run/model.pt").write_text("precious")
+    with pytest.raises(UserError, match=r"no last\.pt"):
+        Run("test", "run", {}, resume=True)
+
+
+def test_two_runs_never_share_a_folder():
+    first, second = Run("test", None, {}), Run("test", None, {})
+    assert first.folder.resolve() != second.folder.resolve() == Path("runs/test/latest").resolve()
+    with pytest.raises(UserError, match="another run is writing"):
+        Run("test", first.folder, {}, resume=True)
+    first.close()
+    second.close()
+
+
+def test_a_failed_write_leaves_the_previous_checkpoint_whole(monkeypatch):
+    def disk_full(_content, file):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    checkpoint.write("last.pt", "training", {"step": 1})
+    monkeypatch.setattr(torch, "save", disk_full)
+    with pytest.raises(UserError, match="free some disk space"):
+        checkpoint.write("last.pt", "training", {"step": 2})
+    assert checkpoint.read("last.pt", "training")["step"] == 1
+    assert [path.name for path in Path().iterdir()] == ["last.pt"]
+
+
+def test_json_is_strict_and_text_stays_text_in_tables():
+    write_json("result.json", {"loss": [float("nan"), 1.5]})
+    assert json.loads(Path("result.json").read_text()) == {"loss": [None, 1.5]}
+    write_csv("table.csv", [{"name": "=1+1", "value": -1}, {"name": 'a,"b"\nc'}])
+    assert table("table.csv") == [{"name": "'=1+1", "value": "-1"}, {"name": 'a,"b"\nc', "value": ""}]
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(monkeypatch, capsys, terminal):
+    class Screen(io.StringIO):
+        def isatty(self):
+            return terminal
+
+    monkeypatch.setattr("sys.stderr", screen := Screen())
+    progress = Progress(10)
+    progress.advance(5)
+    progress.report("loss 1")
+    progress.close()
+    assert ("0/10 [" in screen.getvalue()) == terminal
+    assert ("step 5/10  loss 1  eta " in capsys.readouterr().out) != terminal
