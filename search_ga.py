@@ -65,7 +65,6 @@ def main(args: cli.Args) -> None:
     device = distributed.start(args.device)
     if "supernet" not in args.given and not model_file(args.supernet).exists():
         raise UserError(f"there is no supernet in {LATEST_SUPERNET}; run train_supernet.py first, or give --supernet")
-    args.supernet = str(model_file(args.supernet).resolve())  # a resume must not follow `latest` elsewhere
     supernet, space, split = nas.load_supernet(args.supernet)
 
     cost = nas.cost_formula(supernet)

@@ -145,7 +145,8 @@ def main(args: cli.Args) -> None:
     from lib.run import Run
 
     def open_run() -> Run:
-        return Run(args.script, args.out, args.settings(), resume=args.resume, overwrite=args.overwrite)
+        aside = bool(args.predict)
+        return Run(args.script, args.out, args.settings(), resume=args.resume, overwrite=args.overwrite, aside=aside)
 
     device = distributed.start(args.device)
     if args.predict:

@@ -29,7 +29,7 @@ def flags() -> cli.Parser:
     cli.add_data_flags(parser)
     cli.add_training_flags(parser)
     cli.add_run_flags(parser)
-    parser.set_defaults(epochs=8, lr=0.2, nesterov=True, warmup_epochs=0.5, clip_grad=2.0, shift=0, val_fraction=0.1)
+    parser.set_defaults(epochs=12, lr=0.2, nesterov=True, warmup_epochs=0.5, clip_grad=2.0, shift=0, val_fraction=0.1)
     return parser
 
 

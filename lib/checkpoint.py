@@ -1,5 +1,6 @@
 """netcarve's own files: tensors and plain values under a format version, written atomically and opened safely."""
 
+import argparse
 import hashlib
 import pickle
 import warnings
@@ -7,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -30,6 +32,13 @@ def write(path: str | Path, kind: str, content: dict[str, Any]) -> None:
         raise UserError(f"cannot write {path} ({first_line(error)}); free some disk space, then --resume") from None
 
 
+def _plain_containers() -> list[Any]:
+    """What other people's checkpoints often hold beside the weights: their flags, and a NumPy number or two."""
+    scalar = np.float64(0).__reduce__()[0]
+    names = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]  # NumPy 1's and 2's
+    return [argparse.Namespace, *names, np.dtype, *(type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8"))]
+
+
 def read_tensors(path: str | Path) -> Any:
     """Any PyTorch or safetensors file, on the CPU. Pickled code is refused, never run."""
     if not Path(path).is_file():
@@ -42,7 +51,8 @@ def read_tensors(path: str | Path) -> Any:
 
                 return load_file(path)
             file.seek(0)
-            return torch.load(file, map_location="cpu", weights_only=True)
+            with torch.serialization.safe_globals(_plain_containers()):
+                return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file can raise nearly anything from the unpickler
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise UserError(f"{path} holds pickled code, which is never run; save a state_dict instead") from None

@@ -62,7 +62,10 @@ def _new_folder(script: str) -> Path:
 
 
 class Run:
-    """`out` None makes a new folder under runs/<script>. A `nested` run is one of several inside another's folder."""
+    """`out` None makes a new folder under runs/<script>. A `nested` run is one of several inside another's folder.
+
+    An `aside`, such as a prediction, leaves the `latest` link on the run whose model it may well be using.
+    """
 
     def __init__(
         self,
@@ -73,8 +76,9 @@ class Run:
         resume: bool = False,
         overwrite: bool = False,
         nested: bool = False,
+        aside: bool = False,
     ) -> None:
-        self.script, self.resume, self.nested = script, resume, nested
+        self.script, self.resume, self.nested, self.aside = script, resume, nested, aside
         self.settings = dict(settings)
         self._board: Any = None
         self._lock: filelock.BaseFileLock | None = None
@@ -104,8 +108,9 @@ class Run:
         write_text(folder / "config.yaml", self._config)
         log_to(folder / "log.txt")
         if not self.nested:
-            self._point_latest_at(folder)
             say(f"run folder: {folder}")
+            if not self.aside:
+                self._point_latest_at(folder)
         return folder
 
     def _point_latest_at(self, folder: Path) -> None:

@@ -84,6 +84,12 @@ def test_a_resume_takes_the_saved_settings_and_names_a_change_that_it_cannot_tak
         read("--resume", "--out", "run", "--batch-size", 32)
 
 
+def test_a_path_through_latest_is_pinned_to_the_run_that_it_means_now():
+    Path("first").mkdir()
+    Path("latest").symlink_to("first")
+    assert read("--init", "latest").init == str(Path("first").resolve())
+
+
 def test_budgets():
     expected = {"4.3M": 4_300_000, "300k": 300_000, "1.1g": 1_100_000_000, "50%": 500, "1e3": 1000}
     assert {text: values.resolve_budget(text, 1001) for text in expected} == expected

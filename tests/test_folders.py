@@ -130,3 +130,4 @@ def test_a_messy_folder_trains_on_two_processes_and_predicts_by_name():
     assert (len(predictions), result("seen")["unreadable_images"]) == (25, 2)
     assert all(row["class"] == Path(row["path"]).parent.name for row in predictions)
     assert f"scan 1.JPG\t{red}" in done.stdout
+    assert Path("runs/train_cifar/latest/model.pt").exists()

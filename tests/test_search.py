@@ -57,7 +57,7 @@ def test_a_killed_search_resumes_to_the_same_end_and_scores_nothing_twice(search
     shutil.copytree("run", "marked")
     torch.save(state, "marked/last.pt")
 
-    run_script("search_ga.py", "--resume", "--out", "run")
+    run_script("search_ga.py", *flags, "--resume")
     assert table("run/candidates.csv") == table(search_run / "candidates.csv")
     run_script("search_ga.py", "--resume", "--out", "marked")
     assert sum(float(row["val_top1"]) in marks for row in table("marked/candidates.csv")) == len(state["scores"])

@@ -4,6 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -32,7 +33,7 @@ def prefixed(prefix, weights):
     ("name", "save"),
     [
         ("a.pth", torch.save),
-        ("a.th", lambda w, path: torch.save({"state_dict": prefixed("module.", w), "best": 9.1}, path)),
+        ("a.th", lambda w, path: torch.save({"state_dict": prefixed("module.", w), "best": np.float64(9.1)}, path)),
         ("a.pth.tar", lambda w, path: torch.save({"model": prefixed("_orig_mod.module.", w)}, path)),
         ("a.PT", lambda w, path: torch.save({"model": w, "args": argparse.Namespace(lr=0.1)}, path)),
         ("old.pth", lambda w, path: torch.save(w, path, _use_new_zipfile_serialization=False)),

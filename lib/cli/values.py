@@ -48,10 +48,11 @@ fraction = _number("a fraction from 0 to below 1 (write 0.1 for 10%)", lambda va
 
 
 def path(text: str) -> str:
-    """Absolute, so that saved settings hold from any working directory."""
+    """Absolute, so that saved settings hold from any working directory, and once a `latest` link has moved on."""
     if not text:
         raise ArgumentTypeError("the path is empty")
-    return os.path.abspath(os.path.expanduser(text))
+    absolute = os.path.abspath(os.path.expanduser(text))
+    return os.path.realpath(absolute) if "latest" in absolute.split(os.sep) else absolute
 
 
 def path_or(*names: str) -> Callable[[str], str]:
