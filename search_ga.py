@@ -1,132 +1,236 @@
-"""Search a supernet for its most accurate subnet within a budget, by a genetic algorithm.
+"""Search for the most accurate architecture within a budget, by a genetic algorithm.
 
-    python search_ga.py --max-macs 50%
-    torchrun --nproc_per_node=4 search_ga.py --supernet runs/train_supernet/latest --max-params 300k
+    python search_ga.py --max-macs 50%                      # the latest supernet, on its own validation split
+    python search_ga.py --init hf:timm/resnet50.a1_in1k --dataset photos/ --max-macs 60%      # by fine-tuning
+    python search_ga.py --table nas-bench-macro_cifar10.json --evaluations 50 --repeats 100
 
-The data flags default to what the supernet was trained with, so that fitness is measured on its validation split.
+Under torchrun the ranks score different candidates. The training flags are for fine-tuning alone.
 """
 
+import argparse
 import os
-from typing import Any
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
 
 from lib import cli
 from lib.cli import values
 from lib.errors import UserError
-from lib.log import amount, say
+from lib.log import say
 from lib.usercode import is_user_code
+
+# The functions import what needs PyTorch, so that --help and a mistyped flag need not wait for it.
+if TYPE_CHECKING:
+    import torch
+
+    from lib import nas
+    from lib.data import Data
+    from lib.models.architecture import Arch, Cost
+    from lib.run import Run
 
 LATEST_SUPERNET = "runs/train_supernet/latest"
 
 
 def flags() -> cli.Parser:
     parser = cli.Parser(__file__, __doc__)
-    add = parser.add_argument_group("search").add_argument
-    add("--supernet", type=values.path, default=LATEST_SUPERNET, metavar="FILE", help="a model.pt, or its run folder")
-    add("--max-macs", type=values.budget, metavar="BUDGET", help="such as 4.3M, or 50%% of the largest subnet's")
-    add("--max-params", type=values.budget, metavar="BUDGET", help="such as 300k, or 50%% of the largest subnet's")
-    add("--population", type=values.positive_int, default=32, metavar="N", help="survivors, and children a generation")
+    add, count = parser.add_argument_group("search").add_argument, values.positive_int
+    add("--supernet", type=values.path, metavar="FILE", help=f"a model.pt or its run folder; unset: {LATEST_SUPERNET}")
+    add("--max-macs", type=values.budget, metavar="BUDGET", help="such as 4.3M, or 50%% of the starting model's")
+    add("--max-params", type=values.budget, metavar="BUDGET", help="such as 300k, or 50%% of the starting model's")
+    add("--population", type=count, metavar="N", help="unset: 32; on a table 10, or 20 for evolution")
     add("--generations", type=values.natural, default=4, metavar="N", help="of children, after the first population")
-    add("--crossover", type=values.fraction, default=0.5, metavar="F", help="share of children with two parents")
-    add("--arch", type=values.path, metavar="FILE", help="start from this architecture and its mutants; unset: random")
-    add("--calibration-images", type=values.positive_int, default=1024, metavar="N", help="for BatchNorm statistics")
+    add("--children", type=count, metavar="N", help="scored per generation; unset: --population, or 1 on a table")
+    add("--evaluations", type=count, metavar="N", help="candidates in all, in place of --generations; on a table: 100")
+    add("--algorithm", type=str.lower, choices=("ga", "evolution", "random"), default="ga", help="ga, or a control")
+    add("--surrogate", action=argparse.BooleanOptionalAction, default=True, help="ga: score only promising children")
+    add("--crossover", type=values.fraction, default=0.5, metavar="F", help="ga: share of children with two parents")
+    add("--arch", type=values.path, metavar="FILE", help="start from this and its mutants; unset: --init's, or random")
+    add("--fitness", type=str.lower, choices=("inherit", "finetune"), help="unset: finetune with --init, else inherit")
+    add("--calibration-images", type=count, default=1024, metavar="N", help="for BatchNorm statistics")
+
+    add = parser.add_argument_group("table").add_argument
+    add("--table", type=values.path, metavar="FILE", help="look accuracies up in this JSON file, to test the search")
+    add("--repeats", type=count, default=1, metavar="N", help="searches, with seeds from --seed up")
+
+    group = parser.add_argument_group("fine-tuning and transfer")
+    cli.add_init_flags(group)
+    add = group.add_argument
+    add("--space", type=values.space, metavar="NAME|FILE", help="unset: the one that the starting weights are from")
+    add("--halving", type=count, default=3, metavar="N", help="the best 1/N train N times as long; 1: all in full")
+    add("--rounds", type=count, default=1, metavar="N", help="searches, each from the winner of the one before")
+    add("--source-dataset", type=values.dataset, metavar="NAME|DIR", help="each round's winner is trained on this")
+    add("--source-image-size", type=count, metavar="PIXELS", help="unset: the data set's own, or 224 for a folder")
+    add("--source-batch-size", type=count, default=256, metavar="N", help="over all processes")
+    add("--source-epochs", type=count, default=10, metavar="N", help="per round")
+    add("--source-lr", type=values.positive, default=0.01, metavar="LR", help="the peak learning rate")
+    cli.add_head_flags(parser)
     cli.add_data_flags(parser)
+    cli.add_training_flags(parser)
     cli.add_run_flags(parser)
-    parser.set_defaults(dataset=None, val_fraction=None, test_fraction=None)
+    parser.set_defaults(dataset=None, val_fraction=None, epochs=5, lr=0.01, batch_size=32, warmup_epochs=0.5)
     return parser
 
 
-def data_fields(args: cli.Args, split: dict[str, Any]) -> dict[str, Any]:
-    """The supernet's data settings, with those changes by the user that leave its validation images unseen."""
-    for key in ("val_fraction", "test_fraction", "image_size"):
-        if getattr(args, key) not in (None, split[key]):
+def open_run(args: cli.Args) -> "Run":
+    from lib.run import Run
+
+    return Run(args.script, args.out, args.settings(), resume=args.resume, overwrite=args.overwrite)
+
+
+def budget_of(args: cli.Args, whole: "Cost") -> "nas.Budget":
+    from lib.nas import Budget
+
+    limits = ((args.max_macs, whole.macs), (args.max_params, whole.params))
+    return Budget(*(text and values.resolve_budget(text, amount) for text, amount in limits))
+
+
+def first_arch(args: cli.Args, space: "nas.Space") -> "Arch | None":
+    from lib.files import read_document
+    from lib.nas import arch_from_json
+
+    start = arch_from_json(read_document(args.arch), args.arch) if args.arch else None
+    if start is not None and start not in space:
+        raise UserError(f"{args.arch} is not in the space that is searched; check its depths, scales and kernels")
+    return start
+
+
+def supernets_data(args: cli.Args, split: dict[str, Any], device: "torch.device") -> "Data":
+    """The supernet's data, with those changes by the user that leave its validation images unseen."""
+    from lib.data import DataSpec, load_data
+
+    for key in ("val_fraction", "test_fraction", "split_seed", "image_size"):
+        if key in args.given and getattr(args, key) not in (None, split[key]):
             raise UserError(f"the supernet was trained with --{key.replace('_', '-')} {split[key]}; leave the flag out")
     if args.dataset is None and is_user_code(split["dataset"]):
         raise UserError(f"a model file may not run code; give the supernet's data again: --dataset {split['dataset']}")
     if args.dataset not in (None, split["dataset"]):
         say(f"the supernet was trained on {split['dataset']}; fitness is fair only on images that it has not seen")
-    fields = split | {key: getattr(args, key) for key in ("dataset", "limit_train", "limit_eval") if getattr(args, key)}
-    if "data_dir" in args.given or not os.path.isdir(split["data_dir"]):
-        fields["data_dir"] = args.data_dir
-    args.data_dir = fields["data_dir"]
-    return fields
+    if "data_dir" not in args.given and os.path.isdir(split["data_dir"]):
+        args.data_dir = split["data_dir"]
+    vars(args).update(test_fraction=split["test_fraction"], split_seed=split["split_seed"])
+    changes = {key: value for key in ("dataset", "data_dir", "limit_train", "limit_eval") if (value := vars(args)[key])}
+    return load_data(cli.pick(DataSpec, args, **split | changes), device)
 
 
-def main(args: cli.Args) -> None:
-    # Imported here so that --help and a mistyped flag need not wait for PyTorch.
-    from lib import distributed, nas
-    from lib.checkpoint import fingerprint, model_file, save_model
-    from lib.data import DataSpec, load_data
+def by_inheritance(args: cli.Args, spec: "nas.GeneticSpec", device: "torch.device") -> None:
+    from lib import nas
+    from lib.checkpoint import fingerprint
     from lib.evaluation import evaluate, recalibrate
-    from lib.files import read_document, write_json
     from lib.models import place
-    from lib.results import classifier_result, summary
-    from lib.run import Run
+    from lib.results import classifier_result
 
-    device = distributed.start(args.device)
-    if "supernet" not in args.given and not model_file(args.supernet).exists():
-        raise UserError(f"there is no supernet in {LATEST_SUPERNET}; run train_supernet.py first, or give --supernet")
     supernet, space, split = nas.load_supernet(args.supernet)
-
-    cost = nas.cost_formula(supernet)
-    largest = cost(space.largest())
-    budget = nas.Budget(
-        macs=args.max_macs and values.resolve_budget(args.max_macs, largest.macs),
-        params=args.max_params and values.resolve_budget(args.max_params, largest.params),
-    )
+    cost, start = nas.cost_formula(supernet), first_arch(args, space)
+    budget = budget_of(args, cost(space.largest()))
     budget.require(cost(space.smallest()))
-    start = nas.arch_from_json(read_document(args.arch), args.arch) if args.arch else None
-    if start is not None and start not in space:
-        raise UserError(f"{args.arch} is not in the supernet's space; check its depths, scales and kernels")
-
-    data = load_data(cli.pick(DataSpec, args, **data_fields(args, split)), device)
+    data = supernets_data(args, split, device)
     if data.val is None or data.classes != supernet.card.classes:
-        raise UserError("inherited fitness needs validation images of the supernet's own classes; check --dataset")
+        raise UserError(
+            "inherited fitness needs the supernet's own classes; check --dataset, or use --fitness finetune"
+        )
     calibration = data.calibration(args.calibration_images)
     inherited = nas.InheritedFitness(place(supernet, device), calibration, data.val, args.eval_batch_size)
 
-    run = Run(args.script, args.out, args.settings(), resume=args.resume, overwrite=args.overwrite)
+    record = nas.SearchRecord(open_run(args), fingerprint(supernet), sum(spec.sizes()), min(64, inherited.group_size))
     say(f"searching {args.supernet} on {len(data.val)} validation images")
-    expected = args.population * (args.generations + 1)
-    fitness = nas.RecordedFitness(inherited, run, fingerprint(supernet), expected, chunk=min(64, inherited.group_size))
-    history: list[dict[str, float]] = []
-    for candidates in nas.evolve(space, fitness, cost, budget, cli.pick(nas.GeneticSpec, args), start):
-        winner = max(candidates, key=lambda candidate: candidate.merit)
-        progress = {"generation": len(history), "candidates": len(candidates), "seconds": fitness.seconds}
-        history.append(progress | {"val_top1": winner.fitness, "macs": winner.macs, "params": winner.params})
-        run.record(history, len(candidates))
-        distributed.on_main(lambda: nas.write_candidates(candidates, run.folder))  # noqa: B023
-        fitness.progress.report(
-            f"generation {len(history) - 1}  best {winner.fitness:.2f}% at {amount(winner.macs)} MACs"
-        )
-    fitness.progress.close()
-    if len(candidates) < expected:
-        say(f"stopped early: all {len(candidates)} architectures within the budget have been scored")
-
+    fitness = record.shared(lambda archs: [nas.Score(top1) for top1 in inherited(archs)])
+    winner = record.follow(nas.evolve(space, fitness, cost, budget, spec, start))
     model = nas.extract(supernet, winner.arch)
     recalibrate(model, calibration)
     result = classifier_result(model, data, evaluate(model, data.test, args.eval_batch_size), winner.fitness)
-    result |= {
-        "arch": nas.arch_to_json(winner.arch),
-        "max_macs": budget.macs,
-        "max_params": budget.params,
-        "supernet_macs": largest.macs,
-        "candidates": len(candidates),
-        "search_seconds": fitness.seconds,
-        "train_seconds": 0.0,
-        "images_per_second": len(candidates) * len(data.val) / fitness.seconds,
-    }
+    speed = len(record.candidates) * len(data.val) / record.seconds
+    record.finish(
+        model, space, budget, cost(space.largest()), result | {"train_seconds": 0.0, "images_per_second": speed}
+    )
 
-    def write_winner() -> None:
-        save_model(model, run.folder / "model.pt")
-        write_json(run.folder / "arch.json", result["arch"], indent=None)
-        write_json(run.folder / "space.json", space.to_json(), indent=None)
-        nas.plot_pareto(candidates, winner, run.folder / "pareto.png")
 
-    distributed.on_main(write_winner)
-    say(f"winner: {summary(result)}; {winner.macs / largest.macs:.0%} of the largest subnet's MACs")
-    say(f"architecture: {result['arch']}")
-    say(f"model.pt, arch.json, candidates.csv and pareto.png are in {run.folder}")
-    run.finish(result)
+def by_finetuning(args: cli.Args, spec: "nas.GeneticSpec", device: "torch.device") -> None:
+    from lib import nas
+    from lib.checkpoint import fingerprint
+    from lib.data import BatchSpec, DataSpec, TrainingBatches, load_data
+    from lib.loop import LoopSpec
+    from lib.models import ModelSpec
+    from lib.objectives import Classification
+    from lib.optim import OptimizerSpec
+    from lib.schedulers import ScheduleSpec
+    from lib.weights import read_weights
+
+    weights = read_weights(args.init or args.supernet)
+    space, origin = nas.space_of(weights, args.space)
+    start = first_arch(args, space) or (origin if origin in space and not weights.is_supernet else None)
+
+    def tuning(args: cli.Args, data: "Data", head: dict[str, Any], shrink: bool) -> nas.FineTuning:
+        model = cli.pick(ModelSpec, args, model="resnet_nas", options=space.options(origin) | head)
+        specs = cli.pick(OptimizerSpec, args), cli.pick(ScheduleSpec, args), cli.pick(LoopSpec, args)
+        batches, sizes = (
+            TrainingBatches(data, cli.pick(BatchSpec, args), shrink),
+            (args.calibration_images, args.eval_batch_size),
+        )
+        return nas.FineTuning(batches, model, cli.pick(Classification, args), *specs, *sizes, args.sync_bn)
+
+    split = weights.notes.get("split")
+    if split and args.dataset in (None, split["dataset"]):
+        data = supernets_data(args, split | {"image_size": args.image_size or split["image_size"]}, device)
+    else:
+        held = 0.2 if args.val_fraction is None else args.val_fraction
+        data = load_data(cli.pick(DataSpec, args, dataset=args.dataset or "sample", val_fraction=held), device)
+    if data.val is None or not args.epochs:
+        raise UserError("fitness by fine-tuning needs --val-fraction and --epochs above 0")
+    target, source = tuning(args, data, cli.head_options(args), "batch_size" not in args.given), None
+    if args.source_dataset:
+        own = {key: vars(args)[f"source_{key}"] for key in ("dataset", "image_size", "batch_size", "epochs", "lr")}
+        flags = args.replace(**own, val_fraction=0.0)
+        source = tuning(flags, load_data(cli.pick(DataSpec, flags), device), {}, "source_batch_size" not in args.given)
+    whole = target.start(weights, origin)
+    cost = nas.cost_formula(whole)
+    budget = budget_of(args, cost(origin))
+    budget.require(cost(space.smallest()))
+
+    halving = nas.SuccessiveHalving(args.epochs, args.halving)
+    trainings = args.rounds * sum(count for size in spec.sizes() for count, _ in halving.rungs(size))
+    recipe = [args.epochs, args.max_steps, args.lr, args.clip_grad, spec.sizes()]  # what a resume could change
+    record = nas.SearchRecord(open_run(args), f"{fingerprint(whole)} {recipe}", trainings, chunk=1)
+    say(f"searching from {weights.source}; {data.describe()}")
+    model, result = nas.transfer_search(
+        weights, space, budget, spec, halving, target, record, start, args.rounds, source
+    )
+    record.finish(model, space, budget, cost(origin), result)
+
+
+def on_a_table(args: cli.Args) -> None:
+    from lib import nas
+
+    table = nas.load_table(args.table)
+    budget = budget_of(args, table.dearest())
+    table = table.within(budget)
+    population = args.population or (20 if args.algorithm == "evolution" else 10)
+    spec = cli.pick(nas.GeneticSpec, args, population=population, children=args.children or 1)
+    run = open_run(args)
+    result = nas.search_table(table, replace(spec, evaluations=args.evaluations or 100), args.repeats, run)
+    say(f"mean regret {result['mean_regret']:.3f} points, over {args.repeats} x {result['evaluations']} evaluations")
+    run.finish(result | {f"max_{name}": limit for name, limit in asdict(budget).items()})
+
+
+def main(args: cli.Args) -> None:
+    from lib import distributed, nas
+
+    device = distributed.start(args.device)
+    if args.table:
+        args.refuse(
+            "a table is searched by look-up", "init", "supernet", "fitness", "arch", "dataset", "rounds", "generations"
+        )
+        return on_a_table(args)
+    args.refuse("it is for --table", "repeats")
+    if args.init:
+        args.refuse("--init gives the starting weights", "supernet")
+    elif not args.supernet:
+        args.supernet = values.path(LATEST_SUPERNET)
+        if not os.path.exists(f"{args.supernet}/model.pt"):
+            raise UserError(f"{LATEST_SUPERNET} has no supernet; run train_supernet.py first, or give --supernet")
+    spec = cli.pick(nas.GeneticSpec, args, population=args.population or 32)
+    if args.fitness == "finetune" or (args.init and not args.fitness):
+        return by_finetuning(args, spec, device)
+    args.refuse("it is for --fitness finetune", "init", "space", "epochs", "lr", "rounds", "source_dataset")
+    return by_inheritance(args, spec, device)
 
 
 if __name__ == "__main__":

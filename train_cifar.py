@@ -38,6 +38,7 @@ def flags() -> cli.Parser:
     add("--l1", type=values.non_negative, default=0.0, metavar="W", help="L1 penalty on the weights")
     add("--tta", action=switch, default=False, help="also report top1_tta, averaged over flips and shifts")
     add("--evaluate-train", action=switch, default=False, help="also measure unaugmented training accuracy")
+    add("--test-curve", action=switch, default=True, help="measure the test set after every epoch, not only at the end")
     add("--repeats", type=values.positive_int, default=1, metavar="N", help="runs, with seeds from --seed up")
     add("--bench", type=str.lower, choices=("train", "infer"), help="only measure throughput")
     add("--bench-steps", type=values.positive_int, default=30, metavar="N", help="timed steps, after the warm-up")
@@ -54,10 +55,10 @@ def build_model(args: cli.Args, data: "Data", weights: "Weights | None", device:
 
     name, options = args.model, cli.model_options(args) | cli.head_options(args)
     if args.arch:
-        arch, space = nas.load_arch(args.arch, args.space)
+        arch, space = nas.load_arch(args.arch, args.space, weights)
         name, options = name or "resnet_nas", options | space.options(arch)
-    elif args.space or (name == "resnet_nas" and not (weights and weights.card)):
-        raise UserError("resnet_nas and --space need an architecture; give --arch FILE")
+    elif args.space:
+        raise UserError("--space needs an architecture; give --arch FILE")
     spec = cli.pick(ModelSpec, args, model=name or (None if weights else DEFAULT_MODEL), options=options)
     model = starting_model(spec, data, weights)
     if args.freeze_backbone:
@@ -85,6 +86,7 @@ def experiment(args: cli.Args, device: "torch.device", open_run: Callable[[], "R
     size = args.image_size or (weights.card["image_size"] if weights and weights.card else None)
     data = load_data(cli.pick(DataSpec, args, image_size=size), device)
     batches = TrainingBatches(data, cli.pick(BatchSpec, args), shrink="batch_size" not in args.given or not args.epochs)
+    args.batch_size = min(args.batch_size, len(data.train))  # so that config.yaml runs as a recipe
     model = build_model(args, data, weights, device)
     objective = cli.pick(Classification, args)
     optimizer = build_optimizer(model, cli.pick(OptimizerSpec, args))
@@ -106,7 +108,8 @@ def experiment(args: cli.Args, device: "torch.device", open_run: Callable[[], "R
 
     def validate(model: "Classifier") -> dict[str, float]:
         # The test figures are for the curves alone: the loop chooses by val_top1, or else takes the last epoch.
-        splits = {"val_": data.val, "test_": data.test, "clean_train_": data.train if args.evaluate_train else None}
+        splits = {"val_": data.val, "test_": data.test if args.test_curve else None}
+        splits["clean_train_"] = data.train if args.evaluate_train else None
         row: dict[str, float] = {}
         for prefix, split in splits.items():
             row |= evaluate(model, split, args.eval_batch_size).figures(prefix) if split else {}

@@ -12,8 +12,15 @@ from lib.log import say
 
 def flags() -> cli.Parser:
     parser = cli.Parser(__file__, __doc__)
-    add = parser.add_argument_group("supernet").add_argument
-    add("--space", type=values.space, default="tiny", metavar="NAME|FILE", help="tiny, cifar, resnet50 or a file")
+    group = parser.add_argument_group("supernet")
+    add = group.add_argument
+    add(
+        "--space",
+        type=values.space,
+        metavar="NAME|FILE",
+        help="tiny, cifar or resnet50; unset: that of --init, or tiny",
+    )
+    cli.add_init_flags(group)
     strategies = ("sandwich", "uniform", "progressive")
     add("--strategy", type=str.lower, choices=strategies, default="sandwich", help="which subnets a step trains")
     add("--random-subnets", type=values.natural, default=1, metavar="N", help="sandwich: beside largest and smallest")
@@ -45,24 +52,30 @@ def main(args: cli.Args) -> None:
     from lib.run import Run
     from lib.schedulers import ScheduleSpec, build_schedule
     from lib.step import Objective
+    from lib.weights import read_weights
 
     device = distributed.start(args.device)
-    space = nas.load_space(args.space)
+    weights = read_weights(args.init) if args.init else None
+    space = nas.space_of(weights, args.space)[0] if weights else nas.load_space(args.space or "tiny")
     data_spec = cli.pick(DataSpec, args)
     data = load_data(data_spec, device)
     if data.val is None:
         raise UserError("a search needs validation images that the supernet has not seen; raise --val-fraction")
     val = data.val
     batches = TrainingBatches(data, cli.pick(BatchSpec, args), shrink="batch_size" not in args.given)
+    args.batch_size = min(args.batch_size, len(data.train))  # so that config.yaml runs as a recipe
     calibration = data.calibration(args.calibration_images)
 
     options = space.options(space.largest()) | cli.head_options(args)
-    model = place(starting_model(ModelSpec("resnet_nas", options, seed=args.seed), data), device, args.sync_bn)
+    model_spec = cli.pick(ModelSpec, args, model="resnet_nas", options=options, supernet=True)
+    model = place(starting_model(model_spec, data, weights), device, args.sync_bn)
     optimizer = build_optimizer(model, cli.pick(OptimizerSpec, args))
     schedule = build_schedule(cli.pick(ScheduleSpec, args), len(batches))
 
     objective: Objective
     all_open = 0.0  # the step from which every subnet is being trained
+    if args.opening_epochs and args.strategy != "progressive":
+        say(f"--strategy {args.strategy} does not use --opening-epochs")
     if args.strategy == "sandwich":
         objective = nas.Sandwich(space, args.seed, args.label_smoothing, args.random_subnets)
     elif args.strategy == "uniform":
@@ -72,6 +85,8 @@ def main(args: cli.Args) -> None:
         opening = tuple(epoch * len(batches) for epoch in args.opening_epochs)
         objective = nas.Progressive(space, args.seed, args.label_smoothing, opening=opening)
         all_open = opening[-1]
+        if args.opening_epochs[-1] >= args.epochs:
+            say("training ends before --opening-epochs has opened the space, so the small subnets stay untrained")
 
     def smallest_of(supernet: Classifier) -> Classifier:
         subnet = nas.extract(supernet, space.smallest())

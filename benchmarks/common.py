@@ -14,10 +14,15 @@ DATA_DIR = os.environ.get("NETCARVE_DATA") or "data"
 sys.path.insert(0, str(ROOT))
 
 
-def run_script(name: str, *flags: object) -> dict[str, Any]:
-    """Its result.json, with the whole process's `wall_seconds` and its largest process's `peak_mb`."""
+def run_script(name: str, *flags: object, keep: Path | None = None) -> dict[str, Any]:
+    """Its result.json, with the whole process's `wall_seconds` and its largest process's `peak_mb`.
+
+    With `keep` the run folder stays there, and is resumed if it is there already.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, str(ROOT / name), "--data-dir", os.path.abspath(DATA_DIR), "--out", "run"]
+        out = keep.resolve() if keep else Path(folder, "run")
+        command = [sys.executable, str(ROOT / name), "--data-dir", os.path.abspath(DATA_DIR), "--out", str(out)]
+        command += ["--resume"] if keep else []
         began = time.perf_counter()
         process = subprocess.Popen([*command, *map(str, flags)], cwd=folder, stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
@@ -26,7 +31,7 @@ def run_script(name: str, *flags: object) -> dict[str, Any]:
             sys.exit(f"{name} failed")
         kilobytes = usage.ru_maxrss / (1024 if sys.platform == "darwin" else 1)
         measured = {"wall_seconds": time.perf_counter() - began, "peak_mb": kilobytes / 1024}
-        return json.loads(Path(folder, "run", "result.json").read_text()) | measured
+        return json.loads((out / "result.json").read_text()) | measured
 
 
 def plain_loop(model: str, steps: int, workers: int) -> dict[str, float]:

@@ -4,7 +4,8 @@ import ctypes
 import inspect
 import os
 import platform
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -14,20 +15,32 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .errors import UserError
 
-__all__ = ["gather", "is_main", "on_main", "rank", "start", "total", "world_size"]
+__all__ = ["alone", "gather", "is_main", "on_main", "rank", "start", "total", "world_size"]
 
 T = TypeVar("T")
 
 # Flags and Python objects travel over gloo even beside NCCL, so that agreeing on them never waits for a GPU.
 _host_group: Any = None
+_alone = False
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Inside the block this process is a world of one, for work of its own."""
+    global _alone
+    before, _alone = _alone, True
+    try:
+        yield
+    finally:
+        _alone = before
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if dist.is_initialized() and not _alone else 0
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if dist.is_initialized() and not _alone else 1
 
 
 def is_main() -> bool:

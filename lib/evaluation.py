@@ -1,6 +1,7 @@
 """Accuracy over a split, with each image counted once however many ranks share the work."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -26,7 +27,20 @@ class Accuracy:
         return {f"{prefix}loss": self.loss, f"{prefix}top1": self.top1, f"{prefix}top5": self.top5}
 
 
+@contextmanager
+def true_float32() -> Iterator[None]:
+    """cuDNN otherwise rounds to TF32, and each process picks its own algorithms by timing them."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark, cudnn.allow_tf32
+    cudnn.benchmark = cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        cudnn.benchmark, cudnn.allow_tf32 = before
+
+
 @torch.no_grad()
+@true_float32()
 def evaluate(
     model: Callable[[Tensor], Tensor], split: Split, batch_size: int = 128, confusion_classes: int = 0
 ) -> Accuracy:
@@ -64,6 +78,7 @@ def with_tta(model: Callable[[Tensor], Tensor], flips: bool = True) -> Callable[
 
 
 @torch.no_grad()
+@true_float32()
 def recalibrate(model: nn.Module, batches: Iterable[Tensor]) -> None:
     """Replace the BatchNorm statistics by their plain average over the batches, and leave the model in eval mode."""
     norms = {m: m.momentum for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)}

@@ -17,18 +17,18 @@ from .errors import UserError, first_line
 
 __all__ = ["atomic", "read_document", "write_csv", "write_json"]
 
-MAX_DOCUMENT_BYTES = 1 << 20
 
-
-def read_text(path: str | Path) -> str:
+def read_text(path: str | Path, most_megabytes: int = 1) -> str:
     """The text of a UTF-8 or UTF-16 file, without its byte-order mark."""
     try:
         with open(path, "rb") as file:
-            raw = file.read(MAX_DOCUMENT_BYTES + 1)
+            raw = file.read((most_megabytes << 20) + 1)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}; check the path") from None
-    if len(raw) > MAX_DOCUMENT_BYTES:
-        raise UserError(f"{path} is over 1 MB, too large for a settings file; check the path")
+    if len(raw) > most_megabytes << 20:
+        raise UserError(f"{path} is over {most_megabytes} MB, too large for its kind of file; check the path")
+    if raw.startswith(b"\x1f\x8b"):
+        raise UserError(f"{path} is compressed; unpack it with gunzip")
     try:
         return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError:

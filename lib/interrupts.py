@@ -11,12 +11,12 @@ __all__: list[str] = []
 class StopRequest:
     """Inside the `with` block, `number` is the signal received, or 0. A second Ctrl-C stops at once."""
 
-    def __init__(self) -> None:
-        self.number = 0
+    def __init__(self, listen: bool = True) -> None:
+        self.listen, self.number = listen, 0
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "StopRequest":
-        if threading.current_thread() is threading.main_thread():
+        if self.listen and threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
         return self
 

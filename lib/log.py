@@ -3,6 +3,8 @@
 import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from tqdm import tqdm
@@ -11,10 +13,22 @@ __all__ = ["Progress", "say"]
 
 _file: Path | None = None
 _backlog: list[str] = []  # lines said before the run had a folder
+_silent = False
 
 
-def _is_main() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+def _speaks(always: bool = False) -> bool:
+    return os.environ.get("RANK", "0") == "0" and (always or not _silent)
+
+
+@contextmanager
+def silence() -> Iterator[None]:
+    """For work that is repeated many times, and has said its notices once."""
+    global _silent
+    before, _silent = _silent, True
+    try:
+        yield
+    finally:
+        _silent = before
 
 
 def log_to(path: Path | None) -> None:
@@ -31,8 +45,8 @@ def _record(lines: list[str]) -> None:
         _backlog.clear()
 
 
-def say(line: str, screen: bool = True) -> None:
-    if _is_main():
+def say(line: str, screen: bool = True, always: bool = False) -> None:
+    if _speaks(always):
         if screen:
             tqdm.write(line)
             sys.stdout.flush()
@@ -53,7 +67,7 @@ class Progress:
     def __init__(self, total: int, done: int = 0, unit: str = "step") -> None:
         self._total, self._first, self._done, self._unit = total, done, done, unit
         self._began = time.monotonic()
-        self._shown = _is_main() and sys.stderr.isatty()
+        self._shown = _speaks() and sys.stderr.isatty()
         self._bar = tqdm(
             total=total, initial=done, unit=unit, leave=False, dynamic_ncols=True, smoothing=0, disable=not self._shown
         )

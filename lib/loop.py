@@ -2,7 +2,6 @@
 
 import copy
 import math
-import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -80,14 +79,14 @@ def train(
     optimizer: Optimizer,
     schedule: Schedule,
     spec: LoopSpec,
-    run: Run,
+    run: Run | None,
     *,
     evaluate: Callable[[M], Row],
     export: Callable[[M], None],
     method: Method | None = None,
     score: Callable[[Row], float | None] = by_validation,
 ) -> Outcome[M]:
-    """Train from the run's last checkpoint, or from the start.
+    """Train from the run's last checkpoint, or from the start. With no run, nothing is saved or recorded.
 
     After each epoch all ranks call `evaluate` on a finalised copy of the model. `score` ranks the epoch's row, or
     returns None if the epoch does not qualify, and rank 0 calls `export` with each new best copy. If no epoch
@@ -97,7 +96,7 @@ def train(
     average = MovingAverage(model, spec.ema) if spec.ema else None
     parts: dict[str, Any] = {"stepper": stepper, "batches": batches} | ({"average": average} if average else {})
     at = _Position()
-    if (saved := run.load_state("training")) is not None:
+    if (saved := run.load_state("training") if run else None) is not None:
         at = _Position(**saved["position"])
         for name, part in parts.items():
             part.load_state_dict(saved[name])
@@ -109,7 +108,8 @@ def train(
 
     def save() -> None:
         tally.read()
-        run.save_state("training", {"position": vars(at)} | {name: part.state_dict() for name, part in parts.items()})
+        if run:
+            run.save_state("training", {"position": vars(at)} | {name: p.state_dict() for name, p in parts.items()})
 
     def finalised() -> M:
         result = copy.deepcopy(model)
@@ -129,11 +129,12 @@ def train(
             at.best = {"score": merit, "row": row, "weights": weights}
             distributed.on_main(lambda: export(result))
         at.history, at.sums = [*at.history, row], {}
-        run.record_epoch(at.history, spec.epochs)
+        if run:
+            run.record_epoch(at.history, spec.epochs)
 
     progress = Progress(int(end), at.step)
     saved_at = time.monotonic()
-    with StopRequest() as stop:
+    with StopRequest(listen=run is not None) as stop:
         while at.step < end:
             model.train()
             tally.restart_clock()
@@ -156,16 +157,16 @@ def train(
                     save()
                     saved_at = time.monotonic()
                     tally.restart_clock()
-                if stopping:
-                    run.stop(at.step, stop.number or signal.SIGTERM)
+                if stopping and run:
+                    run.stop(f"step {at.step}", stop.number)
             if at.step % per_epoch:
                 save()  # cut short by max_steps: a resume goes on as if this had not happened
                 break
             close_epoch()
             save()
             saved_at = time.monotonic()
-            if distributed.any_rank(bool(stop.number))[0] and at.step < end:
-                run.stop(at.step, stop.number or signal.SIGTERM)
+            if distributed.any_rank(bool(stop.number))[0] and at.step < end and run:
+                run.stop(f"step {at.step}", stop.number)
     progress.close()
     if not at.step:
         save()
@@ -175,7 +176,8 @@ def train(
     result = finalised()
     result.load_state_dict(at.best["weights"])
     distributed.on_main(lambda: export(result))
-    run.record_curves(at.history)
+    if run:
+        run.record_curves(at.history)
     speed = at.step * batches.batch_size / at.seconds if at.seconds else 0.0
     return Outcome(result, at.best["row"], at.history, {"train_seconds": at.seconds, "images_per_second": speed})
 

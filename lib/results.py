@@ -13,7 +13,7 @@ __all__ = ["classifier_result", "summary"]
 
 def classifier_result(model: Classifier, data: Data, test: Accuracy, val_top1: float | None) -> dict[str, Any]:
     """All ranks must call it, after their last use of the data."""
-    accuracy = {"top1": test.top1, "top5": test.top5, "loss": test.loss, "val_top1": val_top1}
+    accuracy = {"top1": test.top1, "top5": test.top5, "test_loss": test.loss, "val_top1": val_top1}
     images = {"test_images": test.images, "unreadable_images": len(data.unreadable.everywhere())}
     return accuracy | images | count(model, model.example())
 

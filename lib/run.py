@@ -5,6 +5,7 @@ import platform
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -26,11 +27,11 @@ from .log import log_to, say
 __all__ = ["Run"]
 
 ROOT = Path(__file__).resolve().parents[1]
-MARKS_OF_A_RUN = ("config.yaml", "last.pt", "model.pt", "result.json", "metrics.csv")
+INPUTS = ("init", "supernet", "arch", "space")  # the settings that can name one of a run's files
 # --overwrite deletes these names and leaves whatever else the user keeps in the folder.
 RUN_FILES = re.compile(
-    r"config\.yaml|(last|model)\.pt|(result|arch|space)\.json|log\.txt|tb|seed-\d+"
-    r"|(metrics|candidates|confusion|predictions|repeats)\.csv|(curves|pareto|confusion|repeats)\.png"
+    r"config\.yaml|(last|model)\.pt|(result|arch|space)\.json|log\.txt|tb|(seed|source)-\d+|winner"
+    r"|(metrics|candidates|confusion|predictions|repeats|regret)\.csv|(curves|pareto|confusion|repeats|regret)\.png"
 )
 
 
@@ -83,7 +84,12 @@ class Run:
         self._board: Any = None
         self._lock: filelock.BaseFileLock | None = None
         self._config = yaml.safe_dump({**settings, "environment": _environment()}, sort_keys=False, allow_unicode=True)
-        self.folder = distributed.on_main(lambda: self._claim(out, overwrite))
+        try:
+            self.folder = distributed.on_main(lambda: self._claim(out, overwrite))
+        except UserError:
+            if self._lock is not None:
+                self._lock.release()
+            raise
 
     def _claim(self, out: str | Path | None, overwrite: bool) -> Path:
         try:
@@ -96,11 +102,13 @@ class Run:
             raise UserError(f"another run is writing to {out}; wait for it, or choose another --out") from None
         except OSError as error:
             raise UserError(f"cannot write to {out or 'runs'}: {error.strerror}; choose another --out") from None
-        held = [name for name in MARKS_OF_A_RUN if (folder / name).exists()]
+        # A shell may have made log.txt already, to send the output there.
+        held = [path.name for path in folder.iterdir() if RUN_FILES.fullmatch(path.name) and path.name != "log.txt"]
+        if not self.resume:
+            self._spare_inputs([folder / name for name in held])
         if overwrite:
-            for path in folder.iterdir():
-                if RUN_FILES.fullmatch(path.name):
-                    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+            for path in (folder / name for name in (*held, "log.txt")):
+                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
         elif held and not self.resume:
             raise UserError(f"{folder} already holds a run; add --resume or --overwrite, or choose another --out")
         elif "model.pt" in held and "last.pt" not in held and ("result.json" in held or "config.yaml" not in held):
@@ -112,6 +120,13 @@ class Run:
             if not self.aside:
                 self._point_latest_at(folder)
         return folder
+
+    def _spare_inputs(self, held: Sequence[Path]) -> None:
+        for key in INPUTS:
+            if value := self.settings.get(key):
+                source = checkpoint.model_file(value).resolve()
+                if any(source.is_relative_to(path.resolve()) for path in held):
+                    raise UserError(f"--out holds this run's own --{key}, which would be lost; choose another --out")
 
     def _point_latest_at(self, folder: Path) -> None:
         link = latest(self.script)
@@ -150,7 +165,11 @@ class Run:
         return None
 
     def save_state(self, kind: str, state: dict[str, Any]) -> None:
-        distributed.on_main(lambda: checkpoint.write(self.folder / "last.pt", kind, state))
+        def write() -> None:
+            checkpoint.write(self.folder / "last.pt", kind, state)
+            (self.folder / "result.json").unlink(missing_ok=True)  # a finished run that goes on has outdated it
+
+        distributed.on_main(write)
 
     def record(self, history: Sequence[Mapping[str, float]], position: int) -> None:
         """Rewrite metrics.csv, and send its last row to TensorBoard."""
@@ -175,8 +194,8 @@ class Run:
             write_csv(self.folder / "metrics.csv", history)
             plots.curves(history, self.folder / "curves.png")
 
-    def stop(self, step: int, signal_number: int) -> NoReturn:
-        """End a run that was asked to stop, and has saved."""
+    def stop(self, position: str, signal_number: int) -> NoReturn:
+        """End a run that was asked to stop, and has saved. The number is 0 where only other ranks got the signal."""
         folder = self.folder.parent if self.nested else self.folder
         processes = distributed.world_size()
         launcher = ["torchrun", f"--nproc_per_node={processes}"] if processes > 1 else ["python"]
@@ -184,9 +203,9 @@ class Run:
         if __package__ != "lib":  # installed
             script = ["-m", "netcarve", self.script if Path(sys.argv[0]).parent == ROOT else sys.argv[0]]
         command = shlex.join([*launcher, *script, "--resume", "--out", str(folder)])
-        say(f"saved at step {step}; continue with: {command}")
+        say(f"saved at {position}; continue with: {command}")
         self.close()
-        sys.exit(128 + signal_number)
+        sys.exit(128 + (signal_number or signal.SIGTERM))
 
     def finish(self, result: Mapping[str, Any]) -> None:
         """Write result.json and give up the folder."""

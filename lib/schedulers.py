@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .errors import UserError
+from .log import say
 
 __all__ = ["Schedule", "ScheduleSpec", "WarmupCosineSchedule", "build_schedule"]
 
@@ -46,6 +47,8 @@ class ScheduleSpec:
 
 def build_schedule(spec: ScheduleSpec, steps_per_epoch: int) -> Schedule:
     total, warmup = spec.epochs * steps_per_epoch, round(spec.warmup_epochs * steps_per_epoch)
+    if spec.milestones and spec.schedule not in ("multistep", "piecewise"):
+        say(f"--schedule {spec.schedule} does not use --milestones; --schedule multistep does")
     if spec.schedule == "cosine":
         return WarmupCosineSchedule(warmup, total, spec.cycles)
 

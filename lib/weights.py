@@ -22,6 +22,11 @@ class Weights:
     tensors: dict[str, Tensor]
     card: dict[str, Any] | None = None  # a netcarve file's
     hints: dict[str, Any] = field(default_factory=dict)  # `name`, `mean` and `std`, where the publisher gives them
+    notes: dict[str, Any] = field(default_factory=dict)  # a netcarve file's
+
+    @property
+    def is_supernet(self) -> bool:
+        return "space" in self.notes
 
 
 def _state_dict(content: Any, source: str) -> dict[str, Tensor]:
@@ -36,7 +41,7 @@ def _state_dict(content: Any, source: str) -> dict[str, Tensor]:
     raise UserError(f"{source} holds no weights, bare or under `state_dict` or `model`")
 
 
-def _hub_files(repository: str) -> tuple[str, dict[str, Any]]:
+def _from_hub(repository: str) -> tuple[Any, dict[str, Any]]:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
@@ -55,20 +60,19 @@ def _hub_files(repository: str) -> tuple[str, dict[str, Any]]:
         raise UserError(f"cannot get model.safetensors from hf:{repository}; check the name and the network")
     config = json.loads(Path(found).read_text("utf-8")) if (found := fetch("config.json")) else {}
     hints = {"name": config.get("architecture")} | {k: config.get("pretrained_cfg", {}).get(k) for k in ("mean", "std")}
-    return path, {key: value for key, value in hints.items() if value}
+    return checkpoint.read_tensors(path), {key: value for key, value in hints.items() if value}
 
 
 def read_weights(source: str) -> Weights:
     """A file, a run folder, or `hf:OWNER/NAME`. All ranks must call it; rank 0 downloads."""
     hints: dict[str, Any] = {}
     if source.startswith("hf:"):
-        path, hints = distributed.on_main(lambda: _hub_files(source.removeprefix("hf:")))
+        content, hints = distributed.on_main(lambda: _from_hub(source.removeprefix("hf:")))
     else:
-        path = str(checkpoint.model_file(source))
-    content = checkpoint.read_tensors(path)
+        content = checkpoint.read_tensors(checkpoint.model_file(source))
     if checkpoint.is_ours(content):
         checkpoint.check(content, "model", source)
-        return Weights(source, content["state_dict"], content["card"])
+        return Weights(source, content["state_dict"], content["card"], notes=content["notes"])
     return Weights(source, _state_dict(content, source), hints=hints)
 
 

@@ -2,9 +2,9 @@
 dataset: cifar10
 model: fastnet
 widths: [32, 96, 128]
-epochs: 7
+epochs: 9
 early-size: 24
-early-epochs: 3.5
+early-epochs: 6
 batch-size: 500
 optimizer: muon
 lr: 0.16
@@ -20,3 +20,4 @@ label-smoothing: 0.2
 flip: alternate
 shift: 2
 padding: reflect
+test-curve: false

@@ -4,7 +4,7 @@ model: fastnet
 widths: [64, 256, 256]
 epochs: 9
 early-size: 24
-early-epochs: 3
+early-epochs: 4
 batch-size: 1000
 optimizer: muon
 lr: 0.18
@@ -20,4 +20,5 @@ label-smoothing: 0.2
 flip: alternate
 shift: 2
 padding: reflect
+test-curve: false
 tta: true

@@ -98,7 +98,7 @@ def test_budgets():
 @pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").iterdir()), ids=lambda path: path.stem)
 def test_each_recipe_is_read_by_the_script_that_it_names(recipe):
     script = importlib.import_module(recipe.read_text().removeprefix("# ").partition(".py")[0])
-    assert "epochs" in script.flags().read(["--config", recipe.stem]).given
+    assert script.flags().read(["--config", recipe.stem]).changed - {"config"}
 
 
 @pytest.mark.parametrize("script", sorted(path.name for path in ROOT.glob("*.py")))

@@ -40,7 +40,7 @@ def test_the_sample_is_real_fashion_mnist(real_data):
 def test_named_sets_have_their_published_statistics(real_data, name, folder, count):
     data = load_data(DataSpec(name, real_data(folder).parent), CPU)
     assert (len(data.train), len(data.test), data.flips) == (count, 10_000, name != "mnist")
-    std, mean = torch.std_mean(data.train.images[::10] / 255, (0, 1, 2))
+    std, mean = torch.std_mean(data.train.images[::7] / 255, (0, 1, 2))
     assert [*mean.tolist(), *std.tolist()] == pytest.approx([*data.mean, *data.std], abs=0.005)
 
 
@@ -48,7 +48,7 @@ def test_validation_images_are_held_out_and_limits_do_not_move_them():
     data, limited = sample_data(val_fraction=0.1), sample_data(val_fraction=0.1, limit_train=100, limit_eval=50)
     assert (len(data.train), len(data.val), len(limited.train), len(limited.val)) == (5400, 600, 100, 50)
     assert not pictures(data.train) & pictures(data.val)
-    assert pictures(limited.val) < pictures(data.val) != pictures(sample_data(val_fraction=0.1, seed=1).val)
+    assert pictures(limited.val) < pictures(data.val) != pictures(sample_data(val_fraction=0.1, split_seed=1).val)
 
 
 def test_cifar100_is_read_from_its_binary_layout():
@@ -94,7 +94,7 @@ def good():
     return fake(T.Compose([T.ToTensor(), lambda image: image * torch.rand(1)])), fake(None)
 
 def normalised():
-    return [fake(T.Compose([T.ToTensor(), T.Normalize(0.5, 0.2)]))] * 2
+    return fake(T.Compose([T.ToTensor(), T.Normalize(0.5, 0.2)])), fake(None)
 
 def loaders():
     return [torch.utils.data.DataLoader(fake(None))] * 2

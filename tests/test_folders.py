@@ -75,7 +75,7 @@ def test_with_three_splits_val_is_for_choices():
 
 def test_class_folders_alone_are_split_by_seed():
     make_folder("photos", {"car": 20, "train": 20})
-    first, again, other = (load(seed=seed) for seed in (0, 0, 1))
+    first, again, other = (load(split_seed=seed) for seed in (0, 0, 1))
     assert (first.classes, len(first.train), labels(first.test)) == (["car", "train"], 34, [0, 0, 0, 1, 1, 1])
     assert not set(first.train.source.paths) & set(first.test.source.paths)
     assert list(first.test.source.paths) == list(again.test.source.paths) != list(other.test.source.paths)

@@ -77,6 +77,6 @@ def test_an_impossible_budget_names_the_least_cost():
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), min_size=1, max_size=25))
 def test_the_pareto_front_is_what_nothing_dominates(points):
-    front = nas.pareto_front([nas.Candidate((), 0, fitness, macs, 0) for fitness, macs in points])
+    front = nas.pareto_front([nas.Candidate((), 0, nas.Score(fitness), macs, 0) for fitness, macs in points])
     undominated = {p for p in points if not any(q != p and q[0] >= p[0] and q[1] <= p[1] for q in points)}
     assert [(c.fitness, c.macs) for c in front] == sorted(undominated)

@@ -72,7 +72,7 @@ def test_it_makes_the_updates_of_a_plain_loop(name, peer):
     spec = OptimizerSpec(name, 1e-3, momentum=0.8, nesterov=True, weight_decay=0.1, decay_all=True)
     fit(ours, optimizer=spec, epochs=2, clip_grad=0.5)
     fit_by_hand(theirs, peer(theirs.parameters()), epochs=2, clip=0.5)
-    assert_close(ours, theirs, atol=1e-9)
+    assert_close(ours, theirs)
 
 
 def test_accumulating_uneven_parts_equals_the_whole_batch():

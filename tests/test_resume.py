@@ -4,7 +4,17 @@ import signal
 from pathlib import Path
 
 import pytest
-from helpers import SMALL_SUPERNET, assert_identical, last_state, logged, result, run_script, running_until, table
+from helpers import (
+    SMALL_SUPERNET,
+    assert_identical,
+    last_state,
+    logged,
+    make_folder,
+    result,
+    run_script,
+    running_until,
+    table,
+)
 
 from lib.checkpoint import load_model
 
@@ -58,3 +68,13 @@ def test_a_run_cut_by_max_steps_goes_on_as_if_it_had_not_been(whole):
     assert [row["step"] for row in table("cut/metrics.csv")] == ["16", "21"]
     run_script("train_cifar.py", "--resume", "--out", "cut", "--max-steps", 32)
     assert_same_end(whole, "cut")
+
+
+def test_sigterm_to_torchrun_saves_though_loader_workers_are_running():
+    make_folder("photos", {"a": 200, "b": 200})
+    flags = ("--dataset", "photos", "--model", "lenet300", "--image-size", 16, "--batch-size", 4, "--lr", 1e-3)
+    flags += ("--workers", 1, "--log-every", 1, "--out", "cut")
+    with running_until(logged("cut", "step 3/"), "train_cifar.py", *flags, processes=2) as process:
+        process.terminate()
+        process.wait(60)
+    assert f"saved at step {last_state('cut')['position']['step']};" in Path("output.txt").read_text()

@@ -75,3 +75,22 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(monkeypatch, capsys
     progress.close()
     assert ("0/10 [" in screen.getvalue()) == terminal
     assert ("step 5/10  loss 1  eta " in capsys.readouterr().out) != terminal
+
+
+@pytest.mark.parametrize("settings", [{"init": "run"}, {"supernet": "run/model.pt"}, {"arch": "run/arch.json"}])
+def test_a_run_never_deletes_its_own_input(settings):
+    Path("run").mkdir()
+    for name in ("model.pt", "arch.json"):
+        Path("run", name).write_text("precious")
+    with pytest.raises(UserError, match="would be lost"):
+        Run("test", "run", settings, overwrite=True)
+    assert {Path("run", name).read_text() for name in ("model.pt", "arch.json")} == {"precious"}
+
+
+def test_a_finished_run_that_goes_on_no_longer_looks_finished():
+    Run("test", "run", {}).finish({"top1": 1})
+    run = Run("test", "run", {}, resume=True)
+    assert Path("run/result.json").exists()
+    run.save_state("training", {})
+    run.close()
+    assert not Path("run/result.json").exists()

@@ -52,8 +52,8 @@ def test_a_killed_search_resumes_to_the_same_end_and_scores_nothing_twice(search
     state = last_state("run")
     assert 6 <= len(state["scores"]) < 24
     # A mark that scoring again would wipe out.
-    state["scores"] = [[arch, score + 1e-9] for arch, score in state["scores"]]
-    marks = {score for _, score in state["scores"]}
+    state["scores"] = [[arch, score + 1e-9, *rest] for arch, score, *rest in state["scores"]]
+    marks = {score for _, score, *_ in state["scores"]}
     shutil.copytree("run", "marked")
     torch.save(state, "marked/last.pt")
 

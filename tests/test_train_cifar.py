@@ -121,3 +121,7 @@ def test_the_published_resnet20_scores_its_published_accuracy(real_data, process
         "train_cifar.py", *flags, "--mean", 0.485, 0.456, 0.406, "--std", 0.229, 0.224, 0.225, processes=processes
     )
     assert (result("run")["top1"], result("run")["test_images"]) == (91.73, 10_000)
+
+
+def test_a_batch_of_one_under_batchnorm_gets_advice():
+    assert "raise --batch-size" in refused("train_cifar.py", *SMALL_CLASSIFIER, "--batchnorm", "--batch-size", 1)

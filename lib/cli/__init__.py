@@ -5,6 +5,7 @@ from .entry import launch
 from .flags import (
     add_data_flags,
     add_head_flags,
+    add_init_flags,
     add_model_flags,
     add_run_flags,
     add_training_flags,
@@ -18,6 +19,7 @@ __all__ = [
     "Parser",
     "add_data_flags",
     "add_head_flags",
+    "add_init_flags",
     "add_model_flags",
     "add_run_flags",
     "add_training_flags",

@@ -2,6 +2,7 @@
 
 import os
 from argparse import BooleanOptionalAction as Switch
+from argparse import _ArgumentGroup
 from typing import Any
 
 from . import values as v
@@ -10,6 +11,7 @@ from .parser import Args, Parser
 __all__ = [
     "add_data_flags",
     "add_head_flags",
+    "add_init_flags",
     "add_model_flags",
     "add_run_flags",
     "add_training_flags",
@@ -24,7 +26,7 @@ def add_run_flags(parser: Parser) -> None:
     add("--out", type=v.path, metavar="DIR", help="the run folder; unset: runs/SCRIPT/TIME")
     add("--resume", action="store_true", help="continue the run in --out, or the latest, with its saved settings")
     add("--overwrite", action="store_true", help="replace the run in --out")
-    add("--seed", type=v.natural, default=0, metavar="N", help="seeds weights, splits, order and augmentation")
+    add("--seed", type=v.natural, default=0, metavar="N", help="seeds weights, order and augmentation")
     add("--device", type=v.device, default="auto", help="auto, cpu, cuda or cuda:N")
 
 
@@ -46,24 +48,31 @@ def add_data_flags(parser: Parser) -> None:
     add("--limit-eval", type=v.positive_int, metavar="N", help="use seeded subsets of the validation and test images")
     add("--val-fraction", type=v.fraction, default=0.0, metavar="F", help="share of the training set kept for choices")
     add("--test-fraction", type=v.fraction, default=0.15, metavar="F", help="test share of a folder with no splits")
+    add("--split-seed", type=v.natural, default=0, metavar="N", help="seeds the splits and subsets; --seed does not")
     add("--eval-batch-size", type=v.positive_int, default=128, metavar="N", help="per process")
     add("--workers", type=v.natural, metavar="N", help="loaders per process for folders; unset: one a core, up to 8")
 
 
-def add_model_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("model (an unset option is the model's own, or that of --init)").add_argument
-    add("--model", type=v.model, metavar="NAME", help="built-in, torchvision's, or FILE.py:FUNCTION; unset: resnet20")
+def add_init_flags(group: _ArgumentGroup) -> None:
+    add = group.add_argument
     add("--init", type=v.path_or(), metavar="FILE", help="starting weights: a file, a run folder or hf:OWNER/NAME")
-    add("--pretrained", action=Switch, default=False, help="start from torchvision's published weights")
     add("--mean", type=v.finite, nargs="+", metavar="M", help="normalisation, per channel, of images in [0, 1]")
     add("--std", type=v.positive, nargs="+", metavar="S", help="normalisation, per channel, of images in [0, 1]")
+
+
+def add_model_flags(parser: Parser) -> None:
+    group = parser.add_argument_group("model (an unset option is the model's own, or that of --init)")
+    add = group.add_argument
+    add("--model", type=v.model, metavar="NAME", help="built-in, torchvision's, or FILE.py:FUNCTION; unset: resnet20")
+    add_init_flags(group)
+    add("--pretrained", action=Switch, default=False, help="start from torchvision's published weights")
     add("--batchnorm", action=Switch, help="LeNet, AlexNet, VGG and the CIFAR ResNets")
     add("--shortcut", type=str.lower, choices=("pad", "projection", "none"), help="the CIFAR ResNets; unset: pad")
     add("--dropout", type=v.fraction, metavar="P", help="WideResNet, AlexNet and VGG")
     add("--widths", type=v.positive_int, nargs="+", metavar="N", help="fastnet's groups; unset: 32 96 128")
     add("--arch", type=v.path, metavar="FILE", help="resnet_nas: an architecture, such as a search's arch.json")
     add("--space", type=v.space, metavar="NAME|FILE", help="resnet_nas: its space; unset: space.json beside --arch")
-    add("--width", type=v.positive, metavar="F", help="resnet_nas: multiplies the stem's and the stages' widths")
+    add("--width-factor", type=v.positive, metavar="F", help="resnet_nas: multiplies the stem's width and the planes")
 
 
 def add_head_flags(parser: Parser) -> None:
@@ -79,7 +88,7 @@ def _that_are_set(args: Args, *names: str) -> dict[str, Any]:
 
 
 def model_options(args: Args) -> dict[str, Any]:
-    return _that_are_set(args, "batchnorm", "shortcut", "dropout", "widths", "width")
+    return _that_are_set(args, "batchnorm", "shortcut", "dropout", "widths", "width_factor")
 
 
 def head_options(args: Args) -> dict[str, Any]:

@@ -18,10 +18,10 @@ T = TypeVar("T")
 
 RECIPES = Path(__file__).resolve().parents[2] / "recipes"
 # These say where and how a command runs, not what the experiment is, so config.yaml leaves them out.
-NOT_SETTINGS = {"config", "out", "resume", "overwrite", "local_rank", "script", "given"}
+NOT_SETTINGS = {"config", "out", "resume", "overwrite", "local_rank", "script", "given", "changed"}
 # A resumed run may change these; any other change would make its checkpoint mean something else.
 CHANGEABLE = {
-    *("epochs", "max_steps", "generations", "lr", "clip_grad", "precision", "loss_scale"),
+    *("epochs", "max_steps", "generations", "evaluations", "lr", "clip_grad", "precision", "loss_scale"),
     *("device", "workers", "compile", "data_dir", "eval_batch_size", "log_every", "save_minutes"),
 }
 SWITCH_WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -32,6 +32,13 @@ class Args(argparse.Namespace):
 
     script: str
     given: set[str]
+    changed: set[str]  # given, and not at their default
+
+    def refuse(self, reason: str, *names: str) -> None:
+        """These flags would do nothing."""
+        for name in names:
+            if name in self.changed:
+                raise UserError(f"leave out {_flag(name)}: {reason}")
 
     def replace(self, **changes: Any) -> "Args":
         return Args(**vars(self) | changes)
@@ -86,8 +93,8 @@ class Parser(argparse.ArgumentParser):
         if "local_rank" in typed:
             os.environ.setdefault("LOCAL_RANK", str(typed["local_rank"]))
         defaults = vars(self.parse_args([]))
-        chosen = {key for key, value in saved.items() if value != defaults[key]} | set(given)
-        return Args(**defaults | saved | given, script=script, given=chosen)
+        changed = {key for key, value in (saved | given).items() if value != defaults[key]}
+        return Args(**defaults | saved | given, script=script, given=changed | set(given), changed=changed)
 
     def _typed(self, argv: list[str]) -> dict[str, Any]:
         unset = object()

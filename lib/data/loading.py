@@ -31,7 +31,7 @@ class DataSpec:
     limit_eval: int | None = None
     val_fraction: float = 0.0
     test_fraction: float = 0.15
-    seed: int = 0
+    split_seed: int = 0  # not the run's seed, or one run's test images would be the next one's training images
     workers: int | None = None
 
 
@@ -100,7 +100,7 @@ def load_data(spec: DataSpec, device: torch.device) -> Data:
         splits = {name: stream(source, spec.image_size or len(image)) for name, source in sources.items()}
     elif Path(spec.dataset).is_dir():
         kind, size = "folder", spec.image_size or 224
-        classes, listings = distributed.on_main(lambda: scan(Path(spec.dataset), spec.test_fraction, spec.seed))
+        classes, listings = distributed.on_main(lambda: scan(Path(spec.dataset), spec.test_fraction, spec.split_seed))
         splits = {name: stream(FolderSource(listing, size), size) for name, listing in listings.items()}
     else:
         mend = suggest(spec.dataset, NAMED) or f"; give a folder, FILE.py:FUNCTION or one of {', '.join(NAMED)}"
@@ -108,11 +108,14 @@ def load_data(spec: DataSpec, device: torch.device) -> Data:
 
     train, val = splits["train"], splits.get("val")
     if val is None and spec.val_fraction:
-        order = torch.randperm(len(train), generator=generator(spec.seed, "validation split"))
+        order = torch.randperm(len(train), generator=generator(spec.split_seed, "validation split"))
         held = max(1, round(spec.val_fraction * len(train)))
         if held >= len(train):
             raise UserError(f"--val-fraction {spec.val_fraction} leaves no training images; lower it")
         train, val = train.subset(order[held:].sort().values), train.subset(order[:held].sort().values)
-    val = _limit(val, spec.limit_eval, spec.seed) if val else None
-    train, test = _limit(train, spec.limit_train, spec.seed), _limit(splits["test"], spec.limit_eval, spec.seed)
+    val = _limit(val, spec.limit_eval, spec.split_seed) if val else None
+    train, test = (
+        _limit(train, spec.limit_train, spec.split_seed),
+        _limit(splits["test"], spec.limit_eval, spec.split_seed),
+    )
     return Data(kind, train, val, test, classes, channels, mean, std, flips, unreadable)

@@ -57,10 +57,13 @@ def load_own(reference: str, data_dir: str) -> tuple[list[str], dict[str, OwnSou
         raise UserError(f"{reference} must return data sets that are not empty and can be indexed, not loaders")
     names = ("train", "test") if len(datasets) == 2 else ("train", "val", "test")
     sources = {name: OwnSource(dataset) for name, dataset in zip(names, datasets, strict=True)}
-    image, _ = sources["test"].load(0, None)
-    if image.ndim != 3 or image.shape[2] not in (1, 3) or image.shape[0] != image.shape[1]:
-        shape = list(image.movedim(-1, 0).shape)
-        raise UserError(f"{reference} must give square CHW images of 1 or 3 channels, not {shape}")
-    if image.is_floating_point() and not (image.min() > -0.01 and image.max() < 1.01):
-        raise UserError(f"{reference} must give images in [0, 1]; drop its Normalize and use --mean and --std")
-    return _class_names(datasets[0]), sources, image
+    for name, source in sources.items():
+        images = [source.load(index, None)[0] for index in range(min(4, len(source)))]
+        for image in images:
+            shape = list(image.movedim(-1, 0).shape)
+            if image.ndim != 3 or shape[0] not in (1, 3) or shape[1] != shape[2] or image.shape != images[0].shape:
+                wanted = "square CHW images of one size, with 1 or 3 channels"
+                raise UserError(f"{reference} must give {wanted}; its {name} set gives {shape}")
+            if image.is_floating_point() and not (image.min() > -0.1 and image.max() < 1.1):
+                raise UserError(f"{reference} must give images in [0, 1]; drop its Normalize and use --mean and --std")
+    return _class_names(datasets[0]), sources, images[0]

@@ -1,6 +1,7 @@
 """A split is a set of labelled images, held on the device or streamed through DataLoader workers."""
 
 import dataclasses
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -106,7 +107,7 @@ class Unreadable:
         for name, reason in reasons.items():
             if name not in self.reasons:
                 self.reasons[name] = reason
-                say(f"skipping unreadable picture {name}: {reason}")
+                say(f"skipping unreadable picture {name}: {reason}", always=True)
 
     def everywhere(self) -> dict[str, str]:
         """What all ranks have met. All ranks must call it."""
@@ -142,6 +143,13 @@ class _BatchReader:
         return None
 
 
+def _leave_process_group(_worker: int) -> None:
+    """torchrun and the terminal signal a whole group, and a worker that died of it would crash the run before it
+    saves. A worker still ends when its parent does."""
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
+
+
 @dataclass
 class StreamSplit(Split):
     source: Source
@@ -164,6 +172,7 @@ class StreamSplit(Split):
             sampler=[batch.numpy() for batch in batches],
             num_workers=min(self.workers, len(batches)),
             pin_memory=self.device.type == "cuda",
+            worker_init_fn=_leave_process_group,
             generator=torch.Generator(),  # or starting a loader would draw from the global one
         )
         for images, labels, failures in loader:

@@ -107,7 +107,13 @@ class ResNetNAS(nn.Module):
 
 
 def resnet_nas(
-    channels: int, classes: int, *, arch: list[Any], skeleton: dict[str, Any], width: float = 1.0, emb_size: int = 0
+    channels: int,
+    classes: int,
+    *,
+    arch: list[Any],
+    skeleton: dict[str, Any],
+    width_factor: float = 1.0,
+    emb_size: int = 0,
 ) -> ResNetNAS:
     """From the plain values that a model file stores."""
-    return ResNetNAS(arch_from_json(arch), Skeleton(**skeleton).widened(width), channels, classes, emb_size)
+    return ResNetNAS(arch_from_json(arch), Skeleton(**skeleton).widened(width_factor), channels, classes, emb_size)

@@ -13,13 +13,16 @@ from .. import distributed
 from ..data import Data
 from ..data.loading import IMAGENET_MEAN, IMAGENET_STD
 from ..errors import UserError, some
+from ..evaluation import recalibrate
 from ..log import say
 from ..seeds import seed_torch
 from ..usercode import is_user_code, load_function
 from ..weights import Weights, read_weights, torchvision_weights
 from .catalogue import HEAD_OPTIONS, TORCHVISION, build, mismatches, torchvision_name
 from .classifier import Card, Classifier, head_name
+from .elastic import ResNetNAS
 from .fastnet import FastNet
+from .remap import elastic_options, remap
 
 __all__ = ["ModelSpec", "starting_model", "starting_weights"]
 
@@ -31,6 +34,8 @@ class ModelSpec:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     seed: int = 0
+    supernet: bool = False  # whether its subnets will be trained
+    calibration_images: int = 1024  # for new BatchNorm statistics, if the weights have to be cut to fit
 
 
 def starting_weights(init: str | None, pretrained: bool, model: str | None) -> Weights | None:
@@ -66,6 +71,7 @@ def _normalisation(spec: ModelSpec, name: str, data: Data, weights: Weights | No
     """The flags', else the weights' own, else the data set's. Its length is the model's number of channels."""
     known = (weights.card or weights.hints) if weights else {}
     from_torchvision = torchvision_name(name) is not None
+    from_imagenet = weights and (from_torchvision or elastic_options(weights))
     channels = 3 if from_torchvision else data.channels
     if weights:
         stem = next((tensor for tensor in weights.tensors.values() if tensor.ndim == 4), None)
@@ -73,7 +79,7 @@ def _normalisation(spec: ModelSpec, name: str, data: Data, weights: Weights | No
             channels = len(known["mean"])
         elif stem is not None and stem.shape[1] in (1, 3):
             channels = stem.shape[1]
-    usual = (IMAGENET_MEAN, IMAGENET_STD) if weights and from_torchvision else (data.mean, data.std)
+    usual = (IMAGENET_MEAN, IMAGENET_STD) if from_imagenet else (data.mean, data.std)
     chosen = []
     for key, typed, fallback in zip(("mean", "std"), (spec.mean, spec.std), usual, strict=True):
         if typed and len(typed) not in (1, channels):
@@ -86,8 +92,16 @@ def _normalisation(spec: ModelSpec, name: str, data: Data, weights: Weights | No
     return chosen[0], chosen[1]
 
 
-def _load(model: Classifier, weights: Weights) -> None:
-    own, tensors, head = model.net.state_dict(), dict(weights.tensors), head_name(model.net)
+def _load(model: Classifier, weights: Weights, supernet: bool) -> bool:
+    """Returns whether the weights had to be cut."""
+    own, tensors, head, cut = model.net.state_dict(), dict(weights.tensors), head_name(model.net), False
+    if isinstance(model.net, ResNetNAS):
+        tensors, cut = remap(tensors, model.net, "none" if weights.is_supernet else "all" if supernet else "narrowed")
+        if len({len(source.get("embedding.weight", ())) for source in (tensors, own)}) > 1:
+            say("the embedding has another size, so it and the head are new")
+            top = ("embedding.", "fc.")
+            tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(top)}
+            tensors |= {key: tensor for key, tensor in own.items() if key.startswith(top)}
     weight, bias = (f"{head}.{part}".lstrip(".") for part in ("weight", "bias"))
     if weight in tensors and weight in own and tensors[weight].shape[1:] == own[weight].shape[1:]:
         old, new = len(tensors[weight]), len(own[weight])
@@ -101,6 +115,7 @@ def _load(model: Classifier, weights: Weights) -> None:
     if problems := mismatches(model.net, tensors):
         raise UserError(f"{weights.source} does not fit {model.card.name} ({problems}); check --model")
     model.net.load_state_dict(own | tensors)
+    return cut
 
 
 def starting_model(spec: ModelSpec, data: Data, weights: Weights | None = None) -> Classifier:
@@ -109,14 +124,22 @@ def starting_model(spec: ModelSpec, data: Data, weights: Weights | None = None) 
     name = spec.model or stored.get("name") or (weights.hints.get("name") if weights else None)
     if name is None or (spec.model is None and not stored and is_user_code(name)):
         raise UserError("the weights do not say which network they belong to; give --model")
-    options = (stored["options"] if stored and (name == stored["name"] or is_user_code(name)) else {}) | spec.options
+    options = stored["options"] if stored and (name == stored["name"] or is_user_code(name)) else {}
+    options = (elastic_options(weights) if weights and name == "resnet_nas" else options) | spec.options
+    if name == "resnet_nas" and "arch" not in options:
+        raise UserError("resnet_nas needs an architecture; give --arch FILE, or --init a ResNet-50")
+    if "cosine_scale" in spec.options and options.get("head") != "cosine":
+        say("a linear head does not use --cosine-scale; --head cosine does")
     mean, std = _normalisation(spec, name, data, weights)
     card = Card(Path(name).name, data.classes, data.size, mean, std, data.crop_fraction, options)
 
     seed_torch(torch.device("cpu"), spec.seed, "weights")
     model = build(card, own_network(spec.model, card) if spec.model and is_user_code(spec.model) else None)
     if weights:
-        _load(model, weights)
+        if _load(model, weights, spec.supernet) and spec.calibration_images:
+            say(f"{weights.source} is cut to fit the architecture, and gets new BatchNorm statistics")
+            recalibrate(model.to(data.train.device), data.calibration(spec.calibration_images))
+            model.cpu().train()
     elif isinstance(model.net, FastNet):
         images = torch.cat(data.calibration(max(16, min(2048, 2**21 // data.size**2)))).cpu()
         model.net.whiten(model.normalise(images))

@@ -1,34 +1,44 @@
-"""Architecture search: spaces, supernet training, inherited fitness and the genetic search."""
+"""Architecture search: spaces, supernet training, fitness by inheritance, fine-tuning or table, and the search."""
 
 from ..models.architecture import arch_from_json, arch_to_json
-from .genetic import Budget, Candidate, GeneticSpec, evolve, pareto_front
+from .candidates import Budget, Candidate, Score, best_of, pareto_front
+from .finetune import FineTuning, SuccessiveHalving
+from .genetic import GeneticSpec, evolve
 from .inherit import InheritedFitness
-from .records import RecordedFitness, plot_pareto, write_candidates
-from .space import SPACES, Space, load_arch, load_space
+from .records import SearchRecord
+from .space import SPACES, Space, load_arch, load_space, space_of
 from .strategies import Progressive, Sandwich, Uniform
 from .supernet import cost_formula, extract, load_supernet, save_supernet
+from .table import load_table, search_table
+from .transfer import transfer_search
 
 __all__ = [
     "SPACES",
     "Budget",
     "Candidate",
+    "FineTuning",
     "GeneticSpec",
     "InheritedFitness",
     "Progressive",
-    "RecordedFitness",
     "Sandwich",
+    "Score",
+    "SearchRecord",
     "Space",
+    "SuccessiveHalving",
     "Uniform",
     "arch_from_json",
     "arch_to_json",
+    "best_of",
     "cost_formula",
     "evolve",
     "extract",
     "load_arch",
     "load_space",
     "load_supernet",
+    "load_table",
     "pareto_front",
-    "plot_pareto",
     "save_supernet",
-    "write_candidates",
+    "search_table",
+    "space_of",
+    "transfer_search",
 ]

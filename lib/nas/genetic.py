@@ -1,147 +1,167 @@
-"""Genetic search under a budget, as in Single Path One-Shot (Guo et al. 2020), and the Pareto front of what it saw.
+"""Genetic search under a budget, as in Single Path One-Shot (Guo et al. 2020), and its two controls: regularised
+evolution (Real et al. 2019) and random search.
 
-The search is a function of its seed and of the scores. So it resumes by replaying itself over the scores on record.
+A search is a function of its seed and of the scores. So it resumes by replaying itself over the scores on record.
 """
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Generic, Protocol
 
-from ..errors import UserError
-from ..log import amount
-from ..models.architecture import Arch, Cost
+from ..models.architecture import Cost
 from ..seeds import derive_seed
-from .space import Space
+from .candidates import A, Budget, Candidate, Score, best_of
+from .surrogate import promise
 
-__all__ = ["Budget", "Candidate", "GeneticSpec", "evolve", "pareto_front"]
+__all__ = ["GeneticSpec", "Searchable", "evolve"]
 
 TRIES_PER_CHILD = 50
+BRED_PER_CHILD, LEAST_BRED = 8, 128  # for the surrogate to choose from
+MOST_FITTED = 512  # the surrogate's fit is cubic in its number of candidates
 
 
-@dataclass(frozen=True)
-class Budget:
-    macs: int | None = None
-    params: int | None = None
+class Searchable(Protocol[A]):
+    def smallest(self) -> A: ...
+    def sample(self, rng: random.Random) -> A: ...
+    def neighbours(self, arch: A) -> Iterable[A]: ...
+    def mutate(self, arch: A, rng: random.Random) -> A: ...
+    def crossover(self, first: A, second: A, rng: random.Random) -> A: ...
 
-    def excess(self, cost: Cost) -> float:
-        """0 within the budget; otherwise by what share it is overspent."""
-        limits = ((cost.macs, self.macs), (cost.params, self.params))
-        return sum(max(0, spent - limit) / max(1, limit) for spent, limit in limits if limit is not None)
+    def encode(self, arch: A) -> Sequence[int]:
+        """The genes, as equally many numbers for every architecture."""
 
-    def require(self, least: Cost) -> None:
-        for name, limit, needed in (("macs", self.macs, least.macs), ("params", self.params, least.params)):
-            if limit is not None and limit < needed:
-                raise UserError(
-                    f"no architecture fits --max-{name} {limit}; the smallest possible is {needed} ({amount(needed)})"
-                )
-
-
-@dataclass(frozen=True)
-class Candidate:
-    arch: Arch
-    generation: int
-    fitness: float
-    macs: int
-    params: int
-
-    @property
-    def merit(self) -> tuple[float, int, int]:
-        """Of equally accurate candidates the cheaper is better."""
-        return self.fitness, -self.macs, -self.params
+    def beyond(self, seen: Sequence[A]) -> Iterable[A]:
+        """Architectures among which there is an affordable one that has not been seen, if any is left."""
 
 
 @dataclass(frozen=True)
 class GeneticSpec:
     population: int = 32
     generations: int = 6  # of children, after the first population
+    children: int | None = None  # per generation; None is as many as the population
+    evaluations: int | None = None  # takes the place of `generations`
     crossover: float = 0.5  # the share of children that have two parents
+    algorithm: str = "ga"
+    surrogate: bool = True
     seed: int = 0
 
+    def sizes(self) -> list[int]:
+        """How many candidates each generation scores."""
+        children = self.children or self.population
+        total = self.evaluations or self.population + self.generations * children
+        first = min(self.population, total)
+        return [first, *(min(children, total - done) for done in range(first, total, children))]
 
-class _Breeder:
-    def __init__(self, space: Space, cost: Callable[[Arch], Cost], budget: Budget) -> None:
-        self.space, self.excess = space, lambda arch: budget.excess(cost(arch))
-        self.seen: dict[Arch, None] = {}  # a set that keeps its order
 
-    def within_budget(self, arch: Arch, rng: random.Random) -> Arch:
-        """Take random steps towards the budget. Drawing again would hardly ever meet a tight one."""
+class _Breeder(Generic[A]):
+    """Proposes architectures that are affordable and new."""
+
+    def __init__(self, space: Searchable[A], cost: Callable[[A], Cost], budget: Budget, rng: random.Random) -> None:
+        self.space, self.cost, self.budget, self.rng = space, cost, budget, rng
+        self.seen: dict[A, None] = {}  # a set that keeps its order
+
+    def excess(self, arch: A) -> float:
+        return self.budget.excess(self.cost(arch))
+
+    def is_open(self, arch: A) -> bool:
+        return arch not in self.seen and not self.excess(arch)
+
+    def within_budget(self, arch: A) -> A:
+        """Take random steps towards the budget."""
         while excess := self.excess(arch):
             steps = list(self.space.neighbours(arch))
-            rng.shuffle(steps)
+            self.rng.shuffle(steps)
             arch = next((step for step in steps if self.excess(step) < excess), self.space.smallest())
         return arch
 
-    def new(self, count: int, propose: Callable[[], Arch], rng: random.Random) -> list[Arch]:
-        """Up to `count` affordable architectures that have not been seen; fewer only if there are no more."""
-        found: list[Arch] = []
+    def at_random(self) -> A:
+        for _ in range(TRIES_PER_CHILD):
+            if not self.excess(arch := self.space.sample(self.rng)):
+                break
+        return self.within_budget(arch)  # drawing again would hardly ever meet a tight budget
+
+    def near(self, start: A) -> A:
+        """The start itself, and from then on its mutants."""
+        for _ in range(self.rng.randint(1, 4) if self.seen else 0):
+            start = self.space.mutate(start, self.rng)
+        return self.within_budget(start)
+
+    def child(self, ranked: Sequence[Candidate[A]], crossover: float) -> A:
+        rng = self.rng
+        first, second = (ranked[min(rng.randrange(len(ranked)) for _ in range(3))].arch for _ in range(2))
+        arch = self.space.crossover(first, second, rng) if rng.random() < crossover else self.space.mutate(first, rng)
+        while rng.random() < 0.3:
+            arch = self.space.mutate(arch, rng)
+        return arch
+
+    def mutant(self, youngest: Sequence[Candidate[A]]) -> A:
+        """Of the winner of a tournament of five."""
+        return self.space.mutate(best_of(self.rng.sample(youngest, min(5, len(youngest)))).arch, self.rng)
+
+    def new(self, count: int, propose: Callable[[], A]) -> list[A]:
+        """Fewer than `count` only if there are no more."""
+        found: list[A] = []
         while len(found) < count:
-            proposals = (propose() for _ in range(TRIES_PER_CHILD))
-            arch = next(filter(self._is_open, proposals), None) or next(
-                filter(self._is_open, self._frontier(rng)), None
-            )
+            arch = next(filter(self.is_open, (propose() for _ in range(TRIES_PER_CHILD))), None)
+            if arch is None:
+                shuffled = self.rng.sample(list(self.seen), len(self.seen))
+                arch = next(filter(self.is_open, self.space.beyond(shuffled)), None)
             if arch is None:
                 break
             self.seen[arch] = None
             found.append(arch)
         return found
 
-    def _is_open(self, arch: Arch) -> bool:
-        return arch not in self.seen and not self.excess(arch)
-
-    def _frontier(self, rng: random.Random) -> Iterator[Arch]:
-        """Cost falls with every gene, so single steps connect all affordable architectures: if one is left, one is
-        next to something seen."""
-        for arch in rng.sample(list(self.seen), len(self.seen)):
-            yield from self.space.neighbours(arch)
+    def most_promising(self, count: int, propose: Callable[[], A], ranked: Sequence[Candidate[A]]) -> list[A]:
+        bred = dict.fromkeys(propose() for _ in range(max(LEAST_BRED, BRED_PER_CHILD * count)))
+        pool, known = list(filter(self.is_open, bred)), ranked[:MOST_FITTED]
+        if len(pool) > count:
+            archs = [candidate.arch for candidate in known] + pool
+            genes, costs = [self.space.encode(arch) for arch in archs], [self.cost(arch) for arch in archs]
+            hopes = promise(genes, costs, [candidate.score.merit for candidate in known])
+            pool = sorted(pool, key=dict(zip(pool, hopes, strict=True)).__getitem__, reverse=True)[:count]
+        self.seen.update(dict.fromkeys(pool))
+        return pool + self.new(count - len(pool), propose)
 
 
 def evolve(
-    space: Space,
-    fitness: Callable[[Sequence[Arch]], Sequence[float]],
-    cost: Callable[[Arch], Cost],
+    space: Searchable[A],
+    fitness: Callable[[Sequence[A]], Sequence[float | Score]],
+    cost: Callable[[A], Cost],
     budget: Budget,
     spec: GeneticSpec,
-    start: Arch | None = None,
-) -> Iterator[list[Candidate]]:
-    """After each generation, all candidates so far. It ends early when every affordable architecture is scored."""
+    start: A | None = None,
+    known: Sequence[Candidate[A]] = (),
+) -> Iterator[list[Candidate[A]]]:
+    """After each generation, all candidates so far. It ends early when every affordable architecture is scored.
+
+    The `known` candidates of an earlier search compete too, and are not scored again.
+    """
     budget.require(cost(space.smallest()))
-    breeder, rng = _Breeder(space, cost, budget), random.Random(derive_seed(spec.seed, "search"))
-    candidates: list[Candidate] = []
-    population: list[Arch] = []  # best first
+    candidates, first = list(known), known[-1].generation + 1 if known else 0
+    breeder = _Breeder(space, cost, budget, random.Random(derive_seed(spec.seed, "search", first)))
+    breeder.seen.update(dict.fromkeys(candidate.arch for candidate in known))
 
-    def founder() -> Arch:
-        arch = space.sample(rng) if start is None else start
-        if start is not None and breeder.seen:
-            for _ in range(rng.randint(1, 4)):
-                arch = space.mutate(arch, rng)
-        return breeder.within_budget(arch, rng)
+    def breed(count: int, founding: bool) -> list[A]:
+        if founding and start is not None and spec.algorithm != "random":
+            return breeder.new(count, lambda: breeder.near(start))
+        if founding or spec.algorithm == "random":
+            return breeder.new(count, breeder.at_random)
+        if spec.algorithm == "evolution":
+            return breeder.new(count, lambda: breeder.mutant(candidates[-spec.population :]))
+        ranked = sorted(candidates, key=lambda candidate: candidate.merit, reverse=True)
 
-    def parent() -> Arch:
-        return population[min(rng.randrange(len(population)) for _ in range(3))]  # a tournament of three
+        def child() -> A:
+            return breeder.child(ranked[: spec.population], spec.crossover)
 
-    def child() -> Arch:
-        if rng.random() < spec.crossover:
-            arch = space.crossover(parent(), parent(), rng)
-        else:
-            arch = space.mutate(parent(), rng)
-        while rng.random() < 0.3:
-            arch = space.mutate(arch, rng)
-        return arch
+        return breeder.most_promising(count, child, ranked) if spec.surrogate else breeder.new(count, child)
 
-    for generation in range(spec.generations + 1):
-        archs = breeder.new(spec.population, child if generation else founder, rng)
+    for generation, count in enumerate(spec.sizes(), first):
+        archs = breed(count, founding=generation == first)
         if not archs:
             return
-        scores = zip(archs, fitness(archs), strict=True)
-        candidates = candidates + [Candidate(arch, generation, score, *cost(arch)) for arch, score in scores]
-        population = [c.arch for c in sorted(candidates, key=lambda c: c.merit, reverse=True)[: spec.population]]
+        scores = [score if isinstance(score, Score) else Score(score) for score in fitness(archs)]
+        scored = zip(archs, scores, strict=True)
+        candidates = candidates + [Candidate(arch, generation, score, *cost(arch)) for arch, score in scored]
         yield candidates
-
-
-def pareto_front(candidates: Sequence[Candidate], cost: str = "macs") -> list[Candidate]:
-    """From cheap to dear, the candidates that are more accurate than every one that costs no more."""
-    front: list[Candidate] = []
-    for candidate in sorted(candidates, key=lambda c: (getattr(c, cost), -c.fitness)):
-        if not front or candidate.fitness > front[-1].fitness:
-            front.append(candidate)
-    return front

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..data import Split
 from ..errors import UserError
+from ..evaluation import true_float32
 from ..models import Classifier
 from ..models.architecture import EXPANSION, Arch, Block
 from ..models.elastic import leading
@@ -118,6 +119,7 @@ class InheritedFitness:
             scores.update(self._score(ordered[start : start + self.group_size]))
         return [scores[arch] for arch in archs]
 
+    @true_float32()
     def _score(self, archs: list[Arch]) -> dict[Arch, float]:
         net, root = self.net, _Node()
         stem = _Unit(net.conv1, net.bn1, net.conv1.in_channels, net.conv1.out_channels, net.skeleton.stem_kernel)

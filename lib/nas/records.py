@@ -1,75 +1,125 @@
-"""A search's records: the scores that make it resumable, the table of candidates, and the Pareto plot."""
+"""A search's records: the scores that make it resumable, the table of candidates, the winner and the Pareto plot."""
 
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from .. import distributed, plots
+from ..checkpoint import save_model
 from ..errors import UserError
-from ..files import write_csv
-from ..log import Progress, say
-from ..models.architecture import Arch, arch_from_json, arch_to_json
+from ..files import write_csv, write_json
+from ..interrupts import StopRequest
+from ..log import Progress, amount, say
+from ..models import Classifier
+from ..models.architecture import Arch, Cost, arch_from_json, arch_to_json
+from ..results import summary
 from ..run import Run
-from .genetic import Candidate, pareto_front
+from .candidates import Budget, Candidate, Score, best_of, pareto_front
+from .space import Space
 
-__all__ = ["RecordedFitness", "write_candidates"]
+__all__ = ["SearchRecord"]
+
+Candidates = Sequence[Candidate[Arch]]
+Fitness = Callable[[Sequence[Arch]], Sequence[Score]]
 
 
-class RecordedFitness:
+class SearchRecord:
     """Shares candidates out among the ranks, and keeps every score in last.pt so that none is computed twice.
 
     `fingerprint` stands for all that the scores depend on. Each rank scores up to `chunk` candidates between saves.
     """
 
-    def __init__(
-        self,
-        fitness: Callable[[Sequence[Arch]], Sequence[float]],
-        run: Run,
-        fingerprint: str,
-        expected: int,
-        chunk: int,
-    ) -> None:
-        self.fitness, self.run, self.fingerprint, self.chunk = fitness, run, fingerprint, chunk
-        self.scores: dict[Arch, float] = {}
+    def __init__(self, run: Run, fingerprint: str, expected: int, chunk: int) -> None:
+        self.run, self.fingerprint, self.expected, self.chunk = run, fingerprint, expected, chunk
+        self.known: dict[tuple[Arch, int], Score] = {}
         self.seconds = 0.0
-        self.computed = 0  # by this process and its peers, not by the run before a resume
+        self.candidates: Candidates = []
+        self.history: list[dict[str, float]] = []
         if (saved := run.load_state("search")) is not None:
             if saved["fingerprint"] != fingerprint:
-                raise UserError("the supernet has changed since this search began; start a new search")
-            self.scores = {arch_from_json(arch): score for arch, score in saved["scores"]}
-            self.seconds = saved["seconds"]
-            say(f"resuming with {len(self.scores)} scores on record")
-        self.progress = Progress(expected, min(expected, len(self.scores)), unit="candidate")
+                raise UserError("the weights or the settings have changed since this search began; start a new one")
+            scores = ((arch_from_json(arch), Score(*score)) for arch, *score in saved["scores"])
+            self.known, self.seconds = {(arch, score.epochs): score for arch, score in scores}, saved["seconds"]
+            say(f"resuming with {len(self.known)} scores on record")
+        self.progress = Progress(expected, min(expected, len(self.known)), unit="score")
 
-    def __call__(self, archs: Sequence[Arch]) -> list[float]:
-        new = sorted(set(archs) - set(self.scores))  # sorted, so that a rank's candidates begin alike
-        rank, ranks = distributed.rank(), distributed.world_size()
-        for start in range(0, len(new), self.chunk * ranks):
-            began, chunk = time.perf_counter(), new[start : start + self.chunk * ranks]
-            mine = chunk[len(chunk) * rank // ranks : len(chunk) * (rank + 1) // ranks]
-            shares = distributed.gather(list(self.fitness(mine)))
-            self.scores.update(zip(chunk, (score for share in shares for score in share), strict=True))
-            self.seconds += time.perf_counter() - began
-            self.computed += len(chunk)
-            scores = [[arch_to_json(arch), score] for arch, score in self.scores.items()]
-            self.run.save_state("search", {"fingerprint": self.fingerprint, "scores": scores, "seconds": self.seconds})
-            self.progress.advance(len(chunk))
-        return [self.scores[arch] for arch in archs]
+    def shared(self, fitness: Fitness, epochs: int = 0) -> Fitness:
+        """The fitness as all ranks call it together: each computes its share of what is not on record."""
+
+        def scores(archs: Sequence[Arch]) -> list[Score]:
+            new = sorted({arch for arch in archs if (arch, epochs) not in self.known})  # so a share begins alike
+            step = self.chunk * distributed.world_size()
+            for start in range(0, len(new), step):
+                with StopRequest() as stop:
+                    self._add(fitness, new[start : start + step], epochs)
+                if distributed.any_rank(bool(stop.number))[0]:
+                    self.run.stop(f"{len(self.known)} scores", stop.number)
+            return [self.known[arch, epochs] for arch in archs]
+
+        return scores
+
+    def _add(self, fitness: Fitness, archs: Sequence[Arch], epochs: int) -> None:
+        began, rank, ranks = time.perf_counter(), distributed.rank(), distributed.world_size()
+        shares = distributed.gather(fitness(archs[len(archs) * rank // ranks : len(archs) * (rank + 1) // ranks]))
+        scores = [score for share in shares for score in share]
+        self.known |= {(arch, epochs): score for arch, score in zip(archs, scores, strict=True)}
+        self.seconds += time.perf_counter() - began
+        rows = [[arch_to_json(arch), *score] for (arch, _), score in self.known.items()]
+        self.run.save_state("search", {"fingerprint": self.fingerprint, "scores": rows, "seconds": self.seconds})
+        self.progress.advance(len(archs))
+        if epochs:
+            self.progress.report(f"{', '.join(f'{score.fitness:.2f}%' for score in scores)} after {epochs} epoch(s)")
+
+    def follow(self, generations: Iterable[Candidates]) -> Candidate[Arch]:
+        """Run a search, writing each generation down. Returns the best candidate so far."""
+        for candidates in generations:
+            self.candidates = candidates
+            best, generation = best_of(self.candidates), len(self.history)
+            row = {"generation": generation, "candidates": len(self.candidates), "seconds": self.seconds}
+            self.history.append(row | {"val_top1": best.fitness, "macs": best.macs, "params": best.params})
+            self.run.record(self.history, len(self.candidates))
+            distributed.on_main(lambda: _write_candidates(self.candidates, self.run.folder / "candidates.csv"))
+            self.progress.report(f"generation {generation}  best {best.fitness:.2f}% at {amount(best.macs)} MACs")
+        return best_of(self.candidates)
+
+    def finish(self, model: Classifier, space: Space, budget: Budget, start: Cost, result: dict[str, Any]) -> None:
+        """Write the winner's files, and its result with the search's own keys. `start` is the starting model's cost."""
+        winner, folder = best_of(self.candidates), self.run.folder
+        arch = arch_to_json(winner.arch)
+        self.progress.close()
+
+        def write() -> None:
+            save_model(model, folder / "model.pt")
+            write_json(folder / "arch.json", arch, indent=None)
+            write_json(folder / "space.json", space.to_json(), indent=None)
+            _plot_pareto(self.candidates, winner, folder / "pareto.png")
+
+        distributed.on_main(write)
+        if len(self.known) < self.expected:
+            say(f"stopped early: all {len(self.candidates)} architectures within the budget have been scored")
+        say(f"winner: {summary(result)}; {winner.macs / start.macs:.0%} of the starting model's MACs")
+        say(f"architecture: {arch}")
+        say(f"model.pt, arch.json, candidates.csv and pareto.png are in {folder}")
+        limits = {"max_macs": budget.macs, "max_params": budget.params, "start_macs": start.macs}
+        effort = {"candidates": len(self.candidates), "search_seconds": self.seconds}
+        self.run.finish(result | {"arch": arch} | limits | effort)
 
 
-def write_candidates(candidates: Sequence[Candidate], folder: Path) -> None:
-    """candidates.csv, in the order of their making."""
+def _write_candidates(candidates: Candidates, path: Path) -> None:
+    """In the order of their making."""
     front = set(pareto_front(candidates))
     rows = [
-        {"generation": c.generation, "val_top1": c.fitness, "macs": c.macs, "params": c.params}
-        | {"pareto": int(c in front), "arch": json.dumps(arch_to_json(c.arch))}
+        {"generation": c.generation, "val_top1": c.fitness}
+        | ({"val_loss": c.score.loss, "epochs": c.score.epochs} if c.score.epochs else {})
+        | {"macs": c.macs, "params": c.params, "pareto": int(c in front), "arch": json.dumps(arch_to_json(c.arch))}
         for c in candidates
     ]
-    write_csv(folder / "candidates.csv", rows)
+    write_csv(path, rows)
 
 
-def plot_pareto(candidates: Sequence[Candidate], winner: Candidate, path: Path) -> None:
+def _plot_pareto(candidates: Candidates, winner: Candidate[Arch], path: Path) -> None:
     with plots.figure(path, columns=2, size=(10, 4)) as panels:
         for axes, cost, unit, label in zip(
             panels, ("macs", "params"), (1e6, 1e3), ("MACs (millions)", "parameters (thousands)"), strict=True

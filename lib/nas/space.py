@@ -1,19 +1,22 @@
 """Search spaces of `resnet_nas` architectures: the shipped ones, users' files, and moves within one."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint import model_file
 from ..cli.parser import SWITCH_WORDS
 from ..errors import UserError, suggest
 from ..files import read_document
 from ..log import say
 from ..models import architecture as limits
 from ..models.architecture import Arch, Block, Skeleton, arch_from_json, arch_to_json
+from ..models.remap import elastic_options
+from ..weights import Weights
 
-__all__ = ["SPACES", "Space", "load_arch", "load_space"]
+__all__ = ["SPACES", "Space", "load_arch", "load_space", "space_of"]
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,20 @@ class Space:
         """The first parent's blocks up to a random cut, and the second's from there on."""
         stage, index = rng.choice([(s, i) for s, blocks in enumerate(first) for i in range(len(blocks))])
         return (*first[:stage], first[stage][: index + 1] + second[stage][index + 1 :], *second[stage + 1 :])
+
+    def encode(self, arch: Arch) -> list[int]:
+        """Each gene's place among its choices, counted from 1, and zeros for the blocks that are not there."""
+        code = []
+        for blocks, (_, most) in zip(arch, self.depths, strict=True):
+            code += [1 + choices.index(g) for block in blocks for g, choices in zip(block, self.genes, strict=True)]
+            code += [0] * len(self.genes) * (most - len(blocks))
+        return code
+
+    def beyond(self, seen: Sequence[Arch]) -> Iterator[Arch]:
+        """Cost falls with every gene, so single steps connect all affordable architectures: if one is left, one is
+        next to something seen."""
+        for arch in seen:
+            yield from self.neighbours(arch)
 
     def options(self, arch: Arch) -> dict[str, Any]:
         """What `resnet_nas` needs to build this architecture."""
@@ -149,12 +166,38 @@ def load_space(name: str) -> Space:
     return space_from_json(read_document(name), name)
 
 
-def load_arch(path: str, space_name: str | None = None) -> tuple[Arch, Space]:
-    """An architecture file and its space: the one named, else space.json beside the file, else a shipped one."""
+def space_of(weights: Weights, name: str | None = None) -> tuple[Space, Arch]:
+    """The space that these weights can be remapped in, and their own architecture. It is the one named, else a
+    supernet's own, else space.json beside the weights, else the shipped one of their stem and planes."""
+    options = elastic_options(weights)
+    if not options:
+        raise UserError(
+            f"{weights.source} is neither a resnet_nas model file nor a ResNet-50, so it cannot be remapped"
+        )
+    skeleton = Skeleton(**options["skeleton"] | {"planes": tuple(options["skeleton"]["planes"])})
+    beside = model_file(weights.source).with_name("space.json")
+    if name:
+        spaces = [load_space(name)]
+    elif weights.is_supernet:
+        spaces = [space_from_json(weights.notes["space"])]
+    else:
+        spaces = [*([load_space(str(beside))] if beside.is_file() else []), *SPACES.values()]
+    for space in spaces:
+        if space.skeleton == skeleton:
+            return space, arch_from_json(options["arch"])
+    shape = ", ".join(f"{key} {value}" for key, value in asdict(skeleton).items())
+    raise UserError(f"{weights.source} needs a --space with {shape}")
+
+
+def load_arch(path: str, space_name: str | None = None, weights: Weights | None = None) -> tuple[Arch, Space]:
+    """An architecture file and its space: the one named, else space.json beside the file, else that of the starting
+    weights, else a shipped one that contains it."""
     arch = arch_from_json(read_document(path), path)
     beside = Path(path).with_name("space.json")
     if space_name or beside.is_file():
         return arch, load_space(space_name or str(beside))
+    if weights and elastic_options(weights):
+        return arch, space_of(weights)[0]
     for name, space in SPACES.items():
         if arch in space:
             say(f"{path} does not say which space it is from; using --space {name}, which contains it")

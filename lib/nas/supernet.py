@@ -10,6 +10,7 @@ import torch
 from .. import checkpoint
 from ..data import DataSpec
 from ..errors import UserError
+from ..log import say
 from ..models import Classifier, ResNetNAS, build, restore
 from ..models.architecture import Arch, Cost, arch_to_json, cost
 from ..models.elastic import leading
@@ -17,7 +18,7 @@ from .space import Space, space_from_json
 
 __all__ = ["cost_formula", "extract", "load_supernet", "save_supernet"]
 
-SPLIT_FIELDS = ("dataset", "data_dir", "limit_train", "limit_eval", "val_fraction", "test_fraction", "seed")
+SPLIT_FIELDS = ("dataset", "data_dir", "limit_train", "limit_eval", "val_fraction", "test_fraction", "split_seed")
 
 
 def elastic_net(model: Classifier) -> ResNetNAS:
@@ -48,16 +49,16 @@ def cost_formula(supernet: Classifier) -> Callable[[Arch], Cost]:
 
 def save_supernet(supernet: Classifier, path: Path, space: Space, data: DataSpec) -> None:
     """An ordinary model file of the largest network, which also notes the space and how the data was split."""
-    checkpoint.save_model(
-        supernet, path, space=space.to_json(), split={key: getattr(data, key) for key in SPLIT_FIELDS}
-    )
+    split = {key: getattr(data, key) for key in SPLIT_FIELDS} | {"image_size": supernet.card.image_size}
+    checkpoint.save_model(supernet, path, space=space.to_json(), split=split)
 
 
 def load_supernet(path: str | Path) -> tuple[Classifier, Space, dict[str, Any]]:
     """The supernet, its space, and the DataSpec fields that give its splits again."""
-    content = checkpoint.read(checkpoint.model_file(path), "model")
+    file = checkpoint.model_file(path)
+    content = checkpoint.read(file, "model")
     if "space" not in content["notes"]:
         raise UserError(f"{path} is not a supernet; give a model.pt from train_supernet.py")
-    supernet = restore(content)
-    split = content["notes"]["split"] | {"image_size": supernet.card.image_size}
-    return supernet, space_from_json(content["notes"]["space"]), split
+    if file.with_name("last.pt").exists() and not file.with_name("result.json").exists():
+        say(f"the training of {file} has not finished; train_supernet.py --resume would finish it")
+    return restore(content), space_from_json(content["notes"]["space"]), content["notes"]["split"]

@@ -1,0 +1,57 @@
+"""Guessing which architectures are worth scoring: Gaussian process regression on genes and cost, with the upper
+confidence bound of Srinivas et al. (2010)."""
+
+import itertools
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from statistics import NormalDist
+
+import numpy as np
+
+from ..models.architecture import Cost
+
+__all__: list[str] = []
+
+REACHES = (0.25, 0.5, 1.0)  # the share of the genes over which the likeness of two architectures falls to 1/e
+NOISES = (0.01, 0.1, 0.5)
+COST_WEIGHT = 0.25
+OPTIMISM = 1.0  # deviations above the mean
+
+
+def _normal_scores(merits: Sequence[tuple[float, ...]]) -> np.ndarray:
+    """Ranks on a normal scale. Raw accuracies have a long tail of failures, which would take up the whole fit."""
+    ordered = sorted(merits)
+    shares = [(bisect_left(ordered, merit) + bisect_right(ordered, merit)) / (2 * len(merits)) for merit in merits]
+    return np.array([NormalDist().inv_cdf(share) for share in shares])
+
+
+def _distances(genes: np.ndarray, known: int) -> np.ndarray:
+    """[all, known] in [0, 1]. Half counts genes that differ, and half by how much: choices are often in order."""
+    varying = genes[:, np.ptp(genes, axis=0) > 0]
+    total = np.zeros((len(genes), known))
+    for gene in varying.T:
+        gaps = np.abs(gene[:, None] - gene[:known])
+        total += (gaps > 0) + gaps / np.ptp(gene)
+    return total / (2 * max(1, varying.shape[1]))
+
+
+def promise(genes: Sequence[Sequence[int]], costs: Sequence[Cost], merits: Sequence[tuple[float, ...]]) -> list[float]:
+    """The first architectures have the given merits. For each of the others, higher is more worth scoring."""
+    known, targets = len(merits), _normal_scores(merits)
+    distances, sizes = _distances(np.array(genes), known), np.log1p(np.array(costs, dtype=float))
+    sizes = (sizes - sizes.mean(0)) / (sizes.std(0) + 1e-9)
+    trend = 1 + COST_WEIGHT * sizes @ sizes[:known].T
+
+    def fit(reach: float, noise: float) -> tuple[float, float, np.ndarray]:
+        covariance = np.exp(-distances[:known] / reach) + trend[:known] + noise * np.eye(known)
+        amplitude = max(1e-9, targets @ np.linalg.solve(covariance, targets) / known)
+        return known * np.log(amplitude) + np.linalg.slogdet(covariance)[1], amplitude, covariance
+
+    fits = {choice: fit(*choice) for choice in itertools.product(REACHES, NOISES)}
+    choice = min(fits, key=lambda choice: round(fits[choice][0], 6))  # the highest marginal likelihood
+    _, amplitude, covariance = fits[choice]
+    likeness = np.exp(-distances[known:] / choice[0]) + trend[known:]
+    weights = np.linalg.solve(covariance, likeness.T).T
+    variance = 2 + COST_WEIGHT * (sizes[known:] ** 2).sum(1) - (weights * likeness).sum(1)
+    # Rounded, so that the last bits of a library's sums cannot make the ranks choose differently.
+    return (weights @ targets + OPTIMISM * np.sqrt(amplitude * variance.clip(0))).round(6).tolist()

@@ -1,0 +1,54 @@
+"""Transfer search: rounds of searching on the target data, each ending with its winner trained on the source data."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from ..log import say, silence
+from ..models import Classifier
+from ..models.architecture import Arch
+from ..weights import Weights
+from .candidates import Budget, Score
+from .finetune import FineTuning, SuccessiveHalving
+from .genetic import GeneticSpec, evolve
+from .records import SearchRecord
+from .space import Space
+from .supernet import cost_formula
+
+__all__ = ["transfer_search"]
+
+
+def transfer_search(
+    weights: Weights,
+    space: Space,
+    budget: Budget,
+    spec: GeneticSpec,
+    halving: SuccessiveHalving,
+    target: FineTuning,
+    record: SearchRecord,
+    start: Arch | None = None,
+    rounds: int = 1,
+    source: FineTuning | None = None,
+) -> tuple[Classifier, dict[str, Any]]:
+    """The winner, fine-tuned on the target data, and its result.
+
+    A resumed search goes through its rounds again, which finds every score and every finished training on record.
+    """
+    with silence():
+        cost = cost_formula(target.start(weights, space.smallest()))
+
+    def scores(archs: Sequence[Arch], epochs: int) -> Sequence[Score]:
+        return record.shared(lambda mine: [target.score(weights, arch, epochs) for arch in mine], epochs)(archs)
+
+    for number in range(1, rounds + 1):
+        generations = evolve(space, partial(halving, scores), cost, budget, spec, start, record.candidates)
+        start = record.follow(generations).arch
+        if source is not None:
+            say(f"round {number}/{rounds}: training its winner on the source data")
+            model, _ = source.train(weights, start, record.run.inner(f"source-{number}"))
+            tensors = {name: tensor.cpu() for name, tensor in model.net.state_dict().items()}
+            weights = Weights(f"the winner of round {number}", tensors, asdict(model.card))
+    assert start is not None
+    say("fine-tuning the winner on the target data")
+    return target.train(weights, start, record.run.inner("winner"))
