@@ -8,6 +8,7 @@ Both ways score every generation of one real search, in turn, on the same images
 import argparse
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from common import DATA_DIR
 
@@ -27,7 +28,7 @@ def main() -> None:
 
     device = distributed.start()
     supernet, space, split = nas.load_supernet(args.supernet)
-    data = load_data(DataSpec(**split | {"data_dir": DATA_DIR, "limit_eval": args.limit_eval}), device)
+    data = load_data(replace(DataSpec(**split), data_dir=DATA_DIR, limit_eval=args.limit_eval), device)
     val, calibration = data.val, data.calibration(1024)
     assert val is not None
     inherited = nas.InheritedFitness(place(supernet, device), calibration, val)
@@ -37,7 +38,8 @@ def main() -> None:
         recalibrate(subnet, calibration)
         return evaluate(subnet, val).top1
 
-    times, differences = [], []
+    times: list[tuple[float, float]] = []
+    differences: list[float] = []
 
     def fitness(archs: Sequence[Arch]) -> list[float]:
         began = time.perf_counter()

@@ -8,6 +8,7 @@ ceiling. FOLDER keeps what is finished, so that the benchmark can be stopped and
 import argparse
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -72,7 +73,7 @@ def main() -> None:
     flags = ("--dataset", "fashion-mnist", "--limit-train", args.images, "--epochs", args.supernet_epochs)
     run_script("train_supernet.py", *flags, keep=folder)
     device, (supernet, space, split) = distributed.start(), nas.load_supernet(folder)
-    data, rng = load_data(DataSpec(**split | {"data_dir": DATA_DIR}), device), random.Random(0)
+    data, rng = load_data(replace(DataSpec(**split), data_dir=DATA_DIR), device), random.Random(0)
     archs = list(dict.fromkeys(space.sample(rng) for _ in range(2 * args.architectures)))[: args.architectures]
 
     record = args.folder / f"alone-{args.images}-{args.epochs}.json"

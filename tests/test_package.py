@@ -39,10 +39,10 @@ def test_all_lies_in_one_package_that_needs_what_a_checkout_needs(site):
 def test_a_script_runs_by_name_with_a_recipe_and_a_copy_shares_one_lib(site):
     recipe = ("--config", "recipes/cifar10-vgg16.yaml", "--dataset", "sample")
     python(site, "-m", "netcarve", "train_cifar", *recipe, *SMALL_CLASSIFIER, "--out", "run")
-    Path("copy.py").write_text(
+    Path("mine.py").write_text(
         "from lib.models import Classifier\n"
         "from netcarve.lib.checkpoint import load_model\n"
         "model = load_model('run')\n"
         "print(isinstance(model, Classifier), sum(p.numel() for p in model.parameters()))\n"
     )
-    assert python(site, "-m", "netcarve", "copy.py") == f"True {result('run')['params']}\n"
+    assert python(site, "-m", "netcarve", "mine.py") == f"True {result('run')['params']}\n"

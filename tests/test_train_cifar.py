@@ -108,8 +108,8 @@ def test_bench_counts_the_images_of_all_processes(kind, processes):
 
 
 def test_the_fast_recipe_learns_in_a_few_steps():
-    flags = ("--config", "cifar10-fast90", "--dataset", "sample", "--widths", 16, 32, "--limit-train", 2000)
-    run_script("train_cifar.py", *flags, "--batch-size", 100, "--epochs", 2, "--early-epochs", 1, "--out", "run")
+    flags = ("--config", "cifar10-fast90", "--dataset", "sample", "--limit-train", 2000)
+    run_script("train_cifar.py", *flags, "--batch-size", 250, "--epochs", 2, "--early-epochs", 1, "--out", "run")
     assert result("run")["top1"] > 70
 
 

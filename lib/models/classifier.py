@@ -53,6 +53,11 @@ def head_name(net: nn.Module) -> str:
     return names[-1]
 
 
+def _row_major(tensor: Tensor) -> Tensor:
+    """With one channel, `contiguous` keeps strides that a convolution would take for channels-last."""
+    return tensor.flatten().view_as(tensor)
+
+
 class Classifier(nn.Module):
     """Takes NCHW images in [0, 1], RGB or one-channel whichever it was trained on, and returns logits."""
 
@@ -71,7 +76,7 @@ class Classifier(nn.Module):
         if self.card.channels == 1:
             images = grey(images)
         images = (images - self.mean) / self.std  # one channel broadcasts to three
-        return images.contiguous(memory_format=torch.channels_last if self.channels_last else torch.contiguous_format)
+        return images.contiguous(memory_format=torch.channels_last) if self.channels_last else _row_major(images)
 
     def forward(self, images: Tensor, **options: Any) -> Tensor:
         return self.net(self.normalise(images), **options)
@@ -133,5 +138,8 @@ def place(model: Classifier, device: torch.device, sync_bn: bool = False, other_
 
 def _set_layout(model: Classifier, channels_last: bool) -> None:
     model.channels_last = channels_last
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    model.net.to(memory_format=layout)  # type: ignore[call-overload]
+    for weight in model.net.parameters():
+        if weight.ndim == 4:
+            weight.data = (
+                weight.data.to(memory_format=torch.channels_last) if channels_last else _row_major(weight.data)
+            )

@@ -159,7 +159,8 @@ class InheritedFitness:
         function = torch.inference_mode()(function)
         if self.val.device.type != "cpu":
             return [function(batch) for batch in batches]
-        threads, results, remaining = torch.get_num_threads(), [], iter(batches)
+        threads, remaining = torch.get_num_threads(), iter(batches)
+        results: list[R] = []
         torch.set_num_threads(1)
         try:
             with ThreadPoolExecutor(min(threads, MOST_THREADS)) as pool:
