@@ -137,10 +137,8 @@ def by_inheritance(args: cli.Args, spec: "nas.GeneticSpec", device: "torch.devic
     model = nas.extract(supernet, winner.arch)
     recalibrate(model, calibration)
     result = classifier_result(model, data, evaluate(model, data.test, args.eval_batch_size), winner.fitness)
-    speed = len(record.candidates) * len(data.val) / record.seconds
-    record.finish(
-        model, space, budget, cost(space.largest()), result | {"train_seconds": 0.0, "images_per_second": speed}
-    )
+    result |= {"train_seconds": 0.0, "images_per_second": len(record.candidates) * len(data.val) / record.seconds}
+    record.finish(model, space, budget, cost(space.largest()), result)
 
 
 def by_finetuning(args: cli.Args, spec: "nas.GeneticSpec", device: "torch.device") -> None:
@@ -161,10 +159,8 @@ def by_finetuning(args: cli.Args, spec: "nas.GeneticSpec", device: "torch.device
     def tuning(args: cli.Args, data: "Data", head: dict[str, Any], shrink: bool) -> nas.FineTuning:
         model = cli.pick(ModelSpec, args, model="resnet_nas", options=space.options(origin) | head)
         specs = cli.pick(OptimizerSpec, args), cli.pick(ScheduleSpec, args), cli.pick(LoopSpec, args)
-        batches, sizes = (
-            TrainingBatches(data, cli.pick(BatchSpec, args), shrink),
-            (args.calibration_images, args.eval_batch_size),
-        )
+        batches = TrainingBatches(data, cli.pick(BatchSpec, args), shrink)
+        sizes = args.calibration_images, args.eval_batch_size
         return nas.FineTuning(batches, model, cli.pick(Classification, args), *specs, *sizes, args.sync_bn)
 
     split = weights.notes.get("split")
@@ -215,9 +211,8 @@ def main(args: cli.Args) -> None:
 
     device = distributed.start(args.device)
     if args.table:
-        args.refuse(
-            "a table is searched by look-up", "init", "supernet", "fitness", "arch", "dataset", "rounds", "generations"
-        )
+        args.refuse("a table needs no network", "init", "supernet", "fitness", "arch", "dataset", "rounds")
+        args.refuse("a search on a table runs for --evaluations", "generations")
         return on_a_table(args)
     args.refuse("it is for --table", "repeats")
     if args.init:

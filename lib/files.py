@@ -6,6 +6,7 @@ import io
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -60,7 +61,8 @@ class _TextLoader(yaml.SafeLoader):
 
 def read_document(path: str | Path) -> Any:
     """A YAML or JSON file as dicts, lists, None and scalars. The caller converts the scalars, which may be text."""
-    text = read_text(path)
+    text = re.sub(r"(?m)^[ \t]*//.*", "", read_text(path))  # the comment lines that editors allow in JSON
+    text = re.sub(r"(?m)(^|:)[ \xa0]+", lambda gap: gap[0].replace("\xa0", " "), text)  # as pasted from a web page
     try:
         try:
             return json.loads(text, object_pairs_hook=_unique)

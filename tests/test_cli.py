@@ -25,6 +25,8 @@ def read(*words):
         CLEAN.encode(),
         CLEAN.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.replace(": ", ":\xa0").encode(),
+        f"// a note\n{json.dumps(SETTINGS)}".encode(),
         b"---\n# a note\nlr: 1e-3\nbatch_size: '64'\nnesterov: Yes\nmilestones:\n  - 2\n  - 4",
         json.dumps(SETTINGS, indent="\t").encode("utf-8-sig"),
     ],
