@@ -29,9 +29,9 @@ def main(path: Path, plot: Path) -> None:
                 regrets = [float(row["mean_regret"]) for row in rows]
                 print(f"{title}, {name}: {regrets[49]:.3f} at 50, {regrets[99]:.3f} at 100", flush=True)
                 axes.plot(range(1, 101), regrets, label=name)
-            axes.set_yscale("symlog", linthresh=0.01)
-            axes.set(title=title, xlabel="evaluations", ylabel="mean regret (points)", ylim=(0, 3))
-        panels[0].legend()
+            plots.regret_axes(axes)
+            axes.set_title(title)
+        panels[1].legend(loc="lower left")
 
 
 if __name__ == "__main__":

@@ -25,6 +25,12 @@ def figure(path: str | Path, columns: int = 1, size: tuple[float, float] = (6.4,
             canvas.savefig(file, format="png", dpi=120)
 
 
+def regret_axes(axes: Any) -> None:
+    axes.set_yscale("symlog", linthresh=0.01)
+    axes.yaxis.set_major_formatter("{x:g}")  # the default labels are mathematical text, which `figure` turns off
+    axes.set(xlabel="evaluations", ylabel="mean regret (points)", ylim=(0, None))
+
+
 def curves(history: Sequence[Mapping[str, float]], path: Path) -> None:
     names = list(dict.fromkeys(name for row in history for name in row))
     with figure(path, columns=2, size=(10, 4)) as panels:

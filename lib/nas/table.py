@@ -132,8 +132,7 @@ def search_table(table: Table, spec: GeneticSpec, repeats: int, run: Run) -> dic
         write_csv(run.folder / "regret.csv", [{"evaluations": n, "mean_regret": m} for n, m in enumerate(means, 1)])
         with plots.figure(run.folder / "regret.png") as axes:
             axes.plot(range(1, len(means) + 1), means)
-            axes.set_yscale("symlog", linthresh=0.01)
-            axes.set(xlabel="evaluations", ylabel="mean regret (points)")
+            plots.regret_axes(axes)
     regrets, winner = [curve[-1] for curve in curves], best_of(searches[spec.seed])
     return {
         "mean_regret": means[-1],
