@@ -10,8 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from lib.distributed import synchronize
 from lib.models import Card, build
 
-STEPS = {"lenet300": 200, "resnet20": 20}
-ROUNDS = 3
+STEPS = {"lenet300": 200, "resnet20": 30}
+ROUNDS = 5
 
 
 def matmul_flops() -> float:
@@ -35,7 +35,7 @@ def flops_per_image(name: str) -> float:
 
 def main() -> None:
     for name, steps in STEPS.items():
-        workers, rounds = best_workers(name, steps // 2), []
+        workers, rounds = best_workers(name, steps // 3), []
         flags = ("--dataset", "cifar10", "--model", name, "--lr", 0.01, "--bench", "train", "--bench-steps", steps)
         for _ in range(ROUNDS):
             plain = plain_loop(name, steps, workers)["images_per_second"]

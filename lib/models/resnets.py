@@ -26,7 +26,8 @@ class PadShortcut(nn.Module):
         self.added = added
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.added // 2, self.added - self.added // 2))
+        x = F.avg_pool2d(x, 1, 2)  # a slice's gradient is not channels-last, and would slow all the layers before it
+        return F.pad(x, (0, 0, 0, 0, self.added // 2, self.added - self.added // 2))
 
 
 class BasicBlock(nn.Module):
