@@ -1,4 +1,5 @@
 # search_ga.py: a smaller ResNet-50 for a few hundred pictures, on two CPU cores. Add --dataset IMAGE_FOLDER.
+# Not run at full length.
 init: hf:timm/resnet50.a1_in1k
 max-macs: 60%
 population: 9
