@@ -187,7 +187,7 @@ def by_finetuning(args: cli.Args, spec: "nas.GeneticSpec", device: "torch.device
     record = nas.SearchRecord(open_run(args), f"{fingerprint(whole)} {recipe}", trainings, chunk=1)
     say(f"searching from {weights.source}; {data.describe()}")
     model, result = nas.transfer_search(
-        weights, space, budget, spec, halving, target, record, start, args.rounds, source
+        weights, space, cost, budget, spec, halving, target, record, start, args.rounds, source
     )
     record.finish(model, space, budget, cost(origin), result)
 

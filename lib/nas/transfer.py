@@ -1,20 +1,19 @@
 """Transfer search: rounds of searching on the target data, each ending with its winner trained on the source data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from ..log import say, silence
+from ..log import say
 from ..models import Classifier
-from ..models.architecture import Arch
+from ..models.architecture import Arch, Cost
 from ..weights import Weights
 from .candidates import Budget, Score
 from .finetune import FineTuning, SuccessiveHalving
 from .genetic import GeneticSpec, evolve
 from .records import SearchRecord
 from .space import Space
-from .supernet import cost_formula
 
 __all__ = ["transfer_search"]
 
@@ -22,6 +21,7 @@ __all__ = ["transfer_search"]
 def transfer_search(
     weights: Weights,
     space: Space,
+    cost: Callable[[Arch], Cost],
     budget: Budget,
     spec: GeneticSpec,
     halving: SuccessiveHalving,
@@ -35,8 +35,6 @@ def transfer_search(
 
     A resumed search goes through its rounds again, which finds every score and every finished training on record.
     """
-    with silence():
-        cost = cost_formula(target.start(weights, space.smallest()))
 
     def scores(archs: Sequence[Arch], epochs: int) -> Sequence[Score]:
         return record.shared(lambda mine: [target.score(weights, arch, epochs) for arch in mine], epochs)(archs)
