@@ -29,20 +29,17 @@ DEFAULT_MODEL = "resnet20"
 
 def flags() -> cli.Parser:
     parser = cli.Parser(__file__, __doc__)
-    cli.add_model_flags(parser)
+    cli.add_model_flags(parser, DEFAULT_MODEL)
     cli.add_head_flags(parser)
     add = parser.add_argument_group("classification").add_argument
     switch = argparse.BooleanOptionalAction
     add("--freeze-backbone", action=switch, default=False, help="train the head alone; BatchNorm stays as it is")
-    add("--mixup", type=values.non_negative, default=0.0, metavar="ALPHA", help="mixup's Beta parameter; 0: none")
-    add("--l1", type=values.non_negative, default=0.0, metavar="W", help="L1 penalty on the weights")
+    add("--keep-masks", action=switch, default=True, help="hold a pruned model's zeros at zero")
     add("--tta", action=switch, default=False, help="also report top1_tta, averaged over flips and shifts")
     add("--evaluate-train", action=switch, default=False, help="also measure unaugmented training accuracy")
-    add("--test-curve", action=switch, default=True, help="measure the test set after every epoch, not only at the end")
-    add("--repeats", type=values.positive_int, default=1, metavar="N", help="runs, with seeds from --seed up")
-    add("--bench", type=str.lower, choices=("train", "infer"), help="only measure throughput")
-    add("--bench-steps", type=values.positive_int, default=30, metavar="N", help="timed steps, after the warm-up")
     add("--predict", type=values.path, nargs="+", metavar="PATH", help="only classify these pictures with --init")
+    cli.add_objective_flags(parser)
+    cli.add_repeat_flags(parser)
     cli.add_data_flags(parser)
     cli.add_training_flags(parser)
     cli.add_run_flags(parser)
@@ -50,17 +47,13 @@ def flags() -> cli.Parser:
 
 
 def build_model(args: cli.Args, data: "Data", weights: "Weights | None", device: "torch.device") -> "Classifier":
-    from lib import nas
-    from lib.models import ModelSpec, place, starting_model
+    from lib.cli import assemble
+    from lib.masks import drop_masks
+    from lib.models import place
 
-    name, options = args.model, cli.model_options(args) | cli.head_options(args)
-    if args.arch:
-        arch, space = nas.load_arch(args.arch, args.space, weights)
-        name, options = name or "resnet_nas", options | space.options(arch)
-    elif args.space:
-        raise UserError("--space needs an architecture; give --arch FILE")
-    spec = cli.pick(ModelSpec, args, model=name or (None if weights else DEFAULT_MODEL), options=options)
-    model = starting_model(spec, data, weights)
+    model = assemble.model(args, data, weights, DEFAULT_MODEL)
+    if not args.keep_masks:
+        drop_masks(model.net)
     if args.freeze_backbone:
         if weights is None:
             raise UserError("--freeze-backbone would freeze random weights; give --init or --pretrained")
@@ -72,13 +65,15 @@ def experiment(args: cli.Args, device: "torch.device", open_run: Callable[[], "R
     """One seed. The run folder is opened only once everything is built, so a mistake leaves nothing behind."""
     from lib import distributed, reports
     from lib.checkpoint import save_model
+    from lib.cli import assemble
     from lib.data import BatchSpec, DataSpec, TrainingBatches, load_data
     from lib.evaluation import evaluate, with_tta
     from lib.loop import LoopSpec, train
+    from lib.masks import masks_of
     from lib.models import starting_weights
     from lib.objectives import Classification
     from lib.optim import OptimizerSpec, build_optimizer
-    from lib.profiling import bench_inference, bench_training
+    from lib.pruning import Masking
     from lib.results import classifier_result, summary
     from lib.schedulers import ScheduleSpec, build_schedule
 
@@ -88,7 +83,10 @@ def experiment(args: cli.Args, device: "torch.device", open_run: Callable[[], "R
     batches = TrainingBatches(data, cli.pick(BatchSpec, args), shrink="batch_size" not in args.given or not args.epochs)
     args.batch_size = min(args.batch_size, len(data.train))  # so that config.yaml runs as a recipe
     model = build_model(args, data, weights, device)
-    objective = cli.pick(Classification, args)
+    objective = cli.pick(Classification, args, teacher=assemble.teacher(args, data, device))
+    method = Masking() if masks_of(model.net) else None
+    if method:
+        method.attach(model)
     optimizer = build_optimizer(model, cli.pick(OptimizerSpec, args))
     schedule = build_schedule(cli.pick(ScheduleSpec, args), len(batches))
     spec = cli.pick(LoopSpec, args, find_unused=is_user_code(model.card.name))
@@ -96,15 +94,7 @@ def experiment(args: cli.Args, device: "torch.device", open_run: Callable[[], "R
     run = open_run()
     say(f"{model.card.name}; {data.describe()}; {distributed.world_size()} process(es) on {device.type}")
     if args.bench:
-        if args.bench == "train":
-            result = bench_training(model, objective, batches, optimizer, schedule, spec, args.bench_steps)
-        else:
-            result = bench_inference(
-                model, data.test, batches.batch_size, args.precision, args.compile, args.bench_steps
-            )
-        say(f"{result['images_per_second']:.0f} images/s; waiting for data: {result['data_wait_percent']:.1f}%")
-        run.finish(result)
-        return result
+        return assemble.bench(args, run, model, objective, batches, optimizer, schedule, spec, method)
 
     def validate(model: "Classifier") -> dict[str, float]:
         # The test figures are for the curves alone: the loop chooses by val_top1, or else takes the last epoch.
@@ -126,6 +116,7 @@ def experiment(args: cli.Args, device: "torch.device", open_run: Callable[[], "R
         run,
         evaluate=validate,
         export=lambda model: save_model(model, run.folder / "model.pt"),
+        method=method,
     )
 
     model, row = outcome.model, outcome.row

@@ -14,6 +14,7 @@ from torch import nn
 
 from .errors import UserError, first_line
 from .files import atomic
+from .masks import compact
 
 if TYPE_CHECKING:
     from .models import Classifier
@@ -94,8 +95,7 @@ def fingerprint(model: nn.Module) -> str:
 
 def save_model(model: "Classifier", path: str | Path, **notes: Any) -> None:
     """Write a Classifier, with all that is needed to rebuild it. `notes` are plain values for later scripts."""
-    weights = {name: tensor.cpu().contiguous() for name, tensor in model.net.state_dict().items()}
-    write(path, "model", {"task": "classifier", "card": asdict(model.card), "state_dict": weights, "notes": notes})
+    write(path, "model", {"task": "classifier", "card": asdict(model.card), "notes": notes} | compact(model.net))
 
 
 def load_model(path: str | Path, model: nn.Module | None = None) -> "Classifier":

@@ -4,7 +4,7 @@ import ctypes
 import inspect
 import os
 import platform
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -157,6 +157,13 @@ def copy_from_main(tensors: Iterable[Tensor]) -> None:
             dense = tensor.contiguous()
             dist.broadcast(dense, src=0)
             tensor.copy_(dense)
+
+
+def as_on_main(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies of rank 0's tensors, for what each rank has computed on its own GPU, whose last bits may differ."""
+    copies = {name: tensor.clone() for name, tensor in tensors.items()}
+    copy_from_main(copies.values())
+    return copies
 
 
 def _mean_in_rank_order(_state: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

@@ -41,6 +41,7 @@ class Batches(Protocol):
 @dataclass(frozen=True)
 class LoopSpec(StepSpec):
     epochs: int = 1
+    first_step: int = 0  # for weights that were rewound to that step
     max_steps: int | None = None
     ema: float = 0.0
     log_every: int = 50
@@ -85,17 +86,18 @@ def train(
     export: Callable[[M], None],
     method: Method | None = None,
     score: Callable[[Row], float | None] = by_validation,
+    until: Callable[[list[Row]], bool] = lambda history: False,
 ) -> Outcome[M]:
     """Train from the run's last checkpoint, or from the start. With no run, nothing is saved or recorded.
 
     After each epoch all ranks call `evaluate` on a finalised copy of the model. `score` ranks the epoch's row, or
-    returns None if the epoch does not qualify, and rank 0 calls `export` with each new best copy. If no epoch
-    qualifies, the last is taken.
+    returns None if the epoch does not qualify, and rank 0 calls `export` with each new best copy. Nor does an epoch
+    qualify before the method is `ready`; if none does, the last is taken. `until` can end training after any epoch.
     """
     stepper = Stepper(model, objective, optimizer, schedule, spec, method)
     average = MovingAverage(model, spec.ema) if spec.ema else None
     parts: dict[str, Any] = {"stepper": stepper, "batches": batches} | ({"average": average} if average else {})
-    at = _Position()
+    at = _Position(spec.first_step)
     if (saved := run.load_state("training") if run else None) is not None:
         at = _Position(**saved["position"])
         for name, part in parts.items():
@@ -123,9 +125,10 @@ def train(
         distributed.copy_from_main(result.buffers())  # each rank's BatchNorm has seen other images
         row = {"epoch": math.ceil(at.step / per_epoch), "step": at.step} | _training_figures(at.sums, batches)
         row |= evaluate(result) | {"lr": stepper.peak_rates[0] * schedule(max(0, at.step - 1))}
-        merit, record = score(row), at.best.get("score")
+        row |= method.figures() if method else {}
+        merit, record = score(row) if method is None or method.ready else None, at.best.get("score")
         if record is None or (merit is not None and merit >= record):
-            weights = {name: tensor.cpu() for name, tensor in result.state_dict().items()}
+            weights = {name: tensor.cpu() for name, tensor in _tensors(result).items()}
             at.best = {"score": merit, "row": row, "weights": weights}
             distributed.on_main(lambda: export(result))
         at.history, at.sums = [*at.history, row], {}
@@ -135,7 +138,7 @@ def train(
     progress = Progress(int(end), at.step)
     saved_at = time.monotonic()
     with StopRequest(listen=run is not None) as stop:
-        while at.step < end:
+        while at.step < end and not (at.history and until(at.history)):
             model.train()
             tally.restart_clock()
             for batch in batches.epoch(*divmod(at.step, per_epoch)):
@@ -168,18 +171,24 @@ def train(
             if distributed.any_rank(bool(stop.number))[0] and at.step < end and run:
                 run.stop(f"step {at.step}", stop.number)
     progress.close()
-    if not at.step:
+    if at.step == spec.first_step:
         save()
     if at.step % per_epoch or not at.history:
         close_epoch()
 
     result = finalised()
-    result.load_state_dict(at.best["weights"])
+    for name, tensor in _tensors(result).items():
+        tensor.copy_(at.best["weights"][name])
     distributed.on_main(lambda: export(result))
     if run:
         run.record_curves(at.history)
-    speed = at.step * batches.batch_size / at.seconds if at.seconds else 0.0
+    speed = (at.step - spec.first_step) * batches.batch_size / at.seconds if at.seconds else 0.0
     return Outcome(result, at.best["row"], at.history, {"train_seconds": at.seconds, "images_per_second": speed})
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Unlike a state_dict, these include the masks, which may differ from epoch to epoch."""
+    return {name: tensor.detach() for name, tensor in (*model.named_parameters(), *model.named_buffers())}
 
 
 class _Tally:

@@ -1,4 +1,5 @@
-"""The classification objective, with label smoothing (Szegedy et al. 2016), mixup (Zhang et al. 2018) and L1."""
+"""The classification objective, with label smoothing (Szegedy et al. 2016), mixup (Zhang et al. 2018) and L1,
+and distillation (Hinton et al. 2015)."""
 
 import random
 from collections.abc import Iterator
@@ -8,14 +9,37 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .data.splits import resize
 from .seeds import derive_seed
 from .step import Batch, Loss
 
-__all__ = ["Classification"]
+__all__ = ["Classification", "Teacher"]
 
 
 def top1(logits: Tensor, labels: Tensor) -> Tensor:
     return 100 * (logits.argmax(1) == labels).float().mean()
+
+
+def divergence(logits: Tensor, taught: Tensor, temperature: float = 1.0) -> Tensor:
+    """KL(teacher || student), per image."""
+    student, teacher = ((x.float() / temperature).log_softmax(1) for x in (logits, taught))
+    return F.kl_div(student, teacher, reduction="batchmean", log_target=True)
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """A frozen model in eval mode. The loss becomes label_weight * CE + teacher_weight * T^2 * KL."""
+
+    model: nn.Module
+    temperature: float = 4.0
+    label_weight: float = 1.0
+    teacher_weight: float = 1.0
+    size: int | None = None  # of its images, if not the student's
+
+    def loss(self, images: Tensor, logits: Tensor) -> Tensor:
+        with torch.no_grad():
+            taught = self.model(resize(images, self.size) if self.size else images)
+        return self.temperature**2 * divergence(logits, taught, self.temperature)
 
 
 @dataclass
@@ -24,6 +48,7 @@ class Classification:
     mixup: float = 0.0  # alpha of the Beta distribution
     l1: float = 0.0  # on convolution and linear weights
     seed: int = 0
+    teacher: Teacher | None = None
     passes: int = 1
 
     def __call__(self, model: nn.Module, batch: Batch, step: int) -> Iterator[Loss]:
@@ -38,6 +63,9 @@ class Classification:
         hits = [w * top1(logits, y) for w, y in targets]
         loss = sum(losses[1:], losses[0])
         figures = {"loss": loss, "top1": sum(hits[1:], hits[0])}
+        if self.teacher:
+            figures["teacher_loss"] = self.teacher.loss(images, logits)
+            loss = self.teacher.label_weight * loss + self.teacher.teacher_weight * figures["teacher_loss"]
         if self.l1:
             weights = [p for p in model.parameters() if p.ndim > 1 and p.requires_grad]
             figures["l1"] = self.l1 * torch.stack([weight.abs().sum() for weight in weights]).sum()

@@ -21,6 +21,8 @@ class OptimizerSpec:
     head_lr: float | None = None
     momentum: float = 0.9
     muon_momentum: float = 0.6
+    beta2: float = 0.999
+    eps: float = 1e-8
     nesterov: bool = False
     weight_decay: float = 0.0
     decay_all: bool = False
@@ -59,7 +61,7 @@ def build_optimizer(model: nn.Module, spec: OptimizerSpec) -> Optimizer:
         return torch.optim.RMSprop(groups, spec.lr, momentum=spec.momentum, foreach=True)
     if spec.optimizer != "sgd":
         adam = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[spec.optimizer]
-        return adam(groups, spec.lr, betas=(spec.momentum, 0.999), fused=True)
+        return adam(groups, spec.lr, betas=(spec.momentum, spec.beta2), eps=spec.eps, fused=True)
     sgd = torch.optim.SGD(groups, spec.lr, spec.momentum, nesterov=spec.nesterov and spec.momentum > 0, fused=True)
     if spec.momentum:
         # Fused SGD raises if one parameter's first gradient comes later than another's, as in a supernet.

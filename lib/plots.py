@@ -12,17 +12,26 @@ __all__ = ["figure"]
 
 
 @contextmanager
-def figure(path: str | Path, columns: int = 1, size: tuple[float, float] = (6.4, 4.2)) -> Iterator[Any]:
+def figure(path: str | Path, columns: int = 1, size: tuple[float, float] = (6.4, 4.2), rows: int = 1) -> Iterator[Any]:
     """Axes to draw on, saved as a PNG at the end. A `$` in a label stays a `$`."""
     import matplotlib as mpl
     from matplotlib.figure import Figure
 
     with mpl.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         canvas = Figure(figsize=size, layout="constrained")
-        yield canvas.subplots(1, columns)
+        yield canvas.subplots(rows, columns)
         with atomic(path) as file, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables have the names that a font cannot draw
             canvas.savefig(file, format="png", dpi=120)
+
+
+@contextmanager
+def bars(path: str | Path, names: Sequence[str]) -> Iterator[Any]:
+    """Axes for horizontal bars at 0, 1, 2, ..., with the first name at the top."""
+    with figure(path, size=(7, min(200, 1.4 + 0.17 * len(names)))) as axes:
+        yield axes
+        axes.set_yticks(range(len(names)), names, fontsize=7)
+        axes.set_ylim(len(names), -1)
 
 
 def regret_axes(axes: Any) -> None:

@@ -22,10 +22,12 @@ from .usercode import is_user_code
 __all__ = ["list_pictures", "load_predictor", "predict"]
 
 
-def load_predictor(path: str | None, model: str | None, device: torch.device) -> Classifier:
+def load_predictor(path: str | None, model: str | None, device: torch.device, flag: str = "--model") -> Classifier:
     if path is None:
         raise UserError("--predict needs a trained model; give --init MODEL.pt")
     content = checkpoint.read(checkpoint.model_file(path), "model")
+    if is_user_code(content["card"]["name"]) and not (model and is_user_code(model)):
+        raise UserError(f"{path} is your own {content['card']['name']}, which a file may not run; give {flag} again")
     net = own_network(model, Card(**content["card"])) if model and is_user_code(model) else None
     return place(restore(content, net), device)
 

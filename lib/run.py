@@ -1,5 +1,6 @@
 """The run folder: claiming it, and writing its records. Every rank holds a Run, and only rank 0's writes."""
 
+import json
 import os
 import platform
 import re
@@ -27,11 +28,20 @@ from .log import log_to, say
 __all__ = ["Run"]
 
 ROOT = Path(__file__).resolve().parents[1]
-INPUTS = ("init", "supernet", "arch", "space")  # the settings that can name one of a run's files
+INPUTS = (
+    "init",
+    "supernet",
+    "arch",
+    "space",
+    "teacher",
+    "masks-from",
+)  # the settings that can name one of a run's files
 # --overwrite deletes these names and leaves whatever else the user keeps in the folder.
 RUN_FILES = re.compile(
-    r"config\.yaml|(last|model)\.pt|(result|arch|space)\.json|log\.txt|tb|(seed|source)-\d+|winner"
-    r"|(metrics|candidates|confusion|predictions|repeats|regret)\.csv|(curves|pareto|confusion|repeats|regret)\.png"
+    r"config\.yaml|log\.txt|tb|(last|model|start|stop|pruned|features)\.pt|(result|arch|space)\.json"
+    r"|(metrics|candidates|confusion|predictions|repeats|regret|layers|sweep|speedup|sensitivity|widths|phases)\.csv"
+    r"|(curves|pareto|confusion|repeats|regret|density|sweep|features|sensitivity|widths)\.png"
+    r"|(seed|source|round|phase)-\d+|winner|pretrain|rewind|admm|sizes|\w+-(sparsity|compression)-[\d.e-]+"
 )
 
 
@@ -63,7 +73,7 @@ def _new_folder(script: str) -> Path:
 
 
 class Run:
-    """`out` None makes a new folder under runs/<script>. A `nested` run is one of several inside another's folder.
+    """`out` None makes a new folder under runs/<script>. A run with a `parent` lies inside that one's folder.
 
     An `aside`, such as a prediction, leaves the `latest` link on the run whose model it may well be using.
     """
@@ -76,10 +86,10 @@ class Run:
         *,
         resume: bool = False,
         overwrite: bool = False,
-        nested: bool = False,
+        parent: "Run | None" = None,
         aside: bool = False,
     ) -> None:
-        self.script, self.resume, self.nested, self.aside = script, resume, nested, aside
+        self.script, self.resume, self.parent, self.aside = script, resume, parent, aside
         self.settings = dict(settings)
         self._board: Any = None
         self._lock: filelock.BaseFileLock | None = None
@@ -115,7 +125,7 @@ class Run:
             raise UserError(f"{folder} holds a model.pt but no last.pt to resume from; choose another --out")
         write_text(folder / "config.yaml", self._config)
         log_to(folder / "log.txt")
-        if not self.nested:
+        if self.parent is None:
             say(f"run folder: {folder}")
             if not self.aside:
                 self._point_latest_at(folder)
@@ -142,7 +152,12 @@ class Run:
 
     def inner(self, name: str, **changes: Any) -> "Run":
         """One of several results, in a subfolder, with some settings of its own."""
-        return Run(self.script, self.folder / name, self.settings | changes, resume=self.resume, nested=True)
+        return Run(self.script, self.folder / name, self.settings | changes, resume=self.resume, parent=self)
+
+    def finished(self, name: str) -> dict[str, Any] | None:
+        """The result of an inner run, if this one is resumed and that one is done."""
+        path = self.folder / name / "result.json"
+        return distributed.on_main(lambda: json.loads(path.read_text()) if self.resume and path.exists() else None)
 
     @property
     def board(self) -> Any:
@@ -196,13 +211,16 @@ class Run:
 
     def stop(self, position: str, signal_number: int) -> NoReturn:
         """End a run that was asked to stop, and has saved. The number is 0 where only other ranks got the signal."""
-        folder = self.folder.parent if self.nested else self.folder
+        if self.parent is not None:
+            self.close()
+            self.parent.stop(f"{position} of {self.folder.name}", signal_number)
         processes = distributed.world_size()
         launcher = ["torchrun", f"--nproc_per_node={processes}"] if processes > 1 else ["python"]
         script = [sys.argv[0]]
         if __package__ != "lib":  # installed
             script = ["-m", "netcarve", self.script if Path(sys.argv[0]).parent == ROOT else sys.argv[0]]
-        command = shlex.join([*launcher, *script, "--resume", "--out", str(folder)])
+        script += [self.settings["command"]] if "command" in self.settings else []
+        command = shlex.join([*launcher, *script, "--resume", "--out", str(self.folder)])
         say(f"saved at {position}; continue with: {command}")
         self.close()
         sys.exit(128 + (signal_number or signal.SIGTERM))
@@ -218,4 +236,4 @@ class Run:
             self._board.close()
         if self._lock is not None:
             self._lock.release()
-        log_to(self.folder.parent / "log.txt" if self.nested and distributed.is_main() else None)
+        log_to(self.parent.folder / "log.txt" if self.parent and distributed.is_main() else None)

@@ -21,6 +21,7 @@ __all__ = ["Batch", "Loss", "Method", "Objective", "StepSpec"]
 M = TypeVar("M", bound=nn.Module)
 Batch = tuple[Tensor, Any]  # images in [0, 1], and targets that can be sliced like them
 Loss = tuple[Tensor, dict[str, Tensor]]  # what to minimise, and scalars to log
+STATISTICS = ("running_mean", "running_var", "running_range")  # the buffers that a forward pass writes
 
 
 class Objective(Protocol):
@@ -35,6 +36,8 @@ class Objective(Protocol):
 class Method:
     """How the weights are constrained. A subclass overrides the hooks that it needs."""
 
+    ready = True  # whether the weights have their final sparsity, size or bits, so that an epoch can be the result
+
     def attach(self, model: nn.Module) -> None:
         """The script calls this before it builds the optimiser, so it may add parameters."""
 
@@ -47,6 +50,10 @@ class Method:
     def finalise(self, model: M) -> M:
         """Turn a copy of the model into what is evaluated and saved."""
         return model
+
+    def figures(self) -> dict[str, float]:
+        """Columns of its own for an epoch's row."""
+        return {}
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -97,9 +104,7 @@ class Stepper:
         self.scaler = torch.amp.GradScaler(
             self.device.type, init_scale=spec.loss_scale or 2.0**16, enabled=self.dtype == torch.float16
         )
-        self.statistics = [
-            buffer for name, buffer in model.named_buffers() if name.endswith(("running_mean", "running_var"))
-        ]
+        self.statistics = [buffer for name, buffer in model.named_buffers() if name.endswith(STATISTICS)]
 
     def __call__(self, batch: Batch, step: int) -> dict[str, Tensor]:
         """Update the weights. Returns the objective's scalars, and `skipped`: 1 if the gradients were not finite."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from . import checkpoint, distributed
 from .errors import UserError, first_line
+from .masks import Masks, expand
 
 __all__ = ["Weights", "read_weights"]
 
@@ -23,6 +24,11 @@ class Weights:
     card: dict[str, Any] | None = None  # a netcarve file's
     hints: dict[str, Any] = field(default_factory=dict)  # `name`, `mean` and `std`, where the publisher gives them
     notes: dict[str, Any] = field(default_factory=dict)  # a netcarve file's
+    masks: Masks = field(default_factory=dict)  # a netcarve file's
+
+    @property
+    def edits(self) -> dict[str, Any]:
+        return (self.card or {}).get("edits", {})
 
     @property
     def is_supernet(self) -> bool:
@@ -72,7 +78,8 @@ def read_weights(source: str) -> Weights:
         content = checkpoint.read_tensors(checkpoint.model_file(source))
     if checkpoint.is_ours(content):
         checkpoint.check(content, "model", source)
-        return Weights(source, content["state_dict"], content["card"], notes=content["notes"])
+        tensors, masks = expand(content)
+        return Weights(source, tensors, content["card"], notes=content["notes"], masks=masks)
     return Weights(source, _state_dict(content, source), hints=hints)
 
 

@@ -1,4 +1,4 @@
-"""The command line that all scripts share. Nothing here imports torch, so --help and typing errors answer at once."""
+"""The command line that all scripts share. Only `assemble` and `job` import torch, so --help answers at once."""
 
 from . import values
 from .entry import launch
@@ -7,12 +7,15 @@ from .flags import (
     add_head_flags,
     add_init_flags,
     add_model_flags,
+    add_objective_flags,
+    add_repeat_flags,
     add_run_flags,
     add_training_flags,
     head_options,
     model_options,
 )
 from .parser import Args, Parser, pick
+from .prune_flags import add_pruning_flags, add_target_flags
 
 __all__ = [
     "Args",
@@ -21,7 +24,11 @@ __all__ = [
     "add_head_flags",
     "add_init_flags",
     "add_model_flags",
+    "add_objective_flags",
+    "add_pruning_flags",
+    "add_repeat_flags",
     "add_run_flags",
+    "add_target_flags",
     "add_training_flags",
     "head_options",
     "launch",

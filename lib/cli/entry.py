@@ -4,7 +4,7 @@ import io
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..errors import UserError
 from .parser import Args, Parser
@@ -19,11 +19,11 @@ ADVICE = {
 }
 
 
-def launch(parser: Parser, main: Callable[[Args], None]) -> None:
+def launch(parser: Parser, main: Callable[[Args], None], argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name must not be able to end a run
     try:
-        main(parser.read())
+        main(parser.read(argv))
     except (ValueError, RuntimeError) as error:
         advice = (mend for words, mend in ADVICE.items() if words in str(error))
         message = " ".join(str(error).splitlines()) if isinstance(error, UserError) else next(advice, None)

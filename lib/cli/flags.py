@@ -13,6 +13,8 @@ __all__ = [
     "add_head_flags",
     "add_init_flags",
     "add_model_flags",
+    "add_objective_flags",
+    "add_repeat_flags",
     "add_run_flags",
     "add_training_flags",
     "head_options",
@@ -60,10 +62,10 @@ def add_init_flags(group: _ArgumentGroup) -> None:
     add("--std", type=v.positive, nargs="+", metavar="S", help="normalisation, per channel, of images in [0, 1]")
 
 
-def add_model_flags(parser: Parser) -> None:
+def add_model_flags(parser: Parser, default: str = "resnet20") -> None:
     group = parser.add_argument_group("model (an unset option is the model's own, or that of --init)")
     add = group.add_argument
-    add("--model", type=v.model, metavar="NAME", help="built-in, torchvision's, or FILE.py:FUNCTION; unset: resnet20")
+    add("--model", type=v.model, metavar="NAME", help=f"built-in, torchvision's, or FILE.py:FUNCTION; unset: {default}")
     add_init_flags(group)
     add("--pretrained", action=Switch, default=False, help="start from torchvision's published weights")
     add("--batchnorm", action=Switch, help="LeNet, AlexNet, VGG and the CIFAR ResNets")
@@ -81,6 +83,25 @@ def add_head_flags(parser: Parser) -> None:
     add("--cosine-scale", type=v.positive, metavar="S", help="multiplies the cosine head's outputs; unset: 16")
     add("--head-dropout", type=v.fraction, metavar="P", help="dropout before the last layer; unset: 0")
     add("--emb-size", type=v.natural, metavar="N", help="resnet_nas: a linear embedding under the head; unset: none")
+
+
+def add_objective_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("objective").add_argument
+    add("--mixup", type=v.non_negative, default=0.0, metavar="ALPHA", help="mixup's Beta parameter; 0: none")
+    add("--l1", type=v.non_negative, default=0.0, metavar="W", help="L1 penalty on the weights")
+    add("--teacher", type=v.path, metavar="FILE", help="distil from this model file or run folder")
+    add("--teacher-model", type=v.model, metavar="FILE.py:FUNCTION", help="for a teacher that is your own network")
+    add("--temperature", type=v.positive, default=4.0, metavar="T", help="softens the teacher's and student's outputs")
+    add("--label-weight", type=v.non_negative, default=1.0, metavar="W", help="with a teacher: of the cross-entropy")
+    add("--teacher-weight", type=v.non_negative, default=1.0, metavar="W", help="with a teacher: of T^2 * KL")
+
+
+def add_repeat_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("measuring").add_argument
+    add("--test-curve", action=Switch, default=True, help="measure the test set after every epoch, not only at the end")
+    add("--repeats", type=v.positive_int, default=1, metavar="N", help="runs, with seeds from --seed up")
+    add("--bench", type=str.lower, choices=("train", "infer"), help="only measure throughput")
+    add("--bench-steps", type=v.positive_int, default=30, metavar="N", help="timed steps, after the warm-up")
 
 
 def _that_are_set(args: Args, *names: str) -> dict[str, Any]:

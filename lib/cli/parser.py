@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 RECIPES = Path(__file__).resolve().parents[2] / "recipes"
 # These say where and how a command runs, not what the experiment is, so config.yaml leaves them out.
-NOT_SETTINGS = {"config", "out", "resume", "overwrite", "local_rank", "script", "given", "changed"}
+NOT_SETTINGS = {"config", "out", "resume", "overwrite", "local_rank", "script", "given", "changed", "altered"}
 # A resumed run may change these; any other change would make its checkpoint mean something else.
 CHANGEABLE = {
     *("epochs", "max_steps", "generations", "evaluations", "lr", "clip_grad", "precision", "loss_scale"),
@@ -33,12 +33,19 @@ class Args(argparse.Namespace):
     script: str
     given: set[str]
     changed: set[str]  # given, and not at their default
+    altered: set[str]  # not as they were when this resumed run was saved
 
     def refuse(self, reason: str, *names: str) -> None:
         """These flags would do nothing."""
         for name in names:
             if name in self.changed:
                 raise UserError(f"leave out {_flag(name)}: {reason}")
+
+    def hold(self, reason: str, *names: str) -> None:
+        """A resume may not change these flags after all."""
+        for name in names:
+            if name in self.altered:
+                raise UserError(f"this run cannot resume with another {_flag(name)}: {reason}; start a new run")
 
     def replace(self, **changes: Any) -> "Args":
         return Args(**vars(self) | changes)
@@ -72,19 +79,31 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, file: str, description: str | None) -> None:
         super().__init__(Path(file).name, "%(prog)s [flags]", description, allow_abbrev=False, formatter_class=_Help)
         self.add_argument("--local-rank", type=int, help=argparse.SUPPRESS)
+        self.script = Path(file).stem
+
+    def as_subcommand(self, file: str, name: str) -> "Parser":
+        """Run as `file name`. The name is a setting, so that no other subcommand takes this one's run or recipe."""
+
+        def same(text: str) -> str:
+            if text != name:
+                raise argparse.ArgumentTypeError(f"these settings are for `{Path(file).name} {text}`")
+            return text
+
+        self.prog, self.script = f"{Path(file).name} {name}", Path(file).stem
+        self.add_argument("--command", type=same, default=name, help=argparse.SUPPRESS)
+        return self
 
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
 
     def read(self, argv: Sequence[str] | None = None) -> Args:
         typed = self._typed([_hyphenate(word) for word in (sys.argv[1:] if argv is None else argv)])
-        given = (self._recipe(_find_recipe(typed["config"])) if typed.get("config") else {}) | typed
-        script = Path(self.prog).stem
+        given = (self._recipe(find_recipe(typed["config"])) if typed.get("config") else {}) | typed
         saved: dict[str, Any] = {}
         if given.get("resume"):
             if given.get("overwrite"):
                 raise UserError("--resume keeps a run and --overwrite deletes it; give one of them")
-            latest = Path("runs", script, "latest")
+            latest = Path("runs", self.script, "latest")
             if not given.get("out") and latest.is_dir():
                 given["out"] = str(latest.resolve())
             if given.get("out") and Path(given["out"], "config.yaml").is_file():
@@ -94,7 +113,9 @@ class Parser(argparse.ArgumentParser):
             os.environ.setdefault("LOCAL_RANK", str(typed["local_rank"]))
         defaults = vars(self.parse_args([]))
         changed = {key for key, value in (saved | given).items() if value != defaults[key]}
-        return Args(**defaults | saved | given, script=script, given=changed | set(given), changed=changed)
+        altered = {key for key in saved.keys() & given.keys() if saved[key] != given[key]}
+        known = {"script": self.script, "given": changed | set(given), "changed": changed, "altered": altered}
+        return Args(**defaults | saved | given | known)
 
     def _typed(self, argv: list[str]) -> dict[str, Any]:
         unset = object()
@@ -111,9 +132,10 @@ class Parser(argparse.ArgumentParser):
             raise UserError(f"{path} holds no settings; write one `flag: value` on each line")
         actions = {action.dest: action for action in self._actions if action.dest not in ("help", "config")}
         settings: dict[str, Any] = {}
-        for key, value in document.items():
+        for key, value in sorted(document.items(), key=lambda item: item[0] != "command"):
             dest = key.strip().lstrip("-").replace("-", "_").lower()
-            if dest == "environment":  # config.yaml's record of versions
+            # Neither config.yaml's record of versions, nor its subcommand in a user's copy of that subcommand's file.
+            if dest == "environment" or (dest == "command" and dest not in actions):
                 continue
             if dest not in actions:
                 hint = suggest(key, (name.replace("_", "-") for name in actions))
@@ -127,7 +149,7 @@ class Parser(argparse.ArgumentParser):
         return settings
 
 
-def _find_recipe(name: str) -> Path:
+def find_recipe(name: str) -> Path:
     """The user's file, or else the shipped recipe of that name, which an installed netcarve keeps in its package."""
     path = Path(name).expanduser()
     if not path.is_file() and path.parent in (Path(), Path("recipes")):

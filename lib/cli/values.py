@@ -45,6 +45,23 @@ positive = _number("a number above 0", lambda value: value > 0)
 non_negative = _number("a number from 0 up", lambda value: value >= 0)
 finite = _number("a number", lambda value: True)
 fraction = _number("a fraction from 0 to below 1 (write 0.1 for 10%)", lambda value: 0 <= value < 1)
+share = _number("a share from 0 to 1 (write 0.75 for 75%)", lambda value: 0 <= value <= 1)
+compression = _number(
+    "a compression from 0 to 12 (write 2 for 100 times fewer weights)", lambda value: 0 <= value <= 12
+)
+
+
+def pattern(*more: str) -> Callable[[str], str]:
+    names = ("weight", "row", "kernel", "filter", "column", *more)
+
+    def convert(text: str) -> str:
+        word = text.lower().replace("-", "_").replace("irregular", "weight")  # the ADMM papers' word
+        sizes = re.fullmatch(r"([1-9]\d{0,5})([x:])([1-9]\d{0,5})", word)
+        if word not in names and not (sizes and (sizes[2] == "x" or int(sizes[1]) < int(sizes[3]))):
+            raise ArgumentTypeError(f"{text!r} is not {', '.join(names)}, a block such as 4x4, or N:M such as 2:4")
+        return word
+
+    return convert
 
 
 def path(text: str) -> str:

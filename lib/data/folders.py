@@ -121,5 +121,8 @@ class FolderSource:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def label(self, index: int) -> int:
+        return int(self.labels[index])
+
     def load(self, index: int, draw: Draw | None) -> tuple[Tensor, int]:
-        return view(open_picture(os.fsdecode(self.paths[index])), self.size, draw), int(self.labels[index])
+        return view(open_picture(os.fsdecode(self.paths[index])), self.size, draw), self.label(index)

@@ -62,6 +62,17 @@ class Data:
         pixels = torch.cat([batch for batch, _ in chosen.batches(batch_size)])
         return list(pixels.tensor_split(max(1, round(len(pixels) / batch_size))))
 
+    def balanced(self, per_class: int, seed: int = 0) -> Split:
+        """So many training images of each class, or all that it has."""
+        wanted, chosen = [per_class] * len(self.classes), []
+        for index in torch.randperm(len(self.train), generator=generator(seed, "balanced")).tolist():
+            if wanted[label := self.train.label(index)]:
+                wanted[label] -= 1
+                chosen.append(index)
+                if not any(wanted):
+                    break
+        return self.train.subset(torch.tensor(chosen))
+
     def describe(self) -> str:
         counts = f"{len(self.train)} training, {len(self.val or ())} validation and {len(self.test)} test images"
         return f"{counts} of {self.channels}x{self.size}x{self.size}, in {len(self.classes)} classes"

@@ -23,6 +23,9 @@ class OwnSource:
     def __len__(self) -> int:
         return len(self.dataset)
 
+    def label(self, index: int) -> int:
+        return self.load(index, None)[1]
+
     def load(self, index: int, draw: Draw | None) -> tuple[Tensor, int]:
         seed = draw.seed if draw else index  # the user's transforms draw from the global generators
         torch.default_generator.manual_seed(seed)

@@ -50,6 +50,9 @@ class Split(ABC):
     def subset(self, indices: Tensor) -> "Split": ...
 
     @abstractmethod
+    def label(self, index: int) -> int: ...
+
+    @abstractmethod
     def read(self, batches: Sequence[Tensor], draw: Draw | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """For each tensor of indices, NCHW images (uint8, or float in [0, 1]) and their labels, on the device."""
 
@@ -80,6 +83,9 @@ class MemorySplit(Split):
         indices = indices.to(self.device)
         return MemorySplit(self.images[indices], self.labels[indices], self.size)
 
+    def label(self, index: int) -> int:
+        return int(self.labels[index])
+
     def read(self, batches: Sequence[Tensor], draw: Draw | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         if batches:
             for indices in torch.cat(list(batches)).to(self.device).split([len(batch) for batch in batches]):
@@ -92,6 +98,8 @@ class UnreadableError(Exception):
 
 class Source(Protocol):
     def __len__(self) -> int: ...
+
+    def label(self, index: int) -> int: ...
 
     def load(self, index: int, draw: Draw | None) -> tuple[Tensor, int]:
         """An HWC image and its label. Here the draw's seed is this image's own."""
@@ -164,6 +172,9 @@ class StreamSplit(Split):
 
     def subset(self, indices: Tensor) -> "StreamSplit":
         return dataclasses.replace(self, members=self.members[indices.numpy()])
+
+    def label(self, index: int) -> int:
+        return self.source.label(int(self.members[index]))
 
     def read(self, batches: Sequence[Tensor], draw: Draw | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         loader: DataLoader[Any] = DataLoader(

@@ -4,7 +4,7 @@ from .catalogue import BUILT_IN, build, restore
 from .classifier import Card, Classifier, place
 from .elastic import ResNetNAS, resnet_nas
 from .resnets import WideResNet
-from .starting import ModelSpec, starting_model, starting_weights
+from .starting import ModelSpec, reinitialise, starting_model, starting_weights
 
 __all__ = [
     "BUILT_IN",
@@ -15,6 +15,7 @@ __all__ = [
     "WideResNet",
     "build",
     "place",
+    "reinitialise",
     "resnet_nas",
     "restore",
     "starting_model",

@@ -9,8 +9,10 @@ from typing import Any
 from torch import nn
 
 from ..errors import UserError, first_line, some, suggest
+from ..masks import apply_masks, drop_masks, expand
 from ..usercode import is_user_code
 from .classifier import Card, Classifier, Head, head_name
+from .edits import redo
 from .elastic import resnet_nas
 from .fastnet import FastNet
 from .plain import VGG_DEPTHS, alexnet, lenet5, lenet300, vgg
@@ -93,6 +95,7 @@ def build(card: Card, net: nn.Module | None = None) -> Classifier:
         if not isinstance(last, nn.Linear) or not name:
             raise UserError(f"{card.name} does not end in a linear layer, so it takes no --head or --head-dropout")
         net.set_submodule(name, Head(last.in_features, last.out_features, last.bias is not None, dropout, scale))
+    redo(net, card.edits)
     return Classifier(net, card)
 
 
@@ -110,7 +113,10 @@ def mismatches(net: nn.Module, weights: dict[str, Any]) -> str:
 def restore(content: dict[str, Any], net: nn.Module | None = None) -> Classifier:
     """The classifier in a model file's content, in eval mode."""
     model = build(Card(**content["card"]), net)
-    if problems := mismatches(model.net, content["state_dict"]):
+    tensors, masks = expand(content)
+    if problems := mismatches(model.net, tensors):
         raise UserError(f"the file's weights do not fit the model ({problems})")
-    model.net.load_state_dict(content["state_dict"])
+    model.net.load_state_dict(tensors)
+    drop_masks(model.net)
+    apply_masks(model.net, masks)
     return model.eval()

@@ -1,6 +1,6 @@
 """A classifier: a network, the normalisation in front of it, and the card that says how to rebuild and feed it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..data.augment import grey
 from ..errors import UserError, first_line
 from ..log import say
+from ..masks import apply_masks, masks_of
 
 __all__ = ["Card", "Classifier", "Head", "place"]
 
@@ -25,6 +26,7 @@ class Card:
     std: list[float]
     crop_fraction: float = 1.0  # the share of a picture's shorter side that the evaluation view keeps
     options: dict[str, Any] = field(default_factory=dict)
+    edits: dict[str, Any] = field(default_factory=dict)  # `widths`, `quantisers` and `scaled_shortcuts`: see edits.py
 
     @property
     def channels(self) -> int:
@@ -85,6 +87,10 @@ class Classifier(nn.Module):
         size = size or self.card.image_size
         return self.mean.new_full((batch_size, self.card.channels, size, size), 0.5)
 
+    def record(self, **edits: Any) -> None:
+        """Note changes of structure on the card."""
+        self.card = replace(self.card, edits=self.card.edits | edits)
+
     def freeze_backbone(self) -> None:
         """From now on only the head learns, and the BatchNorm statistics stay as they are."""
         self.net.requires_grad_(False)
@@ -124,19 +130,21 @@ def place(model: Classifier, device: torch.device, sync_bn: bool = False, other_
         probe(model, other_size)
     if any(isinstance(module, nn.Conv2d) for module in model.modules()):
         try:
-            _set_layout(model, channels_last=True)
+            set_layout(model, channels_last=True)
             probe(model)
         except UserError:
             say(f"{model.card.name} cannot run channels-last, which is faster; use flatten or reshape in place of view")
-            _set_layout(model, channels_last=False)
+            set_layout(model, channels_last=False)
     if sync_bn and device.type == "cuda":
+        masks = masks_of(model.net)
         model.net = nn.SyncBatchNorm.convert_sync_batchnorm(model.net)
+        apply_masks(model.net, masks)
     elif sync_bn:
         say("--sync-bn needs CUDA; each process keeps its own batch statistics")
     return model
 
 
-def _set_layout(model: Classifier, channels_last: bool) -> None:
+def set_layout(model: Classifier, channels_last: bool) -> None:
     model.channels_last = channels_last
     for weight in model.net.parameters():
         if weight.ndim == 4:

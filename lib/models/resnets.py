@@ -44,12 +44,17 @@ class BasicBlock(nn.Module):
             self.shortcut = PadShortcut(outputs - inputs)
         else:
             self.shortcut = nn.Sequential(_conv(inputs, outputs, 1, stride, not batchnorm), _norm(outputs, batchnorm))
+        if isinstance(self.shortcut, nn.Identity | PadShortcut):
+            self.identity = nn.Identity()
         if not batchnorm and shortcut != "none":
             self.conv2.weight.data.mul_(0.1)  # or each block would double the variance, with nothing to restore it
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
-        return (y if self.shortcut is None else y.add_(self.shortcut(x))).relu_()
+        if self.shortcut is not None:
+            x = self.shortcut(x)
+            y.add_(self.identity(x) if hasattr(self, "identity") else x)
+        return y.relu_()
 
 
 class CifarResNet(nn.Module):
@@ -78,11 +83,13 @@ class WideBlock(nn.Module):
         self.bn1, self.conv1 = nn.BatchNorm2d(inputs), _conv(inputs, outputs, 3, stride)
         self.bn2, self.dropout, self.conv2 = nn.BatchNorm2d(outputs), nn.Dropout(dropout), _conv(outputs, outputs)
         self.shortcut = _conv(inputs, outputs, 1, stride) if inputs != outputs or stride != 1 else None
+        if self.shortcut is None:
+            self.identity = nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
         activated = self.bn1(x).relu_()
         y = self.conv2(self.dropout(self.bn2(self.conv1(activated)).relu_()))
-        return y.add_(x if self.shortcut is None else self.shortcut(activated))
+        return y.add_(self.identity(x) if self.shortcut is None else self.shortcut(activated))
 
 
 class WideResNet(nn.Module):

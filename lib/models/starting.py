@@ -15,6 +15,7 @@ from ..data.loading import IMAGENET_MEAN, IMAGENET_STD
 from ..errors import UserError, some
 from ..evaluation import recalibrate
 from ..log import say
+from ..masks import apply_masks
 from ..seeds import seed_torch
 from ..usercode import is_user_code, load_function
 from ..weights import Weights, read_weights, torchvision_weights
@@ -24,7 +25,7 @@ from .elastic import ResNetNAS
 from .fastnet import FastNet
 from .remap import elastic_options, remap
 
-__all__ = ["ModelSpec", "starting_model", "starting_weights"]
+__all__ = ["ModelSpec", "reinitialise", "starting_model", "starting_weights"]
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ def _normalisation(spec: ModelSpec, name: str, data: Data, weights: Weights | No
 def _load(model: Classifier, weights: Weights, supernet: bool) -> bool:
     """Returns whether the weights had to be cut."""
     own, tensors, head, cut = model.net.state_dict(), dict(weights.tensors), head_name(model.net), False
-    if isinstance(model.net, ResNetNAS):
+    if isinstance(model.net, ResNetNAS) and not weights.edits:
         tensors, cut = remap(tensors, model.net, "none" if weights.is_supernet else "all" if supernet else "narrowed")
         if len({len(source.get("embedding.weight", ())) for source in (tensors, own)}) > 1:
             say("the embedding has another size, so it and the head are new")
@@ -115,6 +116,8 @@ def _load(model: Classifier, weights: Weights, supernet: bool) -> bool:
     if problems := mismatches(model.net, tensors):
         raise UserError(f"{weights.source} does not fit {model.card.name} ({problems}); check --model")
     model.net.load_state_dict(own | tensors)
+    unchanged = (key for key in weights.masks if key in tensors and torch.equal(tensors[key], weights.tensors[key]))
+    apply_masks(model.net, {} if supernet else {key: weights.masks[key] for key in unchanged})
     return cut
 
 
@@ -125,13 +128,16 @@ def starting_model(spec: ModelSpec, data: Data, weights: Weights | None = None) 
     if name is None or (spec.model is None and not stored and is_user_code(name)):
         raise UserError("the weights do not say which network they belong to; give --model")
     options = stored["options"] if stored and (name == stored["name"] or is_user_code(name)) else {}
+    edits = weights.edits if weights else {}
+    if edits and (spec.supernet or "arch" in spec.options):
+        raise UserError("a network with removed channels or quantisers cannot be remapped; start from its original")
     options = (elastic_options(weights) if weights and name == "resnet_nas" else options) | spec.options
     if name == "resnet_nas" and "arch" not in options:
         raise UserError("resnet_nas needs an architecture; give --arch FILE, or --init a ResNet-50")
     if "cosine_scale" in spec.options and options.get("head") != "cosine":
         say("a linear head does not use --cosine-scale; --head cosine does")
     mean, std = _normalisation(spec, name, data, weights)
-    card = Card(Path(name).name, data.classes, data.size, mean, std, data.crop_fraction, options)
+    card = Card(Path(name).name, data.classes, data.size, mean, std, data.crop_fraction, options, edits)
 
     seed_torch(torch.device("cpu"), spec.seed, "weights")
     model = build(card, own_network(spec.model, card) if spec.model and is_user_code(spec.model) else None)
@@ -145,3 +151,12 @@ def starting_model(spec: ModelSpec, data: Data, weights: Weights | None = None) 
         model.net.whiten(model.normalise(images))
         model.net.stem.weight.data = distributed.gather(model.net.stem.weight.data)[0]  # eigenvectors' signs may differ
     return model
+
+
+def reinitialise(model: Classifier, seed: int, reference: str | None = None) -> None:
+    """Draw the trainable weights and the statistics afresh. A user's own network needs its `file.py:function`."""
+    seed_torch(torch.device("cpu"), seed, "new weights")
+    fresh = build(model.card, own_network(reference, model.card) if reference and is_user_code(reference) else None)
+    frozen = {name for name, parameter in model.net.named_parameters() if not parameter.requires_grad}
+    drawn = {name: tensor for name, tensor in fresh.net.state_dict().items() if not name.endswith("running_range")}
+    model.net.load_state_dict({name: tensor for name, tensor in drawn.items() if name not in frozen}, strict=False)

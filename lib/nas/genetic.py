@@ -29,7 +29,7 @@ class Searchable(Protocol[A]):
     def crossover(self, first: A, second: A, rng: random.Random) -> A: ...
 
     def encode(self, arch: A) -> Sequence[int]:
-        """The genes, as equally many numbers for every architecture."""
+        """The genes, as equally many numbers for every architecture. Zeros stand for blocks that are not there."""
 
     def beyond(self, seen: Sequence[A]) -> Iterable[A]:
         """Architectures among which there is an affordable one that has not been seen, if any is left."""
@@ -67,11 +67,13 @@ class _Breeder(Generic[A]):
     def is_open(self, arch: A) -> bool:
         return arch not in self.seen and not self.excess(arch)
 
-    def within_budget(self, arch: A) -> A:
-        """Take random steps towards the budget."""
+    def within_budget(self, arch: A, by_depth: float = 0.0) -> A:
+        """Take random steps towards the budget. A share `by_depth` of them drops a block, while there is one to drop."""
         while excess := self.excess(arch):
             steps = list(self.space.neighbours(arch))
             self.rng.shuffle(steps)
+            if by_depth and self.rng.random() < by_depth:
+                steps.sort(key=lambda step: -list(self.space.encode(step)).count(0))
             arch = next((step for step in steps if self.excess(step) < excess), self.space.smallest())
         return arch
 
@@ -85,7 +87,8 @@ class _Breeder(Generic[A]):
         """The start itself, and from then on its mutants."""
         for _ in range(self.rng.randint(1, 4) if self.seen else 0):
             start = self.space.mutate(start, self.rng)
-        return self.within_budget(start)
+        # Few of all steps drop a block, yet trained weights often bear that better than narrow blocks.
+        return self.within_budget(start, by_depth=self.rng.choice((0.0, 0.5, 1.0, 1.0)))
 
     def child(self, ranked: Sequence[Candidate[A]], crossover: float) -> A:
         rng = self.rng

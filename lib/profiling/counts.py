@@ -1,5 +1,7 @@
 """Counting a built model's parameters and multiply-accumulates (MACs)."""
 
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,30 +10,48 @@ from torch.utils.flop_counter import FlopCounterMode
 
 __all__ = ["count"]
 
+Layer = nn.Conv2d | nn.Linear
+
+
+def layers_of(net: nn.Module) -> dict[str, Layer]:
+    return {name: module for name, module in net.named_modules() if isinstance(module, Layer)}
+
+
+@contextmanager
+def watching(modules: Iterable[nn.Module], hook: Callable[[Any, Tensor, Tensor], Any]) -> Iterator[None]:
+    """Inside the block, each of the modules' forward passes calls `hook(module, input, output)`."""
+    handles = [module.register_forward_hook(lambda m, inputs, y: hook(m, inputs[0], y)) for module in modules]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def positions(model: nn.Module, example: Tensor) -> tuple[dict[Layer, int], int]:
+    """How often each layer uses each of its weights, in the order that they first run, and the whole model's MACs."""
+    uses: dict[Layer, int] = {}
+
+    def note(layer: Layer, _: Tensor, output: Tensor) -> None:
+        uses[layer] = uses.get(layer, 0) + output.numel() // len(layer.weight)
+
+    training = model.training
+    try:  # no_grad would fuse attention unseen
+        with watching(layers_of(model).values(), note), torch.enable_grad(), FlopCounterMode(display=False) as counter:
+            model.eval()(example)
+    finally:
+        model.train(training)
+    return uses, counter.get_total_flops() // 2
+
 
 def count(model: nn.Module, example: Tensor) -> dict[str, Any]:
     """The size and cost keys of result.json, for an example batch of one image.
 
     MACs are those of convolutions and matrix products. Prunable weights are those of convolution and linear layers.
     """
-    layers = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.Linear)]
+    layers, (uses, macs) = layers_of(model).values(), positions(model, example)
     zeros = {layer: layer.weight.numel() - int(layer.weight.count_nonzero()) for layer in layers}
-    spared = 0
-
-    def spare(layer: Any, _inputs: Any, output: Tensor) -> None:
-        nonlocal spared
-        spared += zeros[layer] * (output.numel() // len(layer.weight))  # each weight is used once per position
-
-    training, hooks = model.training, [layer.register_forward_hook(spare) for layer in layers]
-    try:
-        with torch.enable_grad(), FlopCounterMode(display=False) as counter:  # no_grad would fuse attention unseen
-            model.eval()(example)
-    finally:
-        model.train(training)
-        for hook in hooks:
-            hook.remove()
-    macs, prunable = counter.get_total_flops() // 2, sum(layer.weight.numel() for layer in layers)
-    parameters = list(model.parameters())
+    prunable, parameters = sum(layer.weight.numel() for layer in layers), list(model.parameters())
     return {
         "params": sum(p.numel() for p in parameters),
         "trainable_params": sum(p.numel() for p in parameters if p.requires_grad),
@@ -39,5 +59,5 @@ def count(model: nn.Module, example: Tensor) -> dict[str, Any]:
         "prunable_params": prunable,
         "sparsity": sum(zeros.values()) / max(1, prunable),
         "macs": macs,
-        "effective_macs": macs - spared,
+        "effective_macs": macs - sum(zeros[layer] * times for layer, times in uses.items()),
     }

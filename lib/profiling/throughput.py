@@ -14,7 +14,7 @@ from ..data import Split
 from ..errors import UserError
 from ..loop import Batches
 from ..schedulers import Schedule
-from ..step import Batch, Objective, Stepper, StepSpec, autocast_type
+from ..step import Batch, Method, Objective, Stepper, StepSpec, autocast_type
 
 __all__ = ["bench_inference", "bench_training"]
 
@@ -54,9 +54,10 @@ def bench_training(
     schedule: Schedule,
     spec: StepSpec,
     steps: int,
+    method: Method | None = None,
 ) -> dict[str, Any]:
     """Times the very updates that the loop makes. They change the model."""
-    stepper = Stepper(model.train(), objective, optimizer, schedule, spec)
+    stepper = Stepper(model.train(), objective, optimizer, schedule, spec, method)
     endless = (batch for epoch in itertools.count() for batch in batches.epoch(epoch))
     return _time(stepper, endless, steps, stepper.device)
 

@@ -1,0 +1,143 @@
+"""Scores for pruning before training. To add one, write a function like these and give it a line in SCORES.
+
+SNIP is by Lee et al. (2019), GraSP by Wang et al. (2020), and SynFlow by Tanaka et al. (2020).
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import distributed
+from ..data import Split
+from ..errors import UserError, suggest
+from ..evaluation import true_float32
+from ..masks import Masks, apply_masks, masks_of
+from ..models import Classifier
+from ..seeds import generator, seed_torch
+from ..usercode import is_user_code, load_function
+from .allocation import RAMPS, Target, choose
+
+__all__ = ["SCORES", "Pruner", "Scoring"]
+
+GRASP_TEMPERATURE = 200
+
+
+@dataclass
+class Scoring:
+    """What a score function gets. The model is a copy, which it may change."""
+
+    model: Classifier
+    weights: list[nn.Parameter]
+    examples: Split
+    batch_size: int = 128
+
+    def losses(self, temperature: float = 1.0) -> Iterator[Tensor]:
+        """One per batch. They add up to the mean cross-entropy over the examples."""
+        for images, labels in self.examples.batches(self.batch_size):
+            yield F.cross_entropy(self.model(images) / temperature, labels, reduction="sum") / len(self.examples)
+
+    def gradient(self, values: Iterator[Tensor]) -> list[Tensor]:
+        """Of the values' sum, for each weight."""
+        total = [torch.zeros_like(weight) for weight in self.weights]
+        for value in values:
+            torch._foreach_add_(total, torch.autograd.grad(value, self.weights, materialize_grads=True))
+        return total
+
+
+Score = Callable[[Scoring], Sequence[Tensor]]  # a tensor per weight, of its shape; the highest are kept
+
+
+def random(at: Scoring) -> list[Tensor]:
+    return [torch.rand(weight.shape).to(weight.device) for weight in at.weights]
+
+
+def magnitude(at: Scoring) -> list[Tensor]:
+    return [weight.abs() for weight in at.weights]
+
+
+def snip(at: Scoring) -> list[Tensor]:
+    return [(weight * slope).abs() for weight, slope in zip(at.weights, at.gradient(at.losses()), strict=True)]
+
+
+def grasp(at: Scoring) -> list[Tensor]:
+    constant = at.gradient(at.losses(GRASP_TEMPERATURE))
+
+    def along_it(loss: Tensor) -> Tensor:
+        slopes = torch.autograd.grad(loss, at.weights, create_graph=True, materialize_grads=True)
+        return torch.stack([(slope * fixed).sum() for slope, fixed in zip(slopes, constant, strict=True)]).sum()
+
+    curvature = at.gradient(map(along_it, at.losses(GRASP_TEMPERATURE)))
+    return [weight * bend for weight, bend in zip(at.weights, curvature, strict=True)]
+
+
+def synflow(at: Scoring) -> list[Tensor]:
+    net = at.model.net.double().eval()  # the products of a deep network's weights overflow float32
+    for tensor in net.state_dict().values():
+        tensor.abs_()
+    flow = net(torch.ones_like(at.model.example(), dtype=torch.float64)).sum()
+    return [(weight * slope).abs() for weight, slope in zip(at.weights, at.gradient(iter([flow])), strict=True)]
+
+
+SCORES: dict[str, Score] = {"random": random, "magnitude": magnitude, "snip": snip, "grasp": grasp, "synflow": synflow}
+ROUNDS = {"synflow": 100}
+
+
+@dataclass(frozen=True)
+class Pruner:
+    """A score, by its name or as `file.py:function`, applied in rounds that each score what the last has left."""
+
+    pruner: str = "magnitude"
+    prune_rounds: int | None = None  # None: the score's own
+    ramp: str = "exponential"
+    score_train_mode: bool = False
+    invert: bool = False
+    shuffle: bool = False
+    eval_batch_size: int = 128
+    seed: int = 0
+
+    def check(self) -> Score:
+        """The score function, or an error if there is none of this name."""
+        if is_user_code(self.pruner):
+            return load_function(self.pruner)
+        if self.pruner not in SCORES:
+            mend = suggest(self.pruner, SCORES) or f"; give {', '.join(SCORES)} or FILE.py:FUNCTION"
+            raise UserError(f"there is no pruner {self.pruner!r}{mend}")
+        return SCORES[self.pruner]
+
+    @true_float32()
+    def scores(self, model: Classifier, names: Sequence[str], examples: Split, *key: int | float) -> dict[str, Tensor]:
+        model = copy.deepcopy(model).train(self.score_train_mode)
+        weights = [model.net.get_parameter(name) for name in names]
+        seed_torch(weights[0].device, self.seed, "scores", repr(key))
+        found = self.check()(Scoring(model, weights, examples, self.eval_batch_size))
+        found = list(found.values() if isinstance(found, Mapping) else found or ())
+        if [getattr(score, "shape", None) for score in found] != [weight.shape for weight in weights]:
+            raise UserError(f"{self.pruner} must return a tensor for each of the weights, of the same shape")
+        return {name: score.detach() for name, score in zip(names, found, strict=True)}
+
+    def __call__(
+        self,
+        model: Classifier,
+        names: Sequence[str],
+        target: Target,
+        examples: Split,
+        span: tuple[float, float] = (0, 1),
+    ) -> tuple[Masks, dict[str, Tensor]]:
+        """The masks, and the last round's scores. `span` is the stretch of the way to the target to cover."""
+        model, rounds = copy.deepcopy(model), self.prune_rounds or ROUNDS.get(self.pruner, 1)
+        for left in reversed(range(rounds)):
+            progress = span[1] - (span[1] - span[0]) * left / rounds
+            scores = self.scores(model, names, examples, progress)
+            ranked = {name: -score for name, score in scores.items()} if self.invert else scores
+            masks = choose(ranked, target, masks_of(model.net), RAMPS[self.ramp](progress))
+            apply_masks(model.net, masks)
+        if self.shuffle and span[1] == 1:
+            for name, mask in masks.items():
+                units = target.pattern.sums(mask).bool()
+                order = torch.randperm(len(units), generator=generator(self.seed, "shuffle", name))
+                masks[name] = target.pattern.spread(units[order.to(units.device)], mask.shape)
+        return distributed.as_on_main(masks), scores

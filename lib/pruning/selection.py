@@ -1,0 +1,62 @@
+"""Which of a network's tensors are pruned."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from ..errors import UserError, some, suggest
+from ..log import say
+from ..models.classifier import head_name
+from ..models.edits import ChannelScale, Norm
+from ..profiling.counts import Layer
+
+__all__ = ["Selection", "select"]
+
+Tensors = dict[str, nn.Parameter]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Convolution and linear weights, with these changes."""
+
+    exclude: Sequence[str] | None = None
+    dense_classifier: bool = False
+    prune_biases: bool = False
+    prune_batchnorm: bool = False
+    prune_shortcuts: bool = False
+
+
+def matching(names: Iterable[str], patterns: Sequence[str] | None) -> set[str]:
+    """The names that a shell pattern matches, or that lie inside a module which it matches."""
+    lineage = {name: [name.rsplit(".", cut)[0] for cut in range(name.count(".") + 1)] for name in names}
+    found: set[str] = set()
+    for pattern in patterns or ():
+        bare = pattern.removeprefix("module.")
+        hits = {name for name, line in lineage.items() if any(fnmatchcase(n, p) for n in line for p in (pattern, bare))}
+        if not hits:
+            known = list(dict.fromkeys(name.removesuffix(".weight") for name in lineage))
+            raise UserError(f"--exclude {pattern} matches no layer{suggest(pattern, known) or f' of {some(known)}'}")
+        found |= hits
+    return found
+
+
+def select(net: nn.Module, spec: Selection) -> Tensors:
+    found, frozen = {}, []
+    for name, parameter in net.named_parameters():
+        owner, _, attribute = name.rpartition(".")
+        module = net.get_submodule(owner)
+        kind = isinstance(module, Layer) or (spec.prune_batchnorm and isinstance(module, Norm))
+        kind = kind or (spec.prune_shortcuts and isinstance(module, ChannelScale))
+        if kind and (attribute == "weight" or (spec.prune_biases and attribute == "bias")):
+            found[name] = parameter
+            frozen += [] if parameter.requires_grad else [name]
+    if frozen:
+        say(f"frozen, so not pruned: {some(frozen)}")
+    left_out = matching(found, spec.exclude) | set(frozen)
+    if spec.dense_classifier:
+        left_out |= {f"{head_name(net)}.{part}".lstrip(".") for part in ("weight", "bias")}
+    if not found.keys() - left_out:
+        raise UserError("no layer is left to prune; exclude fewer")
+    return {name: parameter for name, parameter in found.items() if name not in left_out}
