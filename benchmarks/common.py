@@ -11,6 +11,10 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA_DIR = os.environ.get("NETCARVE_DATA") or "data"
+# Yerlan Idelbayev's published CIFAR-10 ResNet-20, and the flags that load it.
+RESNET20 = Path(DATA_DIR, "weights", "resnet20-12fca82f.th").absolute()
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+PUBLISHED = ("--dataset", "cifar10", "--model", "resnet20", "--init", RESNET20, "--mean", *MEAN, "--std", *STD)
 sys.path.insert(0, str(ROOT))
 
 
@@ -21,8 +25,9 @@ def run_script(name: str, *flags: object, keep: Path | None = None) -> dict[str,
     """
     with tempfile.TemporaryDirectory() as folder:
         out = keep.resolve() if keep else Path(folder, "run")
-        command = [sys.executable, str(ROOT / name), "--data-dir", os.path.abspath(DATA_DIR), "--out", str(out)]
-        command += ["--resume"] if keep else []
+        script, *subcommand = name.split()
+        command = [sys.executable, str(ROOT / script), *subcommand, "--data-dir", os.path.abspath(DATA_DIR)]
+        command += ["--out", str(out), *(["--resume"] if keep else [])]
         began = time.perf_counter()
         process = subprocess.Popen([*command, *map(str, flags)], cwd=folder, stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
@@ -46,3 +51,16 @@ def best_workers(model: str, steps: int) -> int:
     speeds = {count: plain_loop(model, steps, count)["images_per_second"] for count in counts}
     print(f"plain {model}, images/s by workers:", {count: round(speed) for count, speed in speeds.items()}, flush=True)
     return max(speeds, key=speeds.__getitem__)
+
+
+def published_resnet20() -> tuple[Any, Any]:
+    """The model, and CIFAR-10."""
+    from lib import distributed
+    from lib.data import DataSpec, load_data
+    from lib.models import ModelSpec, place, starting_model
+    from lib.weights import read_weights
+
+    device = distributed.start()
+    data = load_data(DataSpec("cifar10", DATA_DIR), device)
+    model = starting_model(ModelSpec("resnet20", mean=MEAN, std=STD), data, read_weights(str(RESNET20)))
+    return place(model, device).eval(), data

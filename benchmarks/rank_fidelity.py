@@ -67,11 +67,11 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=12_000)
     parser.add_argument("--epochs", type=int, default=5, help="of each architecture")
     parser.add_argument("--supernet-epochs", type=int, default=10)
-    args = parser.parse_args()
+    args, more = parser.parse_known_args()  # the others are train_supernet.py's
 
-    folder = args.folder / f"supernet-{args.images}-{args.supernet_epochs}"
+    folder = args.folder / "".join([f"supernet-{args.images}-{args.supernet_epochs}", *more])
     flags = ("--dataset", "fashion-mnist", "--limit-train", args.images, "--epochs", args.supernet_epochs)
-    run_script("train_supernet.py", *flags, keep=folder)
+    run_script("train_supernet.py", *flags, *more, keep=folder)
     device, (supernet, space, split) = distributed.start(), nas.load_supernet(folder)
     data, rng = load_data(replace(DataSpec(**split), data_dir=DATA_DIR), device), random.Random(0)
     archs = list(dict.fromkeys(space.sample(rng) for _ in range(2 * args.architectures)))[: args.architectures]

@@ -5,7 +5,7 @@ the forward pass never reads it: the pruned weights themselves are zero.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,9 +35,9 @@ def apply_masks(net: nn.Module, masks: Mapping[str, Tensor]) -> None:
         net.get_submodule(owner).register_buffer(attribute + SUFFIX, kept, persistent=False)
 
 
-def drop_masks(net: nn.Module) -> None:
-    """The zeros stay, but training is free to change them."""
-    for name in masks_of(net):
+def drop_masks(net: nn.Module, names: Iterable[str] | None = None) -> None:
+    """All, or the named ones. The zeros stay, but training is free to change them."""
+    for name in masks_of(net) if names is None else names:
         owner, _, attribute = name.rpartition(".")
         delattr(net.get_submodule(owner), attribute + SUFFIX)
 

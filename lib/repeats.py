@@ -24,8 +24,10 @@ def _aggregate(results: Sequence[Result]) -> Result:
             mean = statistics.fmean(values)
             deviation = (sum((value - mean) ** 2 for value in values) / (len(values) - 1)) ** 0.5  # NaN passes through
             summary |= {key: mean, f"{key}_std": deviation}
-        else:
-            summary[key] = first if values.count(first) == len(values) else statistics.fmean(values)
+        elif values.count(first) == len(values):
+            summary[key] = first
+        elif isinstance(first, int):
+            summary[key] = statistics.fmean(values)
     return summary
 
 

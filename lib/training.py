@@ -9,11 +9,10 @@ from .data import Data, TrainingBatches
 from .evaluation import evaluate
 from .loop import LoopSpec, Outcome, train
 from .models import Classifier
-from .objectives import Classification
 from .optim import OptimizerSpec, build_optimizer
 from .run import Run
 from .schedulers import Schedule, ScheduleSpec, build_schedule
-from .step import Method
+from .step import Method, Objective
 
 __all__ = ["Training"]
 
@@ -21,7 +20,7 @@ __all__ = ["Training"]
 @dataclass(frozen=True)
 class Training:
     batches: TrainingBatches
-    objective: Classification
+    objective: Objective
     optimizer: OptimizerSpec
     schedule: ScheduleSpec
     loop: LoopSpec

@@ -14,7 +14,7 @@ from .flags import (
     head_options,
     model_options,
 )
-from .parser import Args, Parser, pick
+from .parser import Args, Parser, find_recipe, pick
 from .prune_flags import add_pruning_flags, add_target_flags
 
 __all__ = [
@@ -30,6 +30,7 @@ __all__ = [
     "add_run_flags",
     "add_target_flags",
     "add_training_flags",
+    "find_recipe",
     "head_options",
     "launch",
     "model_options",

@@ -18,7 +18,7 @@ from ..loop import LoopSpec, Outcome
 from ..masks import masks_of
 from ..models import Classifier, place, restore, starting_weights
 from ..models.edits import redo
-from ..objectives import Classification
+from ..objectives import Classification, Teacher
 from ..optim import OptimizerSpec, build_optimizer
 from ..profiling import count, latencies_ms
 from ..pruning import density
@@ -123,6 +123,21 @@ class Job:
             self.model = dense.but(epochs=epochs).stage(self.model, pruning.Masking(), run).model
             self.start = copy.deepcopy(self.model)
 
+    def learn_from_start(self) -> None:
+        """Make the starting model the teacher, unless --teacher gives one."""
+        if not self.args.teacher:
+            self.training = self.training.but(teacher=pick(Teacher, self.args, model=self.start))
+
+    def calibration(self) -> list[Tensor]:
+        return self.data.calibration(self.args.calibration_images, min(64, self.args.eval_batch_size))
+
+    def before_and_after(self, pruned: Classifier) -> Result:
+        """Test accuracies, of the start and, if fine-tuning is to follow, of the network as it was pruned."""
+        figures = {"start_top1": self.training.top1(self.start)}
+        figures |= {"pruned_top1": self.training.top1(pruned)} if self.args.epochs else {}
+        say("test top-1: " + ", ".join(f"{name.removesuffix('_top1')} {top1:.2f}" for name, top1 in figures.items()))
+        return figures
+
     def kept(self, make: Callable[[], tuple[Classifier, Result]]) -> Result:
         """Replace the model by what `make` returns, and keep both in pruned.pt, so that a resume need not repeat it."""
         path = self.run.folder / "pruned.pt"
@@ -169,9 +184,10 @@ class Job:
         return result
 
 
-def run_job(args: Args, flow: Callable[[Job], Result]) -> None:
-    """Once, or once for each of --repeats."""
+def run_job(args: Args, flow: Callable[[Job], Result], fill: Callable[[Args, bool], Args] | None = None) -> None:
+    """Once, or once for each of --repeats. `fill(args, on_cuda)` gives values to flags that are unset."""
     device, open_run = distributed.start(args.device), assemble.run_opener(args)
+    args = fill(args, device.type == "cuda") if fill else args
     if args.repeats > 1:
         seeds = range(args.seed, args.seed + args.repeats)
         repeat(lambda seed, inner: flow(Job(args.replace(seed=seed), device, inner)), seeds, open_run)

@@ -12,13 +12,13 @@ from ..errors import UserError, suggest
 from ..files import read_document
 from ..log import say
 
-__all__ = ["Args", "Parser", "pick"]
+__all__ = ["Args", "Parser", "find_recipe", "pick"]
 
 T = TypeVar("T")
 
 RECIPES = Path(__file__).resolve().parents[2] / "recipes"
 # These say where and how a command runs, not what the experiment is, so config.yaml leaves them out.
-NOT_SETTINGS = {"config", "out", "resume", "overwrite", "local_rank", "script", "given", "changed", "altered"}
+NOT_SETTINGS = {"config", "out", "resume", "overwrite", "local_rank", "script", "given", "changed", "saved"}
 # A resumed run may change these; any other change would make its checkpoint mean something else.
 CHANGEABLE = {
     *("epochs", "max_steps", "generations", "evaluations", "lr", "clip_grad", "precision", "loss_scale"),
@@ -33,7 +33,7 @@ class Args(argparse.Namespace):
     script: str
     given: set[str]
     changed: set[str]  # given, and not at their default
-    altered: set[str]  # not as they were when this resumed run was saved
+    saved: dict[str, Any]  # the settings that a resumed run had
 
     def refuse(self, reason: str, *names: str) -> None:
         """These flags would do nothing."""
@@ -44,7 +44,7 @@ class Args(argparse.Namespace):
     def hold(self, reason: str, *names: str) -> None:
         """A resume may not change these flags after all."""
         for name in names:
-            if name in self.altered:
+            if name in self.saved and self.saved[name] != vars(self)[name]:
                 raise UserError(f"this run cannot resume with another {_flag(name)}: {reason}; start a new run")
 
     def replace(self, **changes: Any) -> "Args":
@@ -113,8 +113,7 @@ class Parser(argparse.ArgumentParser):
             os.environ.setdefault("LOCAL_RANK", str(typed["local_rank"]))
         defaults = vars(self.parse_args([]))
         changed = {key for key, value in (saved | given).items() if value != defaults[key]}
-        altered = {key for key in saved.keys() & given.keys() if saved[key] != given[key]}
-        known = {"script": self.script, "given": changed | set(given), "changed": changed, "altered": altered}
+        known = {"script": self.script, "given": changed | set(given), "changed": changed, "saved": saved}
         return Args(**defaults | saved | given | known)
 
     def _typed(self, argv: list[str]) -> dict[str, Any]:
@@ -152,8 +151,9 @@ class Parser(argparse.ArgumentParser):
 def find_recipe(name: str) -> Path:
     """The user's file, or else the shipped recipe of that name, which an installed netcarve keeps in its package."""
     path = Path(name).expanduser()
-    if not path.is_file() and path.parent in (Path(), Path("recipes")):
-        for shipped in (RECIPES / path.name, RECIPES / f"{path.name}.yaml"):
+    if not path.is_file() and not path.is_absolute():
+        inside = path.as_posix().removeprefix("recipes/")
+        for shipped in (RECIPES / inside, RECIPES / f"{inside}.yaml"):
             if shipped.is_file():
                 return shipped
     return path

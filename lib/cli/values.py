@@ -116,3 +116,14 @@ def budget(text: str) -> str:
     except (ArgumentTypeError, OverflowError):
         pass
     raise ArgumentTypeError(f"{text!r} is not a budget such as 4.3M, 300k or 50%")
+
+
+def resolve_duration(text: str, whole: float) -> float:
+    """Milliseconds, or `70%` of `whole`."""
+    text = text.strip().lower()
+    return positive(text[:-1]) * whole / 100 if text.endswith("%") else positive(text.removesuffix("ms"))
+
+
+def duration(text: str) -> str:
+    resolve_duration(text, 1)
+    return text

@@ -56,10 +56,12 @@ class Data:
     def crop_fraction(self) -> float:
         return CROP_FRACTION if self.kind == "folder" else 1.0
 
+    def calibration_split(self, images: int) -> Split:
+        return self.train.subset(torch.randperm(len(self.train), generator=generator("calibration"))[:images])
+
     def calibration(self, images: int, batch_size: int = 128) -> list[Tensor]:
         """Fixed, unaugmented training images in batches of nearly equal size, the same on all ranks."""
-        chosen = self.train.subset(torch.randperm(len(self.train), generator=generator("calibration"))[:images])
-        pixels = torch.cat([batch for batch, _ in chosen.batches(batch_size)])
+        pixels = torch.cat([batch for batch, _ in self.calibration_split(images).batches(batch_size)])
         return list(pixels.tensor_split(max(1, round(len(pixels) / batch_size))))
 
     def balanced(self, per_class: int, seed: int = 0) -> Split:

@@ -68,7 +68,7 @@ class _Breeder(Generic[A]):
         return arch not in self.seen and not self.excess(arch)
 
     def within_budget(self, arch: A, by_depth: float = 0.0) -> A:
-        """Take random steps towards the budget. A share `by_depth` of them drops a block, while there is one to drop."""
+        """Take random steps towards the budget. A share `by_depth` of them drops a block, while that is possible."""
         while excess := self.excess(arch):
             steps = list(self.space.neighbours(arch))
             self.rng.shuffle(steps)

@@ -1,0 +1,28 @@
+"""prune.py oneshot on the published ResNet-20, beside PyTorch's global magnitude pruning: python benchmarks/oneshot.py"""
+
+import copy
+
+from common import PUBLISHED, published_resnet20, run_script
+from torch.nn.utils import prune
+
+from lib.evaluation import evaluate
+from lib.profiling.counts import layers_of
+
+
+def main() -> None:
+    dense, data = published_resnet20()
+    for sparsity in (0.7, 0.8):
+        peer = copy.deepcopy(dense)
+        prune.global_unstructured(
+            [(x, "weight") for x in layers_of(peer).values()], prune.L1Unstructured, amount=sparsity
+        )
+        ours = run_script("prune.py oneshot", *PUBLISHED, "--sparsity", sparsity, "--no-test-curve")
+        print(
+            f"sparsity {ours['sparsity']:.4f}: {ours['top1']:.2f} in {ours['prune_seconds']:.0f} s "
+            f"({ours['wall_seconds']:.0f} s with start-up and tests); global magnitude {evaluate(peer, data.test).top1:.2f}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

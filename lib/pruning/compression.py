@@ -1,0 +1,175 @@
+"""Training under a DeepSpeed config's quantisation and pruning, and cleaning up afterwards.
+
+The network holds the quantised and masked weights, and the method their float masters. For the optimiser's step the
+masters take their place, which is the straight-through estimator with no change to any forward pass.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .. import distributed
+from ..errors import some
+from ..log import say
+from ..masks import Masks, apply_masks, drop_masks, masks_of
+from ..models import Classifier
+from ..models.edits import redo
+from ..seeds import derive_seed
+from ..step import M, Method
+from .masking import net_of
+from .surgery import Check, Group, pack
+from .techniques import LayerPruner, Plan
+
+__all__ = ["Compression", "clean", "removable"]
+
+SCORE_RATE = 1e-3  # of Adam on topk's scores
+
+
+class Compression(Method):
+    """`batches` give static activation ranges their first values. With `at_once`, all is in force from the start."""
+
+    def __init__(self, plan: Plan, batches: Sequence[Tensor], seed: int = 0, at_once: bool = False) -> None:
+        self.plan, self.batches, self.seed, self.ahead = plan, batches, seed, plan.settled if at_once else 0
+        self.step, self.started = 0, [False] * len(plan.pruners)
+        learned = [pruner.scores for pruner in plan.pruners if pruner.method == "topk"]
+        self.adam = torch.optim.Adam(learned, SCORE_RATE) if learned else None
+
+    @torch.no_grad()
+    def attach(self, model: Any) -> None:
+        self.net, self.fixed = model.net, masks_of(model.net)
+        new = {
+            name: {k: v for k, v in settings.items() if k != "offset"} for name, settings in self.plan.inputs.items()
+        }
+        redo(model.net, {"quantisers": new})
+        model.record(quantisers=model.card.edits.get("quantisers", {}) | new)
+        self.quantisers: dict[str, Any] = {name: self.net.get_submodule(name).input_quantiser for name in new}
+        for quantiser in self.quantisers.values():
+            quantiser.active, quantiser.tracking = False, True
+        for images in self.batches if any(quantiser.static for quantiser in self.quantisers.values()) else ():
+            model.eval()(images)
+        self.weights = {
+            name: self.net.get_parameter(name) for name in (*self.plan.weights, *self._prunable(), *self.fixed)
+        }
+        self.masters = {name: weight.detach().clone() for name, weight in self.weights.items()}
+        self.masks = self._masks()
+        self._install()
+
+    def _running(self) -> list[LayerPruner]:
+        return [pruner for pruner, started in zip(self.plan.pruners, self.started, strict=True) if started]
+
+    def _masks(self) -> Masks:
+        masks = dict(self.fixed)
+        for pruner in self._running():
+            for name, kept in pruner.spread(pruner.kept(), self.net).items():
+                masks[name] = (masks[name] & kept if name in masks else kept).expand(self.masters[name].shape)
+        return masks
+
+    def _install(self) -> None:
+        """Give the network the weights that the coming step sees."""
+        step, starting = self.step + self.ahead, False
+        for index, pruner in enumerate(self.plan.pruners):
+            if step >= pruner.offset and not self.started[index]:
+                pruner.start(self.masters[f"{pruner.layer}.weight"])
+                self.started[index] = starting = True
+        if starting or self.adam:
+            self.masks = self._masks()
+        device = next(self.net.parameters()).device
+        rng = torch.Generator(device).manual_seed(derive_seed(self.seed, "rounding", step))
+        for name, weight in self.weights.items():
+            quantiser = self.plan.weights.get(name)
+            weight.copy_(quantiser.at(step, self.masters[name], rng) if quantiser else self.masters[name])
+            if name in self.masks:
+                weight.mul_(self.masks[name])
+        for name, quantiser in self.quantisers.items():
+            quantiser.active = step >= self.plan.inputs[name]["offset"]
+        distributed.copy_from_main(q.running_range for q in self.quantisers.values() if q.static)
+        self.ready = step >= self.plan.settled
+
+    @torch.no_grad()
+    def before_step(self, step: int, optimizer: Optimizer) -> None:
+        for pruner in self._running():
+            if pruner.method == "topk":  # the loss's slope in each unit's mask
+                with torch.enable_grad():
+                    units = torch.ones_like(pruner.scores, requires_grad=True)
+                    spread = {
+                        n: u for n, u in pruner.spread(units, self.net).items() if self.weights[n].grad is not None
+                    }
+                    effect = sum((u * self.masters[n] * self.weights[n].grad).sum() for n, u in spread.items())
+                    pruner.scores.grad = torch.autograd.grad(effect, units)[0] if spread else None
+        if self.adam:
+            self.adam.step()
+        for name, weight in self.weights.items():
+            weight.copy_(self.masters[name])
+            if name in self.masks and weight.grad is not None:
+                weight.grad.mul_(self.masks[name])
+
+    @torch.no_grad()
+    def after_step(self, step: int, optimizer: Optimizer) -> None:
+        for name, weight in self.weights.items():
+            self.masters[name].copy_(weight)
+        self.step = step + 1
+        self._install()
+
+    @torch.no_grad()
+    def finalise(self, model: M) -> M:
+        """At the target bits, with nearest rounding, whatever stage training has reached."""
+        net: Any = net_of(model)
+        for name, master in self.masters.items():
+            net.get_parameter(name).copy_(
+                self.plan.weights[name].final(master) if name in self.plan.weights else master
+            )
+        every = {name: torch.ones_like(self.masters[name], dtype=torch.bool) for name in self._prunable()}
+        apply_masks(net, every | self.masks)
+        for name in self.quantisers:
+            quantiser = net.get_submodule(name).input_quantiser
+            quantiser.active, quantiser.tracking = True, False
+        return model
+
+    def _prunable(self) -> list[str]:
+        return [name for pruner in self.plan.pruners for name in pruner.spread(pruner.scores, self.net)]
+
+    def figures(self) -> dict[str, float]:
+        bits = [quantiser.bits(self.step + self.ahead) for quantiser in self.plan.weights.values()]
+        return {"weight_bits": sum(bits) / len(bits)} if bits else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"masters": self.masters, "scores": [pruner.scores for pruner in self.plan.pruners]}
+        return state | {"step": self.step, "started": self.started, "adam": self.adam and self.adam.state_dict()}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, master in self.masters.items():
+            master.copy_(state["masters"][name])
+        for pruner, scores in zip(self.plan.pruners, state["scores"], strict=True):
+            pruner.scores.copy_(scores)
+        if self.adam:
+            self.adam.load_state_dict(state["adam"])
+        self.step, self.started = state["step"], list(state["started"])
+        self.masks = self._masks()
+        self._install()
+
+
+def removable(plan: Plan, model: Classifier) -> list[Group]:
+    """The pruned outputs that cleaning can remove: those with related layers, where a trial keeps the outputs."""
+    groups = [pruner.group for pruner in plan.pruners if pruner.group and pruner.group.inputs]
+    check = Check(model) if groups else None
+    safe = [g for g in groups if check and check([g], {g.name: torch.arange(g.size) % 3 == 0})]
+    if unsafe := [group.name for group in groups if not any(group is other for other in safe)]:
+        say(
+            f"masked but not removed, since more layers share their channels than related_modules names: {some(unsafe)}"
+        )
+    return safe
+
+
+def clean(model: Classifier, groups: Sequence[Group]) -> Classifier:
+    """A finalised model without its masked channels, and without masks that no longer mask anything."""
+    masks = masks_of(model.net)
+    kept = {group.name: masks[f"{group.name}.weight"].flatten(1).any(1) for group in groups}
+    for stays in kept.values():
+        stays[0] |= ~stays.any()
+    cleaned = pack(model, groups, kept)
+    drop_masks(cleaned.net, [name for name, mask in masks_of(cleaned.net).items() if mask.all()])
+    return cleaned

@@ -1,0 +1,99 @@
+"""Finding the channels that can be removed together, with Torch-Pruning's dependency graph (Fang et al. 2023).
+
+The graph misreads some operations, such as the CIFAR ResNets' padding shortcut, and raises no error. So each group must
+also pass a trial surgery.
+"""
+
+import copy
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UserError, first_line, some
+from ..log import say
+from ..models import Classifier
+from ..models.classifier import set_layout
+from ..models.edits import Norm
+from ..profiling.counts import Layer, layers_of
+from ..quantise import InputQuantiser
+from ..seeds import generator
+from .selection import matching
+from .surgery import Check, Group, shape_of
+
+__all__ = ["find_groups"]
+
+
+def _table(item: Any, size: int) -> Tensor | None:
+    pairs = torch.tensor(sorted(set(zip(item.root_idxs, item.idxs, strict=True))))
+    even = len(pairs) % size == 0 and (pairs[:, 0].view(size, -1) == torch.arange(size)[:, None]).all()
+    return pairs[:, 1].reshape(size, -1) if even else None
+
+
+def _read(found: Any, graph: Any, names: dict[nn.Module, str]) -> tuple[Group, bool]:
+    """The graph's group as one of ours, and whether netcarve can cut all of its layers."""
+    group, known = Group("", len(found[0].idxs), {}, {}), True
+    for item in found:
+        module = item.dep.target.module
+        if isinstance(module, nn.Parameter):
+            known = False
+        elif module in names:
+            makes, table = graph.is_out_channel_pruning_fn(item.dep.handler), _table(item, group.size)
+            if isinstance(module, nn.Conv2d) and module.groups > 1:
+                makes, known = True, known and module.groups == module.in_channels == module.out_channels
+            elif isinstance(module, Layer) and makes:  # a part of a layer's outputs may belong to another group too
+                known = known and table is not None and table.shape == (len(module.weight), 1)
+            if table is None or not isinstance(module, Layer | Norm):
+                known = False
+            else:
+                known = known and 0 <= int(table.min()) <= int(table.max()) < shape_of(module)[not makes]
+                (group.outputs if makes else group.inputs)[names[module]] = table
+    first = next((name for name in names.values() if name in group.outputs), names[found[0].dep.target.module])
+    return Group(first, group.size, group.outputs, group.inputs), known
+
+
+def _from_graph(model: Classifier) -> list[tuple[Group, bool]]:
+    import torch_pruning
+
+    model = copy.deepcopy(model).cpu().eval().requires_grad_(True)  # the graph is that of autograd
+    set_layout(model, channels_last=False)
+    for module in model.modules():
+        if isinstance(module, InputQuantiser):
+            module.active = False
+    names = {layer: name for name, layer in layers_of(model.net).items()}  # first, since they name the groups
+    names |= {module: name for name, module in model.net.named_modules()}
+    try:
+        with warnings.catch_warnings(), torch.enable_grad():
+            warnings.simplefilter("ignore")
+            graph = torch_pruning.DependencyGraph().build_dependency(model, model.example(), verbose=False)
+            found = [_read(group, graph, names) for group in graph.get_all_groups()]
+    except Exception as error:  # the tracer can fail in any way on an operation that it does not know
+        raise UserError(
+            f"cannot trace the channels of {model.card.name} ({first_line(error)}); prune its weights instead"
+        ) from None
+    order = list(names.values())
+    return sorted({group.name: (group, known) for group, known in found}.values(), key=lambda x: order.index(x[0].name))
+
+
+def _passing(groups: Sequence[Group], check: Check) -> list[Group]:
+    """All at once if they can, and otherwise by halves."""
+    trial = {g.name: torch.randperm(g.size, generator=generator("trial", g.name)) < 0.6 * g.size - 0.5 for g in groups}
+    if not groups or check(groups, trial):
+        return list(groups)
+    half = len(groups) // 2
+    return _passing(groups[:half], check) + _passing(groups[half:], check) if half else []
+
+
+def find_groups(model: Classifier, exclude: Sequence[str] | None = None) -> tuple[list[Group], list[str]]:
+    """The groups that are safe to prune, and the names of those that are not. An excluded layer keeps its outputs."""
+    spared = matching(layers_of(model.net), exclude)
+    found = [(g, known) for g, known in _from_graph(model) if g.inputs and g.size > 1 and not spared & g.outputs.keys()]
+    safe = _passing([group for group, known in found if known], Check(model))
+    whole = [group.name for group, _ in found if not any(group is other for other in safe)]
+    if whole:
+        say(f"left whole, since they cannot be cut safely: the channels out of {some(whole, 20)}")
+    if not safe:
+        raise UserError(f"{model.card.name} has no channels that can be removed safely; check --exclude")
+    return safe, whole

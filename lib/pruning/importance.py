@@ -1,0 +1,188 @@
+"""Which channels matter least. To add a measure, write a function like these and give it a line in IMPORTANCE.
+
+`l2` is after Li et al. (2017), `bn` after Liu et al. (2017), and `taylor` after Molchanov et al. (2019). `error` is the
+Optimal Brain Surgeon (Hassibi and Stork 1993) on whole channels, as in ZipLM (Kurtic et al. 2023).
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import distributed
+from ..data import Split
+from ..errors import UserError, some
+from ..log import Progress
+from ..models import Classifier
+from ..models.edits import Norm
+from ..profiling.counts import Layer, watching
+from .moments import Moments, as_rows, following_norms, my_share, sensitivities
+from .refit import invert, whitened
+from .surgery import Group
+from .trials import Judge, calibrate
+
+__all__ = ["IMPORTANCE", "Evidence", "Ranking"]
+
+MOST_REFITS = 32  # per group; between two of them, several channels go at once
+TRIAL_RATIOS = (0.3, 0.55, 0.8)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    model: Classifier
+    groups: Sequence[Group]
+    batches: Sequence[Tensor]
+    labelled: Split  # the same images
+
+
+@dataclass(frozen=True)
+class Ranking:
+    order: Tensor  # a group's channels, the first to go first
+    losses: Tensor  # what each of those removals costs, in units that all groups share
+    per_saving: bool = False  # whether groups compete by loss per MAC or parameter saved, not by loss
+
+    @staticmethod
+    def of(scores: Tensor) -> "Ranking":
+        losses, order = scores.detach().double().cpu().sort(stable=True)
+        return Ranking(order, losses)
+
+
+def _summed(at: Evidence, group: Group, of: Callable[[Any, int], Tensor | None]) -> Tensor:
+    """Per channel, over the group's layers. `of(layer, dim)` has a value per output (0) or per input (1)."""
+    total = torch.zeros(group.size, dtype=torch.float64)
+    for dim, tables in enumerate((group.outputs, group.inputs)):
+        for name, table in tables.items():
+            if (values := of(at.model.net.get_submodule(name), dim)) is not None:
+                total += values.detach().cpu()[table].sum(1)
+    return total
+
+
+def _along(tensor: Tensor, dim: int) -> Tensor:
+    return tensor.movedim(dim, 0).reshape(tensor.shape[dim], -1).sum(1)
+
+
+def l2(at: Evidence) -> list[Ranking]:
+    def squares(layer: Any, dim: int) -> Tensor | None:
+        return _along(layer.weight.square(), dim) if isinstance(layer, Layer) else None
+
+    norms = [_summed(at, group, squares).sqrt() for group in at.groups]
+    return [Ranking.of(norm / norm.mean().clamp_min(1e-30)) for norm in norms]  # layers' norms have scales of their own
+
+
+def bn(at: Evidence) -> list[Ranking]:
+    def scale(layer: Any, _: int) -> Tensor | None:
+        return layer.weight.abs() if isinstance(layer, Norm) and layer.affine else None
+
+    counts = [sum(scale(at.model.net.get_submodule(n), 0) is not None for n in group.outputs) for group in at.groups]
+    if bare := [group.name for group, count in zip(at.groups, counts, strict=True) if not count]:
+        raise UserError(f"--importance bn needs a BatchNorm after {some(bare)}; --exclude them, or choose another")
+    return [Ranking.of(_summed(at, group, scale) / count) for group, count in zip(at.groups, counts, strict=True)]
+
+
+def taylor(at: Evidence) -> list[Ranking]:
+    """The squared slope of the loss in a gate on the channel, summed over the batches."""
+    readers = {at.model.net.get_submodule(name): name for group in at.groups for name in group.inputs}
+    weights = {
+        f"net.{name}.weight": at.model.net.get_parameter(f"{name}.weight").detach().requires_grad_()
+        for name in readers.values()
+    }
+    totals = [torch.zeros(group.size, dtype=torch.float64) for group in at.groups]
+    for images, labels in at.labelled.batches(len(at.batches[0]), shard=True):
+        with torch.enable_grad():
+            loss = F.cross_entropy(torch.func.functional_call(at.model, weights, images), labels, reduction="sum")
+        slopes = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+        effects = {x: _along(w * slope, 1) for x, w, slope in zip(readers, weights.values(), slopes, strict=True)}
+        for group, total in zip(at.groups, totals, strict=True):
+            total += _summed(at, group, lambda layer, dim, effects=effects: effects[layer] if dim else None).square()  # type: ignore[misc]
+    return [Ranking.of(distributed.total(total.to(at.model.mean.device))) for total in totals]
+
+
+class _Fit:
+    """A layer's weight and the inverse of its x x^T, with each input at unit scale."""
+
+    def __init__(self, moments: Moments, gains: Tensor) -> None:
+        scale, xx, _ = whitened(moments)
+        self.layer, self.gains, self.scale, self.mean = moments.layer, gains, scale[0], moments.x[0] * moments.centred
+        self.weight, self.inverse = as_rows(self.layer)[0] * self.scale, invert(xx[0])
+
+    def columns(self, table: Tensor) -> Tensor:
+        kernel = self.layer.weight.shape[2:].numel()
+        return (table[:, :, None] * kernel + torch.arange(kernel)).flatten().to(self.weight.device)
+
+    def without(self, table: Tensor) -> tuple[Tensor, Tensor]:
+        """The best weight that reads none of these inputs, and the shift that keeps its outputs' mean."""
+        gone = self.columns(table)
+        change = (
+            torch.linalg.solve(self.inverse[gone][:, gone], self.weight[:, gone].T).T @ self.inverse[gone] / self.scale
+        )
+        return self.layer.weight - change.reshape(self.layer.weight.shape).float(), change @ self.mean
+
+
+class _Reader:
+    """What is left of a fit's part on one group, as its channels go."""
+
+    def __init__(self, fit: _Fit, table: Tensor) -> None:
+        places = fit.columns(table)
+        self.columns = len(places) // len(table)  # per channel
+        self.weight, self.inverse = fit.weight[:, places] * fit.gains.sqrt()[:, None], fit.inverse[places][:, places]
+
+    def losses(self) -> Tensor:
+        """The squared output error that each channel's removal leaves, once the other weights have been refitted."""
+        size = len(self.inverse) // self.columns
+        blocks = self.inverse.view(size, self.columns, size, self.columns).diagonal(dim1=0, dim2=2).movedim(2, 0)
+        weights = self.weight.reshape(-1, size, self.columns).permute(1, 2, 0)
+        return (torch.linalg.solve(blocks, weights) * weights).sum((1, 2))
+
+    def remove(self, channels: Tensor) -> None:
+        gone = channels.repeat_interleave(self.columns).to(self.weight.device)
+        shift = torch.linalg.solve(self.inverse[gone][:, gone], self.inverse[gone][:, ~gone])
+        self.weight = self.weight[:, ~gone] - self.weight[:, gone] @ shift
+        self.inverse = self.inverse[~gone][:, ~gone] - self.inverse[~gone][:, gone] @ shift
+
+
+def _greedy(size: int, readers: Sequence[_Reader]) -> tuple[Tensor, Tensor]:
+    left, order, losses = torch.arange(size), [], []
+    while len(left):
+        lowest = torch.stack([reader.losses() for reader in readers]).sum(0).cpu().sort(stable=True)
+        count = math.ceil(size / MOST_REFITS)
+        order.append(left[lowest.indices[:count]])
+        losses.append(lowest.values[:count])
+        gone = torch.isin(left, order[-1])
+        left = left[~gone]
+        for reader in readers if len(left) else ():
+            reader.remove(gone)
+    return torch.cat(order), torch.cat(losses)
+
+
+@torch.no_grad()
+def error(at: Evidence) -> list[Ranking]:
+    """How far the network's outputs would move, after the layers that read the channel are refitted."""
+    net, effects, norms = at.model.net, sensitivities(at.model, at.batches), following_norms(at.model)
+    names = {net.get_submodule(name): name for group in at.groups for name in group.inputs}
+    moments: dict[nn.Module, Moments] = {layer: Moments(layer) for layer in names}  # type: ignore[arg-type]
+    with watching(names, lambda layer, x, _: moments[layer].add(x)):
+        for _, images in my_share(at.batches):
+            at.model(images)
+    fits = {
+        name: _Fit(moments.pop(layer).close(layer.bias is not None or name in norms), effects[name].outputs)
+        for layer, name in names.items()
+    }
+    judge, rankings, progress = Judge(at.model, at.batches), [], Progress(len(at.groups), unit="trial")
+    for group in at.groups:
+        order, losses = _greedy(group.size, [_Reader(fits[name], table) for name, table in group.inputs.items()])
+        trials = {
+            count: judge({name: fits[name].without(table[order[:count]]) for name, table in group.inputs.items()})
+            for count in {max(1, int(ratio * group.size)) for ratio in TRIAL_RATIOS}
+        }
+        rankings.append(Ranking(order, calibrate(losses, trials), per_saving=True))
+        progress.advance()
+        progress.report(group.name)
+    progress.close()
+    return rankings
+
+
+IMPORTANCE: dict[str, Callable[[Evidence], list[Ranking]]] = {"error": error, "l2": l2, "bn": bn, "taylor": taylor}

@@ -1,0 +1,147 @@
+"""Removing channels from a network, and what that saves."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..models import Classifier
+from ..models.classifier import set_layout
+from ..models.edits import Norm, widths_of
+from ..profiling.counts import Layer, count, positions
+from ..quantise import InputQuantiser
+
+__all__ = ["Costs", "Group", "masked", "pack"]
+
+Kept = Mapping[str, Tensor]  # for each group's name, which of its channels stay
+
+
+@dataclass(frozen=True)
+class Group:
+    """Channels that can only go together. A table has a row per channel, with its places in a layer: several
+    after a flatten, and offset ones after a concatenation."""
+
+    name: str
+    size: int
+    outputs: dict[str, Tensor]  # the layers that make the channels, and those that treat each by itself
+    inputs: dict[str, Tensor]  # the layers that mix them
+
+
+def shape_of(layer: Any) -> tuple[int, int]:
+    """Outputs, and inputs per output."""
+    return (len(layer.weight), layer.weight.shape[1]) if isinstance(layer, Layer) else (layer.num_features, 0)
+
+
+def survivors(net: nn.Module, groups: Sequence[Group], kept: Kept) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Which outputs and which inputs stay, of each layer that loses any."""
+    sides: tuple[dict[str, Tensor], dict[str, Tensor]] = ({}, {})
+    for group in groups:
+        if group.name in kept and not kept[group.name].all():
+            for side, tables in enumerate((group.outputs, group.inputs)):
+                for name, table in tables.items():
+                    whole = torch.ones(shape_of(net.get_submodule(name))[side], dtype=torch.bool)
+                    sides[side].setdefault(name, whole)[table[~kept[group.name].cpu()]] = False
+    return sides
+
+
+@torch.no_grad()
+def masked(model: Classifier, groups: Sequence[Group], kept: Kept) -> Classifier:
+    """A copy of the same shape, in which nothing reads the removed channels."""
+    model = copy.deepcopy(model)
+    for name, stays in survivors(model.net, groups, kept)[1].items():
+        weight = model.net.get_parameter(f"{name}.weight")
+        weight[:, ~stays.to(weight.device)] = 0
+    return model
+
+
+@torch.no_grad()
+def pack(model: Classifier, groups: Sequence[Group], kept: Kept) -> Classifier:
+    """A copy without the removed channels."""
+    model = copy.deepcopy(model)
+    outputs, inputs = survivors(model.net, groups, kept)
+    widths = dict(model.card.edits.get("widths", {}))
+    for name in {**outputs, **inputs}:
+        layer: Any = model.net.get_submodule(name)
+        for _, tensor in (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)):
+            for dim, side in enumerate((outputs, inputs)):
+                if name in side and tensor.ndim > dim:
+                    tensor.data = tensor.data.index_select(dim, side[name].nonzero()[:, 0].to(tensor.device))
+            tensor.grad = None
+        before = widths_of(layer)
+        made, read = (int(side[name].sum()) if name in side else None for side in (outputs, inputs))
+        now = dict.fromkeys(("out_channels", "out_features", "num_features"), made)
+        now |= {"in_channels": read, "in_features": read}
+        if before.get("groups", 1) > 1:  # depthwise
+            now |= {"in_channels": made, "groups": made}
+        changed = {key: value for key, value in now.items() if key in before and value is not None}
+        vars(layer).update(changed)
+        widths[name] = widths.get(name, {}) | changed
+    model.record(widths=widths)
+    set_layout(model, model.channels_last)
+    return model
+
+
+class Check:
+    """Whether packing keeps the masked network's outputs.
+
+    It runs on a copy in float64, with random BatchNorm weights and batch statistics: with its own, a network may pass
+    too little through some block for a misalignment there to show.
+    """
+
+    @torch.no_grad()
+    def __init__(self, model: Classifier) -> None:
+        self.model, rng = copy.deepcopy(model).double().eval(), torch.Generator().manual_seed(0)
+        for module in self.model.modules():
+            if isinstance(module, Norm):
+                module.train()
+                for tensor in module.parameters():
+                    tensor.copy_(torch.rand(tensor.shape, generator=rng) + 0.25)
+            elif isinstance(module, InputQuantiser):
+                module.active = False
+        example = self.model.example(3)
+        self.images = torch.rand(example.shape, generator=rng).to(example)
+
+    @torch.no_grad()
+    def __call__(self, groups: Sequence[Group], kept: Kept) -> bool:
+        wanted = masked(self.model, groups, kept)(self.images)
+        try:
+            got = pack(self.model, groups, kept)(self.images)
+        except (RuntimeError, IndexError, AssertionError, ValueError):
+            return False
+        return got.shape == wanted.shape and bool((got - wanted).abs().max() <= 1e-7 * wanted.abs().max())
+
+
+class Costs:
+    """The MACs and parameters that a model would have at other widths, by formula."""
+
+    def __init__(self, model: Classifier, groups: Sequence[Group]) -> None:
+        names = list(dict.fromkeys(name for group in groups for name in (*group.outputs, *group.inputs)))
+        layers: list[Any] = [model.net.get_submodule(name) for name in names]
+        uses, whole = positions(model, model.example())[0], count(model, model.example())
+
+        def table(rows: list[Any]) -> Tensor:
+            return torch.tensor(rows, dtype=torch.float64, device=model.mean.device)
+
+        def places(tables: dict[str, Tensor]) -> list[int]:
+            return [tables[name].shape[1] if name in tables else 0 for name in names]
+
+        self.sizes = table([group.size for group in groups])
+        self._outputs, self._inputs = table([shape_of(layer) for layer in layers]).T
+        self._makes, self._reads = table([places(g.outputs) for g in groups]), table([places(g.inputs) for g in groups])
+        self._kernel = table([layer.weight.shape[2:].numel() if isinstance(layer, Layer) else 0 for layer in layers])
+        self._vectors = table([sum(p.ndim == 1 for p in layer.parameters(recurse=False)) for layer in layers])
+        self._uses = table([uses.get(layer, 0) for layer in layers])
+        self._rest = {key: whole[key] - amount for key, amount in self._of_layers(self.sizes).items()}
+
+    def _of_layers(self, widths: Tensor) -> dict[str, Tensor]:
+        gone = self.sizes - widths.to(self.sizes)
+        outputs = self._outputs - gone @ self._makes
+        weights = outputs * (self._inputs - gone @ self._reads) * self._kernel
+        return {"macs": weights @ self._uses, "params": weights.sum(-1) + outputs @ self._vectors}
+
+    def __call__(self, widths: Tensor) -> dict[str, Tensor]:
+        """`macs` and `params`, for widths of shape [..., group]."""
+        return {key: amount + self._rest[key] for key, amount in self._of_layers(widths).items()}

@@ -1,0 +1,58 @@
+"""Trying a cut in one place and measuring how far the network's outputs move.
+
+A layer's own error ranks its weights or channels well, but says little of how layers compare. A few trials put each
+layer's errors on the one scale that matters.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .. import distributed
+from ..models import Classifier
+from ..objectives import divergence
+from ..profiling.counts import watching
+from .moments import my_share
+
+__all__: list[str] = []
+
+TEMPERATURE = 3.0  # a network is sure of its training images, so their plain KL divergence rests on very few of them
+SHARE_OF_BATCHES = 4  # trials use one calibration batch in so many
+
+
+class Judge:
+    @torch.no_grad()
+    def __init__(self, model: Classifier, batches: Sequence[Tensor]) -> None:
+        self.model = model.eval()
+        self.cases = [(images, model(images)) for _, images in my_share(batches[::SHARE_OF_BATCHES])]
+
+    @torch.no_grad()
+    def __call__(self, changes: Mapping[str, tuple[Tensor, Tensor]]) -> float:
+        """The divergence from the model's outputs, if each named layer had this weight and output shift."""
+        shifts = {self.model.net.get_submodule(name): shift for name, (_, shift) in changes.items()}
+        weights = {f"net.{name}.weight": weight for name, (weight, _) in changes.items()}
+
+        def shifted(layer: nn.Module, _: Tensor, y: Tensor) -> Tensor:
+            return y + shifts[layer].to(y.dtype).view((-1, 1, 1) if isinstance(layer, nn.Conv2d) else -1)
+
+        total = self.model.mean.new_zeros(())
+        with watching(shifts, shifted):
+            for images, wanted in self.cases:
+                total += divergence(torch.func.functional_call(self.model, weights, images), wanted, TEMPERATURE)
+        return float(distributed.total(total))
+
+
+def calibrate(losses: Tensor, trials: Mapping[int, float]) -> Tensor:
+    """A layer's losses, in the order of removal, in the judge's units. `trials` has the divergence after so many
+    removals. A power law between it and the summed losses smooths the trials' noise."""
+    summed = losses.double().clamp_min(0).cumsum(0)
+    if not summed[-1]:
+        return summed
+    summed = (summed / summed[-1]).clamp_min(1e-30)
+    points = [(float(summed[count - 1]), moved) for count, moved in trials.items() if moved > 1e-7]
+    x, y = torch.tensor(points or [(1.0, 1e-7)], dtype=torch.float64).log().T
+    spread = (x - x.mean()).square().sum()
+    power = float((((x - x.mean()) * y).sum() / spread).clamp(1, 4)) if spread > 1e-6 else 1.0
+    scale = float((y - power * x).mean().exp())
+    return (scale * summed**power).diff(prepend=summed.new_zeros(1))
