@@ -27,4 +27,4 @@ lint: .venv/.requirements-dev
 	$(BIN)/mypy
 
 test: .venv/.requirements-dev
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile

@@ -23,8 +23,8 @@ def main() -> None:
     print(f"dense: {run_script('train_cifar.py', *DATA, *flags, keep=start)['top1']:.2f}", flush=True)
     for sparsity in SPARSITIES:
         folder = start.with_name(f"sparsity-{sparsity}")
-        flags = ("--config", "admm-lenet5-short", "--init", start, "--sparsity", sparsity)
-        result, start = run_script("prune.py admm", *DATA, *flags, keep=folder), folder
+        options = ("--config", "admm-lenet5-short", "--init", start, "--sparsity", sparsity)
+        result, start = run_script("prune.py admm", *DATA, *options, keep=folder), folder
         rows = csv.DictReader((folder / "admm" / "metrics.csv").read_text().splitlines())
         print(
             f"{1 / (1 - result['sparsity']):.1f}x: {result['projected_top1']:.2f} projected, {result['top1']:.2f} "

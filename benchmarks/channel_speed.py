@@ -5,6 +5,7 @@ The pretrained network is cut by `--importance l2`, with no repair, which change
 
 import argparse
 import statistics
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from common import run_script
 
 from lib import distributed
 from lib.checkpoint import load_model
-from lib.models import Card, build, place
+from lib.models import build, place
 from lib.profiling import time_in_turns
 
 
@@ -33,10 +34,10 @@ def main() -> None:
         "--epochs",
         0,
     )
-    flags += ("--max-macs", "50%", "--importance", "l2", "--repair", "none", "--calibration-images", 8)
-    result, device = run_script("prune.py channels", *flags, keep=args.folder), distributed.start()
+    cut = ("--max-macs", "50%", "--importance", "l2", "--repair", "none", "--calibration-images", 8)
+    result, device = run_script("prune.py channels", *flags, *cut, keep=args.folder), distributed.start()
     packed = place(load_model(args.folder), device)
-    whole = place(build(Card(**vars(packed.card) | {"edits": {}})), device).eval()
+    whole = place(build(replace(packed.card, edits={})), device).eval()
     print(f"{result['macs'] / result['start_macs']:.1%} of the MACs, {result['params']:,} parameters")
     for batch_size in (1, 8):
         images = torch.rand_like(packed.example(batch_size))

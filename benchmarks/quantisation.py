@@ -21,7 +21,7 @@ def main() -> None:
         weights = [layer.weight.detach().view(groups, -1) for layer in layers_of(load_model(folder / name)).values()]
         print(
             f"{name}, {epochs} epoch(s): {result['top1']:.2f} ({result['uncleaned_top1']:.2f} before cleaning), from "
-            f"{result['start_top1']:.2f}; at most {max(len(row.unique()) for w in weights for row in w)} levels a group",
+            f"{result['start_top1']:.2f}; at most {max(len(row.unique()) for w in weights for row in w)} levels",
             flush=True,
         )
 

@@ -93,6 +93,8 @@ def flow(job: "Job") -> dict[str, Any]:
         mend = suggest(args.importance, pruning.IMPORTANCE) or f"; give {', '.join(pruning.IMPORTANCE)}"
         raise UserError(f"there is no --importance {args.importance}{mend}")
     groups, left_whole = pruning.find_groups(job.model, args.exclude)
+    if args.importance == "bn":  # it needs no data, so its complaints can come before any training
+        rank(job, groups, [])
     if args.sensitivity:
         args.refuse("--sensitivity only scans", *BUDGETS, "repeats", "bench")
         job.pretrain()

@@ -33,3 +33,12 @@ def supernet_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("supernet")
     run_script("train_supernet.py", *SMALL_SUPERNET, "--limit-train", 1536, "--epochs", 2, "--out", "run", cwd=folder)
     return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def lenet_run(tmp_path_factory):
+    """The run folder of a LeNet-5 with BatchNorm, trained on 16-pixel images."""
+    folder = tmp_path_factory.mktemp("lenet")
+    flags = ("--model", "lenet5", "--batchnorm", "--image-size", 16, "--shift", 0, "--epochs", 2, "--lr", 0.05)
+    run_script("train_cifar.py", *flags, "--out", "run", cwd=folder)
+    return folder / "run"

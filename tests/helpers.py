@@ -17,6 +17,7 @@ import pytest
 import torch
 from PIL import Image
 
+import prune as prune_script
 from lib import checkpoint
 from lib.data import DataSpec, load_data
 
@@ -24,6 +25,7 @@ ROOT = Path(__file__).resolve().parents[1]
 CPU = torch.device("cpu")
 SMALL_SUPERNET = ("--limit-train", 256, "--limit-eval", 200, "--batch-size", 64, "--calibration-images", 128)
 SMALL_CLASSIFIER = ("--model", "lenet300", "--limit-train", 512, "--limit-eval", 200, "--epochs", 1, "--lr", 0.02)
+TINY = ("--limit-train", 128, "--limit-eval", 64, "--batch-size", 32, "--image-size", 16, "--no-test-curve")
 
 
 def command(script, *flags, processes=1):
@@ -46,6 +48,14 @@ def refused(script, *flags):
     """The one line with which a script refuses a mistake."""
     (line,) = run_script(script, *flags, status=2).stderr.splitlines()
     return line
+
+
+def prune(*words):
+    """prune.py inside this process, which spares the many small cases its start-up. Returns the result."""
+    words = [*map(str, words), *([] if "--out" in words else ["--out", "run", "--overwrite"])]
+    parser, main = prune_script.load(words[0])
+    main(parser.read([*words[1:], "--device", "cpu"]))
+    return result(words[words.index("--out") + 1])
 
 
 def kill_tree(process):

@@ -97,13 +97,19 @@ def test_budgets():
     assert {text: values.resolve_budget(text, 1001) for text in expected} == expected
 
 
-@pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").iterdir()), ids=lambda path: path.stem)
+@pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.stem)
 def test_each_recipe_is_read_by_the_script_that_it_names(recipe):
-    script = importlib.import_module(recipe.read_text().removeprefix("# ").partition(".py")[0])
-    assert script.flags().read(["--config", recipe.stem]).changed - {"config"}
+    name, *subcommand = recipe.read_text().removeprefix("# ").partition(":")[0].split()
+    script = importlib.import_module(name.removesuffix(".py"))
+    parser = script.load(*subcommand)[0] if subcommand else script.flags()
+    assert parser.read(["--config", recipe.stem]).changed - {"config"}
 
 
-@pytest.mark.parametrize("script", sorted(path.name for path in ROOT.glob("*.py")))
+SCRIPTS = [path.name for path in ROOT.glob("*.py") if path.stem != "prune"]
+SCRIPTS += [f"prune.py {path.stem}" for path in ROOT.glob("prune_commands/*.py")]
+
+
+@pytest.mark.parametrize("script", sorted(SCRIPTS))
 def test_each_script_shows_its_defaults_and_refuses_in_one_line(script):
-    assert "(default: auto)" in " ".join(run_script(script, "--help").stdout.split())
-    assert refused(script, "--see", 1) == f"{script}: error: unknown argument --see; did you mean --seed?"
+    assert "(default: auto)" in " ".join(run_script(*script.split(), "--help").stdout.split())
+    assert refused(*script.split(), "--see", 1) == f"{script}: error: unknown argument --see; did you mean --seed?"

@@ -24,8 +24,8 @@ PATTERNS = "weight, row (of a kernel), kernel, filter, column, a block such as 4
 def add_target_flags(parser: Parser, more_patterns: tuple[str, ...] = (), **sparsity: Any) -> None:
     """For commands that mask weights. `sparsity` changes that flag's declaration."""
     add = parser.add_argument_group("what to prune").add_argument
-    sparsity = {"default": 0.9, "help": "the fraction removed"} | sparsity
-    add("--sparsity", type=v.fraction, metavar="S", **sparsity)
+    usual: dict[str, Any] = {"default": 0.9, "help": "the fraction removed"}
+    add("--sparsity", type=v.fraction, metavar="S", **usual | sparsity)
     add("--linear-sparsity", type=v.fraction, metavar="S", help="the linear layers' own; unset: one budget for all")
     add("--ratios", type=v.path, metavar="FILE", help="each layer's own sparsity, in YAML; other layers stay dense")
     add(

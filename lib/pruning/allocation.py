@@ -18,6 +18,7 @@ from .patterns import Pattern
 __all__ = ["Target", "choose"]
 
 Scores = Mapping[str, Tensor]
+LEAST_SHARE = 1e-12
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,13 @@ def apportion(
 ) -> list[int]:
     """Whole numbers that add up to `total`, in proportion to the shares as far as their limits allow."""
     least = least or [0] * len(most)
-    floor = 1e-9 * (max(shares) or 1)  # those with no share take only what the others have no room for
+    # Those with no share take only what the others have no room for.
+    shares = [max(share / (max(shares) or 1), LEAST_SHARE) for share in shares]
 
     def amounts(scale: float) -> list[float]:
-        return [min(max(scale * max(s, floor), low), high) for s, low, high in zip(shares, least, most, strict=True)]
+        return [min(max(scale * s, low), high) for s, low, high in zip(shares, least, most, strict=True)]
 
-    under, over = 0.0, max(most) / floor
+    under, over = 0.0, max(most) / LEAST_SHARE
     for _ in range(128):
         middle = (under + over) / 2
         under, over = (middle, over) if sum(amounts(middle)) < total else (under, middle)

@@ -36,7 +36,8 @@ def remove_channels(
     packed = checked_pack(model, groups, kept)
     outputs, inputs = survivors(model.net, groups, kept)
     if repair == "refit":
-        refit(packed, model, batches, inputs, outputs)
+        # Where many groups are cut, the layers between them gain from a refit too.
+        refit(packed, model, batches, layers_of(packed.net) if len(kept) > 1 else inputs, outputs)
     elif repair == "batchnorm":
         recalibrate(packed, batches)
     return packed.eval()

@@ -88,17 +88,21 @@ class Compression(Method):
         distributed.copy_from_main(q.running_range for q in self.quantisers.values() if q.static)
         self.ready = step >= self.plan.settled
 
+    @torch.enable_grad()
+    def _mask_slopes(self, pruner: LayerPruner) -> Tensor:
+        """The loss's gradient in each unit's mask."""
+        units = torch.ones_like(pruner.scores, requires_grad=True)
+        effect = 0 * units.sum()
+        for name, spread in pruner.spread(units, self.net).items():
+            if (gradient := self.weights[name].grad) is not None:
+                effect = effect + (spread * self.masters[name] * gradient).sum()
+        return torch.autograd.grad(effect, units)[0]
+
     @torch.no_grad()
     def before_step(self, step: int, optimizer: Optimizer) -> None:
         for pruner in self._running():
-            if pruner.method == "topk":  # the loss's slope in each unit's mask
-                with torch.enable_grad():
-                    units = torch.ones_like(pruner.scores, requires_grad=True)
-                    spread = {
-                        n: u for n, u in pruner.spread(units, self.net).items() if self.weights[n].grad is not None
-                    }
-                    effect = sum((u * self.masters[n] * self.weights[n].grad).sum() for n, u in spread.items())
-                    pruner.scores.grad = torch.autograd.grad(effect, units)[0] if spread else None
+            if pruner.method == "topk":
+                pruner.scores.grad = self._mask_slopes(pruner)
         if self.adam:
             self.adam.step()
         for name, weight in self.weights.items():

@@ -62,7 +62,8 @@ def _from_graph(model: Classifier) -> list[tuple[Group, bool]]:
     for module in model.modules():
         if isinstance(module, InputQuantiser):
             module.active = False
-    names = {layer: name for name, layer in layers_of(model.net).items()}  # first, since they name the groups
+    # Convolution and linear layers come first, since they name the groups.
+    names: dict[nn.Module, str] = {layer: name for name, layer in layers_of(model.net).items()}
     names |= {module: name for name, module in model.net.named_modules()}
     try:
         with warnings.catch_warnings(), torch.enable_grad():

@@ -20,7 +20,7 @@ from ..log import Progress
 from ..models import Classifier
 from ..models.edits import Norm
 from ..profiling.counts import Layer, watching
-from .moments import Moments, as_rows, following_norms, my_share, sensitivities
+from .moments import Moments, as_rows, following_norms, my_share
 from .refit import invert, whitened
 from .surgery import Group
 from .trials import Judge, calibrate
@@ -104,9 +104,10 @@ def taylor(at: Evidence) -> list[Ranking]:
 class _Fit:
     """A layer's weight and the inverse of its x x^T, with each input at unit scale."""
 
-    def __init__(self, moments: Moments, gains: Tensor) -> None:
-        scale, xx, _ = whitened(moments)
-        self.layer, self.gains, self.scale, self.mean = moments.layer, gains, scale[0], moments.x[0] * moments.centred
+    def __init__(self, moments: Moments, has_norm: bool) -> None:
+        self.layer = moments.layer
+        scale, xx, _ = whitened(moments.close(centred=self.layer.bias is not None or has_norm))
+        self.scale, self.mean = scale[0], moments.x[0] * moments.centred
         self.weight, self.inverse = as_rows(self.layer)[0] * self.scale, invert(xx[0])
 
     def columns(self, table: Tensor) -> Tensor:
@@ -128,7 +129,7 @@ class _Reader:
     def __init__(self, fit: _Fit, table: Tensor) -> None:
         places = fit.columns(table)
         self.columns = len(places) // len(table)  # per channel
-        self.weight, self.inverse = fit.weight[:, places] * fit.gains.sqrt()[:, None], fit.inverse[places][:, places]
+        self.weight, self.inverse = fit.weight[:, places], fit.inverse[places][:, places]
 
     def losses(self) -> Tensor:
         """The squared output error that each channel's removal leaves, once the other weights have been refitted."""
@@ -161,16 +162,13 @@ def _greedy(size: int, readers: Sequence[_Reader]) -> tuple[Tensor, Tensor]:
 @torch.no_grad()
 def error(at: Evidence) -> list[Ranking]:
     """How far the network's outputs would move, after the layers that read the channel are refitted."""
-    net, effects, norms = at.model.net, sensitivities(at.model, at.batches), following_norms(at.model)
+    net, norms = at.model.net, following_norms(at.model)
     names = {net.get_submodule(name): name for group in at.groups for name in group.inputs}
     moments: dict[nn.Module, Moments] = {layer: Moments(layer) for layer in names}  # type: ignore[arg-type]
     with watching(names, lambda layer, x, _: moments[layer].add(x)):
         for _, images in my_share(at.batches):
             at.model(images)
-    fits = {
-        name: _Fit(moments.pop(layer).close(layer.bias is not None or name in norms), effects[name].outputs)
-        for layer, name in names.items()
-    }
+    fits = {name: _Fit(moments.pop(layer), name in norms) for layer, name in names.items()}
     judge, rankings, progress = Judge(at.model, at.batches), [], Progress(len(at.groups), unit="trial")
     for group in at.groups:
         order, losses = _greedy(group.size, [_Reader(fits[name], table) for name, table in group.inputs.items()])

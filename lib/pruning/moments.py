@@ -1,10 +1,8 @@
 """Statistics of what goes into and comes out of layers, over calibration images. The ranks share out the batches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +11,7 @@ from torch import Tensor, nn
 from .. import distributed
 from ..models import Classifier
 from ..models.edits import Norm
-from ..profiling.counts import Layer, layers_of, watching
-from ..seeds import generator
+from ..profiling.counts import Layer, watching
 
 __all__: list[str] = []
 
@@ -104,7 +101,7 @@ def at_layer(model: nn.Module, layer: nn.Module, images: Tensor) -> tuple[Tensor
 
 @torch.no_grad()
 def following_norms(model: Classifier) -> dict[str, str]:
-    """The BatchNorm that takes each layer's output as it is, by name."""
+    """The name of the BatchNorm that takes each named layer's output as it is."""
     names, made, found = {module: name for name, module in model.net.named_modules()}, [], {}
 
     def note(module: nn.Module, x: Tensor, y: Tensor) -> None:
@@ -118,48 +115,3 @@ def following_norms(model: Classifier) -> dict[str, str]:
         model.eval()(model.example())
     model.train(training)
     return found
-
-
-@dataclass
-class Sensitivity:
-    outputs: Tensor  # how much the network's outputs move, squared, per unit of squared error in each output channel
-    inputs: Tensor  # each input channel's variance
-
-
-def _by_channel(layer: Layer, tensor: Tensor) -> Tensor:
-    """[image, channel, position]."""
-    tensor = tensor.movedim(-1, 1) if isinstance(layer, nn.Linear) else tensor
-    return tensor.reshape(*tensor.shape[:2], -1)
-
-
-def sensitivities(model: Classifier, batches: Sequence[Tensor]) -> Mapping[str, Sensitivity]:
-    """To first order, from the gradients of random projections of the outputs. It needs no labels.
-
-    The error that it tries is the layer's response under random signs on its weights. Like a pruning error, and unlike
-    white noise, that is smooth across positions, so pooling does not average it away.
-    """
-    layers = layers_of(model.net)
-    widths = {x: (len(x.weight), len(x.weight), x.weight.shape[1] * len(as_rows(x))) for x in layers.values()}
-    sums = {layer: [layer.weight.new_zeros(width) for width in three] for layer, three in widths.items()}
-
-    @torch.no_grad()
-    def add(rng: torch.Generator, layer: Any, x: Tensor, gradient: Tensor) -> None:
-        weight = layer.weight * torch.randn(layer.weight.shape, generator=rng).sign().to(x.device)
-        error = _by_channel(layer, F.linear(x, weight) if weight.ndim == 2 else layer._conv_forward(x, weight, None))
-        error = error - error.mean((0, 2), keepdim=True)
-        moved, tried, variance = sums[layer]
-        moved += (error * _by_channel(layer, gradient)).sum(2).square().sum(0)
-        tried += error.square().mean(2).sum(0)
-        variance += _by_channel(layer, x).var((0, 2), correction=0) * len(x)
-
-    def watch(rng: torch.Generator, layer: Layer, x: Tensor, y: Tensor) -> None:
-        y.register_hook(partial(add, rng, layer, x.detach()))
-
-    for index, batch in my_share(batches):
-        images, rng = batch.clone().requires_grad_(), generator("projection", index)
-        with watching(layers.values(), partial(watch, rng)), torch.enable_grad():
-            outputs = model(images)
-        torch.autograd.grad(outputs, images, torch.randn(outputs.shape, generator=rng).to(outputs))
-    totals = {name: [distributed.total(part) for part in sums[layer]] for name, layer in layers.items()}
-    count = sum(map(len, batches))
-    return {name: Sensitivity(a / b.clamp_min(1e-30), c / count) for name, (a, b, c) in totals.items()}

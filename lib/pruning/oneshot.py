@@ -15,7 +15,7 @@ from ..masks import apply_masks, masks_of
 from ..models import Classifier
 from ..profiling.counts import layers_of, positions
 from .allocation import Target, choose, cubic
-from .moments import Moments, as_rows, at_layer, following_norms, my_share, sensitivities
+from .moments import Moments, as_rows, at_layer, following_norms, my_share
 from .refit import QUICK, refit, solve
 from .trials import Judge, calibrate
 
@@ -30,21 +30,18 @@ def prune_oneshot(original: Classifier, names: Sequence[str], target: Target, ba
     """A pruned copy. Under global allocation, layers compete by how far their weights move the network's outputs."""
     model, previous = copy.deepcopy(original).eval(), masks_of(original.net)
     layers = {name: layers_of(model.net)[name.removesuffix(".weight")] for name in names}
-    effects, gains, scores = sensitivities(model, batches), {}, {}
-    for name, layer in layers.items():
-        weight, effect = layer.weight, effects[name.removesuffix(".weight")]
-        spatial = (1,) * (weight.ndim - 2)
-        gains[name] = (effect.outputs + 1e-3 * effect.outputs.mean() + 1e-30).view(-1, 1, *spatial)
-        variances = effect.inputs.view(-1, weight.shape[1], *spatial)  # a row for each of a convolution's groups
-        scores[name] = weight.square() * gains[name] * variances.repeat_interleave(len(weight) // len(variances), 0)
+    norms = following_norms(model)
+    scores, running = (
+        {name: layer.weight.double().square() for name, layer in layers.items()},
+        positions(model, model.example())[0],
+    )
 
     def mask_at(sparsity: float, name: str, saliency: Tensor, progress: float) -> Tensor:
         own = replace(target, ratios={name: sparsity}, min_density=0.0)
-        return choose({name: saliency * gains[name]}, own, previous, cubic(progress))[name]
+        return choose({name: saliency}, own, previous, cubic(progress))[name]
 
     if target.allocation == "global" and target.ratios is None and not target.pattern.n_of_m:
-        judge, norms, running = Judge(model, batches), following_norms(model), positions(model, model.example())[0]
-        progress = Progress(len(names), unit="trial")
+        judge, progress = Judge(model, batches), Progress(len(names), unit="trial")
         for name, layer in ((name, layer) for name, layer in layers.items() if layer in running):
             owner, moments, trials = name.removesuffix(".weight"), Moments(layer), {}
             for _, images in my_share(batches[::2]):
@@ -56,7 +53,8 @@ def prune_oneshot(original: Classifier, names: Sequence[str], target: Target, ba
                 shift = (as_rows(layer) - weight).double() @ moments.x * moments.centred
                 change = {owner: (weight.reshape(layer.weight.shape).float(), shift)}
                 trials[max(1, round(sparsity * weight.numel()))] = judge(change)
-            losses, order = scores[name].flatten().sort()
+            variances = moments.xx.diagonal(dim1=1, dim2=2)[:, None]
+            losses, order = (as_rows(layer, scores[name]) * variances).flatten().sort()
             scores[name] = calibrate(losses, trials)[order.argsort()].view(layer.weight.shape)
             progress.advance()
             progress.report(owner)
@@ -67,6 +65,5 @@ def prune_oneshot(original: Classifier, names: Sequence[str], target: Target, ba
         return mask_at(1 - int(first[name].sum()) / first[name].numel(), name, saliency, progress)
 
     refit(model, original, batches, [name.removesuffix(".weight") for name in names], choose=chooser)
-    running = positions(model, model.example())[0]
     apply_masks(model.net, {name: first[name] for name, layer in layers.items() if layer not in running})
     return model

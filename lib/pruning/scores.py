@@ -129,15 +129,17 @@ class Pruner:
     ) -> tuple[Masks, dict[str, Tensor]]:
         """The masks, and the last round's scores. `span` is the stretch of the way to the target to cover."""
         model, rounds = copy.deepcopy(model), self.prune_rounds or ROUNDS.get(self.pruner, 1)
+        earlier = masks_of(model.net)
         for left in reversed(range(rounds)):
             progress = span[1] - (span[1] - span[0]) * left / rounds
             scores = self.scores(model, names, examples, progress)
             ranked = {name: -score for name, score in scores.items()} if self.invert else scores
             masks = choose(ranked, target, masks_of(model.net), RAMPS[self.ramp](progress))
             apply_masks(model.net, masks)
-        if self.shuffle and span[1] == 1:
+        if self.shuffle and span[1] == 1:  # as many at random in each layer, among those that may be kept
             for name, mask in masks.items():
+                noise = torch.rand(mask.shape, generator=generator(self.seed, "shuffle", name)).to(mask.device)
                 units = target.pattern.sums(mask).bool()
-                order = torch.randperm(len(units), generator=generator(self.seed, "shuffle", name))
-                masks[name] = target.pattern.spread(units[order.to(units.device)], mask.shape)
+                own = Target(pattern=target.pattern, ratios={name: 1 - int(units.sum()) / len(units)})
+                masks[name] = choose({name: noise}, own, earlier if span[0] == 0 else None)[name]
         return distributed.as_on_main(masks), scores

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -174,7 +174,7 @@ def plan(rules: Sequence[Rule], model: Classifier) -> Plan:
             else:
                 groups = math.gcd(rule.settings["groups"], weight.numel())
                 uneven += [f"{name} has {groups}"] if groups != rule.settings["groups"] else []
-                made.weights[f"{name}.weight"] = WeightQuantiser(**rule.settings | {"groups": groups})
+                made.weights[f"{name}.weight"] = replace(WeightQuantiser(**rule.settings), groups=groups)
     if uneven:
         say(f"quantize_groups does not divide every weight, so {some(uneven)}")
     return made

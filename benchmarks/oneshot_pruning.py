@@ -1,4 +1,4 @@
-"""prune.py oneshot on the published ResNet-20, beside PyTorch's global magnitude pruning: python benchmarks/oneshot.py"""
+"""The published ResNet-20 with no retraining, beside torch.nn.utils.prune: python benchmarks/oneshot_pruning.py"""
 
 import copy
 
@@ -19,7 +19,7 @@ def main() -> None:
         ours = run_script("prune.py oneshot", *PUBLISHED, "--sparsity", sparsity, "--no-test-curve")
         print(
             f"sparsity {ours['sparsity']:.4f}: {ours['top1']:.2f} in {ours['prune_seconds']:.0f} s "
-            f"({ours['wall_seconds']:.0f} s with start-up and tests); global magnitude {evaluate(peer, data.test).top1:.2f}",
+            f"({ours['wall_seconds']:.0f} s in all); global magnitude {evaluate(peer, data.test).top1:.2f}",
             flush=True,
         )
 

@@ -1,4 +1,4 @@
-"""Half the MACs of the published ResNet-20, beside Torch-Pruning: python benchmarks/channels.py FOLDER
+"""Half the MACs of the published ResNet-20, beside Torch-Pruning: python benchmarks/channel_pruning.py FOLDER
 
 The peer is its magnitude pruner (group L2, global) on the same channels, those inside the blocks. It is fine-tuned by
 Nesterov SGD from 0.02 with cosine decay, for as many epochs. FOLDER keeps the runs, which resume.
@@ -35,6 +35,7 @@ def main() -> None:
     pruner = tp.pruner.MagnitudePruner(peer, peer.example(), tp.importance.GroupMagnitudeImportance(p=2), **settings)
     while (macs := count(peer, peer.example())["macs"]) > ours["max_macs"]:
         pruner.step()
+    as_cut = evaluate(peer.eval(), data.test).top1
     recalibrate(renewed := copy.deepcopy(peer), data.calibration(1024))
     peer.record(widths={name: widths for name, module in peer.net.named_modules() if (widths := widths_of(module))})
     save_model(peer, folder / "peer.pt")
@@ -51,7 +52,7 @@ def main() -> None:
     )
     tuned = run_script("train_cifar.py", *flags, "--no-test-curve", keep=folder / "peer")
     print(
-        f"Torch-Pruning: {macs / ours['max_macs']:.1%} of the budget; {evaluate(peer.eval(), data.test).top1:.2f} as cut, "
+        f"Torch-Pruning: {macs / ours['max_macs']:.1%} of the budget; {as_cut:.2f} as cut, "
         f"{evaluate(renewed, data.test).top1:.2f} with new BatchNorm statistics, {tuned['top1']:.2f} fine-tuned"
     )
 
