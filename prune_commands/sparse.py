@@ -46,7 +46,7 @@ def flags() -> cli.Parser:
     add("--prune-count", type=values.positive_int, metavar="K", help="dsr: weights to move; unset: 2%% of the active")
     add("--deepr-eta", type=values.non_negative, default=0.01, metavar="ETA", help="noise has variance 2 * ETA * T")
     add("--deepr-temperature", type=values.non_negative, default=1e-5, metavar="T", help="see --deepr-eta")
-    add("--schedule-file", type=values.path, metavar="FILE", help="rates, periods and temperatures by epoch")
+    add("--schedule-file", type=values.path_or(), metavar="FILE", help="rates, periods and temperatures by epoch")
     add("--estimate-speedup", action=Switch, default=False, help="estimate what sparse kernels could gain")
     add("--save-features", action=Switch, default=False, help="save and plot each channel's activity per class")
     cli.add_target_flags(parser)
@@ -133,7 +133,9 @@ def flow(job: "Job") -> dict[str, Any]:
         args.refuse(f"{args.method} has no such rule", *RULES, *RULES_OF_DSR)
     if args.method != "deepr":
         args.refuse("it is for --method deepr", "deepr_eta", "deepr_temperature")
-    file = pruning.read_schedule_file(args.schedule_file) if args.schedule_file else pruning.ScheduleFile()
+    file = pruning.ScheduleFile()
+    if args.schedule_file:
+        file = pruning.read_schedule_file(cli.find_recipe(args.schedule_file))
     if "lr_schedule" in file.changes:
         args.refuse("the schedule file gives the rates", "schedule", "warmup_epochs")
         rate = file.of_step("lr_schedule", len(job.training.batches), args.lr)
