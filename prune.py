@@ -42,7 +42,8 @@ def main(words: list[str]) -> None:
     elif command.lower() in COMMANDS:
         cli.launch(*load(command.lower()), words[:first] + words[first + 1 :])
     else:
-        mend = suggest(command, COMMANDS) or f"; start with one of {', '.join(COMMANDS)}"
+        hint = "" if command.startswith("-") else suggest(command, COMMANDS)
+        mend = hint or f"; start with one of {', '.join(COMMANDS)}"
         print(f"prune.py: error: {command} is no command{mend}", file=sys.stderr)
         sys.exit(2)
 

@@ -134,15 +134,11 @@ def experiment(args: cli.Args, device: "torch.device", open_run: Callable[[], "R
 
 def main(args: cli.Args) -> None:
     from lib import distributed
+    from lib.cli import assemble
     from lib.predict import list_pictures, load_predictor, predict
     from lib.repeats import repeat
-    from lib.run import Run
 
-    def open_run() -> Run:
-        aside = bool(args.predict)
-        return Run(args.script, args.out, args.settings(), resume=args.resume, overwrite=args.overwrite, aside=aside)
-
-    device = distributed.start(args.device)
+    device, open_run = distributed.start(args.device), assemble.run_opener(args, aside=bool(args.predict))
     if args.predict:
         model, pictures = load_predictor(args.init, args.model, device), list_pictures(args.predict)
         run = open_run()

@@ -18,7 +18,7 @@ def flags() -> cli.Parser:
         "--space",
         type=values.space,
         metavar="NAME|FILE",
-        help="tiny, cifar or resnet50; unset: that of --init, or tiny",
+        help="tiny, cifar, resnet50 or a file; unset: that of --init, or tiny",
     )
     cli.add_init_flags(group)
     strategies = ("sandwich", "uniform", "progressive")

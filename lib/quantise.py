@@ -3,11 +3,15 @@
 Two bits are the ternary weights of Li et al. (2016), and one bit the binary weights of Rastegari et al. (2016).
 """
 
+import copy
+from typing import TypeVar
+
 import torch
 from torch import Tensor, nn
 
 __all__ = ["InputQuantiser", "quantise"]
 
+M = TypeVar("M", bound=nn.Module)
 RANGE_MOMENTUM = 0.95
 
 
@@ -62,3 +66,12 @@ class InputQuantiser(nn.Module):
         low, high = self.running_range if self.static else (values.amin(each, True), values.amax(each, True))
         rounded = _to_levels(values, low, high, self.bits, self.symmetric, None).to(x.dtype)
         return rounded + (x - x.detach()) if x.requires_grad else rounded
+
+
+def without_quantisers(model: M) -> M:
+    """A copy whose layers take their inputs as they are."""
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        if isinstance(module, InputQuantiser):
+            module.active = False
+    return model

@@ -41,7 +41,7 @@ RUN_FILES = re.compile(
     r"config\.yaml|log\.txt|tb|(last|model|start|stop|pruned|features)\.pt|(result|arch|space)\.json"
     r"|(metrics|candidates|confusion|predictions|repeats|regret|layers|sweep|speedup|sensitivity|widths|phases)\.csv"
     r"|(curves|pareto|confusion|repeats|regret|density|sweep|features|sensitivity|widths)\.png"
-    r"|(seed|source|round|phase)-\d+|winner|pretrain|rewind|admm|sizes|\w+-(sparsity|compression)-[\d.e-]+"
+    r"|(seed|source|round|phase)-\d+|winner|pretrain|rewind|admm|sizes|\w+-(sparsity|compression)-[\d.e-]+|\w+-pruned"
 )
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from lib import cli
 from lib.cli import values
-from lib.errors import UserError, some
+from lib.errors import UserError
 from lib.log import say
 
 if TYPE_CHECKING:
@@ -31,21 +31,22 @@ def flags() -> cli.Parser:
     add("--admm-lr", type=values.positive, metavar="LR", help="the rate at the start of each period; unset: --lr")
     add("--rho", type=values.positive, default=0.01, help="the penalty's weight")
     add("--rho-growth", type=values.positive, default=1.3, metavar="F", help="multiplies rho each period; 1: constant")
-    cli.add_target_flags(parser, more_patterns=("bn_filter",))
+    cli.add_target_flags(
+        parser, ("bn_filter",), default=None, help="the fraction removed; unset: 0.9, but none to verify"
+    )
     cli.add_pruning_flags(parser, pretrain_epochs=None)
     parser.set_defaults(lr=0.02, epochs=5)
     return parser
 
 
-def by_batchnorm(job: "Job") -> tuple[list[str], "Target"]:
+def by_batchnorm(job: "Job", sparsity: float) -> tuple[list[str], "Target"]:
     """`bn_filter` prunes BatchNorm scales, one by one."""
     from lib.models.edits import Norm
 
-    names, target = job.target(job.args.sparsity, "uniform", pattern="weight", prune_batchnorm=True, prune_biases=False)
-    scales = [name for name in names if isinstance(job.model.net.get_submodule(name.rpartition(".")[0]), Norm)]
-    if not scales or (job.args.ratios and scales != names):
-        raise UserError(f"bn_filter prunes BatchNorm scales such as bn1.weight, not {some(names)}; change --pattern")
-    return scales, target
+    if not any(isinstance(module, Norm) for module in job.model.modules()):
+        raise UserError(f"bn_filter prunes BatchNorm scales, and {job.model.card.name} has none; change --pattern")
+    scales = {"prune_batchnorm": True, "only_batchnorm": True, "prune_biases": False}
+    return job.target(sparsity, "uniform", pattern="weight", **scales)
 
 
 def flow(job: "Job") -> dict[str, Any]:
@@ -54,14 +55,15 @@ def flow(job: "Job") -> dict[str, Any]:
     from lib.pruning import density
 
     args, net = job.args, job.model.net
-    only_look = args.stage == "verify" and not args.given & {"sparsity", "ratios", "pattern"}
+    only_look = args.stage == "verify" and args.sparsity is None and not args.ratios and ":" not in args.pattern
+    sparsity = 1 if only_look else 0.9 if args.sparsity is None else args.sparsity
     if args.progressive:
         every = pruning.select(net, pruning.Selection())
         apply_masks(net, {name: weight != 0 for name, weight in every.items() if not weight.all()} | masks_of(net))
     elif args.stage != "verify" and masks_of(net):
         say("the starting model's pruned weights may grow back; --progressive keeps them at zero")
         drop_masks(net)
-    names, target = by_batchnorm(job) if args.pattern == "bn_filter" else job.target(1 if only_look else args.sparsity)
+    names, target = by_batchnorm(job, sparsity) if args.pattern == "bn_filter" else job.target(sparsity)
     if args.stage == "both":
         args.hold("it would outdate the stages that are done", "max_steps")
     job.pretrain()

@@ -65,6 +65,9 @@ def points_of(args: cli.Args) -> dict[str, Point]:
     if len({*names.values(), "unpruned"}) <= len(names):
         raise UserError("two of the pruners have the same name; rename one of the functions")
     for pruner, name in names.items():
+        if args.ratios or ":" in args.pattern:  # these fix the sparsity
+            points[f"{name}-pruned"] = Point(pruner, flag, vars(args)[flag][0])
+            continue
         points |= {f"{name}-{flag}-{value:.12g}": Point(pruner, flag, value) for value in vars(args)[flag]}
     return points
 
@@ -141,6 +144,10 @@ def single(point: Point, job: "Job") -> dict[str, Any]:
     return prune_and_train(job, planned, pretrain(job))
 
 
+def compression_of(result: dict[str, Any]) -> float:
+    return math.log10(result["mask_params"] / max(1, result["mask_kept"]))
+
+
 def sweep(args: cli.Args, points: dict[str, Point]) -> None:
     from lib import distributed
     from lib.cli import assemble
@@ -162,7 +169,7 @@ def sweep(args: cli.Args, points: dict[str, Point]) -> None:
             say(name)
             own = {"pruner": [point.pruner], "control": False, "compression": None, point.flag: [point.value]}
             result = run.finished(name) or prune_and_train(job.branch(name, **own), plans[name], stages)
-            place = {"pruner": name.partition("-")[0], "compression": math.log10(1 / (1 - point.sparsity))}
+            place = {"pruner": name.partition("-")[0], "compression": round(compression_of(result), 3)}
             rows.append(place | {"seed": seed, "folder": str((run.folder / name).relative_to(top().folder))} | result)
             distributed.on_main(lambda: write_sweep(rows, top().folder))
         if args.repeats > 1:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from helpers import CPU, TINY, assert_identical, prune, randomise_norms, result, run_script, sample_data, table
 from torch import nn
 
-from lib import nas
+from lib import nas, pruning
 from lib.checkpoint import load_model, save_model
 from lib.errors import UserError
 from lib.evaluation import recalibrate
@@ -241,3 +241,20 @@ def test_with_no_budget_each_size_keeps_its_best(lenet_run):
     sizes = [sum(p.numel() for p in load_model(Path("run/sizes", row["file"])).parameters()) for row in rows]
     assert sizes == [int(row["params"]) for row in table("run/metrics.csv")] == sorted(set(sizes), reverse=True)
     assert_identical(load_model("run").state_dict(), load_model(Path("run/sizes", rows[-1]["file"])).state_dict())
+
+
+def test_shortcuts_can_be_scaled_after_their_channels_were_removed():
+    flags = ("--model", "resnet20", "--shortcut", "projection", *TINY, "--epochs", 0, "--pretrain-epochs", 0)
+    prune("channels", *flags, "--importance", "l2", "--repair", "none", "--max-macs", "20%", "--out", "cut")
+    prune("init", "--init", "cut", *TINY, "--epochs", 0, "--prune-shortcuts", "--pruner", "random", "--sparsity", 0.1)
+    net = load_model("run").net
+    assert len(net.layer3[1].identity.weight) == net.linear.in_features < 64
+
+
+def test_frozen_layers_keep_their_channels_and_a_cast_to_float32_is_no_obstacle():
+    model = network("lenet5")
+    model.net.conv1.requires_grad_(False).register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+    groups, _ = find_groups(model)
+    assert [group.name for group in groups] == ["conv2", "fc1"]
+    packed = pruning.remove_channels(model, groups, some_of(groups), [torch.rand(16, 3, 32, 32)])
+    assert torch.equal(packed.net.conv1.weight, model.net.conv1.weight)

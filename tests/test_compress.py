@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from lib import pruning
 from lib.checkpoint import load_model
 from lib.errors import UserError
-from lib.masks import masks_of
+from lib.masks import apply_masks, masks_of
 from lib.models import Card, build, place
 from lib.pruning.techniques import WeightQuantiser
 from lib.quantise import InputQuantiser, quantise
@@ -108,6 +108,7 @@ def test_cleaning_shrinks_related_layers_and_changes_no_output(capsys):
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.bias.fill_(0.3)
+    apply_masks(model.net, {"layer1.2.conv1.weight": (torch.arange(16) < 2).view(-1, 1, 1, 1).expand(16, 16, 3, 3)})
     channels = technique({"dense_ratio": 0.3}, ["layer....conv1", "layer1.0.conv2"], None)
     channels["different_groups"]["g"]["related_modules"] = [["layer....conv2", "layer....bn1"], ["layer1.1.conv1"]]
     quantised = {"weight_quantization": technique({"target_bits": 4}, quantize_groups=16)}

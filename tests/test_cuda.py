@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import SMALL_SUPERNET, result, run_script, sample_data
+from helpers import ROOT, SMALL_SUPERNET, result, run_script, sample_data
 
 from lib.checkpoint import load_model
 from lib.data import BatchSpec, DataSpec, TrainingBatches, load_data
@@ -58,3 +58,11 @@ def test_a_step_never_waits_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert figures["loss"].isfinite()
+
+
+@pytest.mark.parametrize("command", sorted(path.stem for path in ROOT.glob("prune_commands/*.py")))
+def test_each_pruning_command_runs_on_every_gpu_and_scores_alike_on_the_cpu(command):
+    flags = ("--batchnorm", "--sync-bn", "--epochs", 3, "--out", "run")
+    run_script("prune.py", command, *flags, processes=torch.cuda.device_count(), cuda=True)
+    assert result("run")["top1"] > 60
+    assert evaluate(load_model("run"), sample_data().test).top1 == pytest.approx(result("run")["top1"], abs=0.5)

@@ -39,6 +39,8 @@ def test_all_lies_in_one_package_that_needs_what_a_checkout_needs(site):
 def test_a_script_runs_by_name_with_a_recipe_and_a_copy_shares_one_lib(site):
     recipe = ("--config", "recipes/cifar10-vgg16.yaml", "--dataset", "sample")
     python(site, "-m", "netcarve", "train_cifar", *recipe, *SMALL_CLASSIFIER, "--out", "run")
+    python(site, "-m", "netcarve", "prune", "compress", "--init", "run", "--epochs", 0, "--out", "quantised")
+    assert result("quantised")["weight_bits"] == 8
     Path("mine.py").write_text(
         "from lib.models import Classifier\n"
         "from netcarve.lib.checkpoint import load_model\n"

@@ -109,6 +109,11 @@ def test_a_sweep_with_a_score_of_ones_own_resumes_where_it_was():
     assert "are for `prune.py init`" in refused("prune.py", "admm", "--resume", "--out", "run")
 
 
+def test_a_sweep_reports_the_compression_that_its_pattern_gives():
+    runs = prune("init", "--pruner", "random", "snip", "--pattern", "2:4", *TINY, "--epochs", 0)["runs"]
+    assert [(run["folder"], run["compression"]) for run in runs] == [("random-pruned", 0.301), ("snip-pruned", 0.301)]
+
+
 def test_a_lottery_ticket_is_the_trained_networks_mask_on_the_rewound_weights():
     flags = ("--pruner", "magnitude", "--sparsity", 0.75, "--lottery-rounds", 2, "--rewind-epochs", 0.5)
     prune("init", *TINY, "--epochs", 2, *flags)
@@ -136,7 +141,7 @@ def test_shortcuts_biases_and_batchnorm_can_be_pruned_and_drawn_afresh(model, sc
 
 def test_admm_closes_the_gap_and_its_rounds_and_patterns_compose(lenet_run, capsys):
     Path("ratios.yaml").write_text("lenet5:\n  prune_ratios:\n    conv2.weight: 0.5\n    fc1.weight: 0.8\n")
-    flags = (*TINY, "--admm-epochs", 6, "--rho", 1, "--lr", 0.05, "--epochs", 1)
+    flags = (*TINY, "--admm-epochs", 6, "--rho", 10, "--lr", 0.05, "--momentum", 0, "--epochs", 1)
     prune("admm", "--init", lenet_run, *flags, "--ratios", "ratios.yaml", "--pattern", "column", "--out", "first")
     gaps = [float(row["admm_residual"]) for row in table("first/admm/metrics.csv")]
     assert gaps[-1] < gaps[0] / 2

@@ -25,11 +25,11 @@ def layers(*rows):
     return net
 
 
-def update(rules, rows, gradients=None, momenta=None):
+def update(rules, rows, gradients=None, momenta=None, target=None):
     """The weights' masks after one update, and the method and optimiser."""
     net = layers(*rows)
     masks = {name: weight != 0 for name, weight in net.named_parameters()}
-    method = Rewiring(masks, Target(), dataclasses.replace(rules, rate_decay="none"), lambda _: 1, stop=9)
+    method = Rewiring(masks, target or Target(), dataclasses.replace(rules, rate_decay="none"), lambda _: 1, stop=9)
     method.attach(net)
     optimizer = torch.optim.SGD(net.parameters(), 0.1, 0.9)
     for weight, gradient, momentum in zip(net.parameters(), gradients or rows, momenta or rows, strict=True):
@@ -192,3 +192,12 @@ def test_the_estimate_and_the_features_of_a_known_network():
     activity = class_activity(model, MemorySplit(pixels, torch.tensor([0, 1]), 1), 1)
     assert activity["2"].tolist() == [[1, 1], [0, 2]]
     assert specialisation(torch.tensor([[1.0, 0], [10, 30], [30, 30]])).tolist() == [0.75, 0.5]
+
+
+@pytest.mark.parametrize("rules", [METHODS["momentum"], Rules("global", "global", prune_rate=0.5)])
+@pytest.mark.parametrize(
+    ("target", "kept"), [(Target(min_density=0.375), [3, 5]), (Target(ratios={"0.weight": 0.5}), [4, 4])]
+)
+def test_floors_and_ratios_hold_while_masks_move(rules, target, kept):
+    rows = [[1, 1, 1, 1, 0, 0, 0, 0], [9, 9, 9, 9, 0, 0, 0, 0]]
+    assert [sum(mask) for mask in update(rules, rows, momenta=[[0] * 8, [9] * 8], target=target)[0]] == kept

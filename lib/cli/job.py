@@ -60,7 +60,7 @@ class Job:
         self.pretrain_epochs = (0 if weights else 3) if args.pretrain_epochs is None else args.pretrain_epochs
         if self.pretrain_epochs:
             args.hold("it would outdate the stages that are done", "max_steps")
-        shrink = "batch_size" not in args.given or not args.epochs
+        shrink = "batch_size" not in args.changed or not args.epochs
         self.training = Training(
             TrainingBatches(self.data, pick(BatchSpec, args), shrink),
             pick(Classification, args, teacher=assemble.teacher(args, self.data, device)),

@@ -19,7 +19,7 @@ class ChannelScale(nn.Module):
 
     def __init__(self, num_features: int) -> None:
         super().__init__()
-        self.num_features, self.weight = num_features, nn.Parameter(torch.ones(num_features))
+        self.weight = nn.Parameter(torch.ones(num_features))
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.weight.view(-1, 1, 1).to(x.dtype)
@@ -40,7 +40,7 @@ def widths_of(layer: nn.Module) -> dict[str, int]:
         return {"in_channels": layer.in_channels, "out_channels": layer.out_channels, "groups": layer.groups}
     if isinstance(layer, nn.Linear):
         return {"in_features": layer.in_features, "out_features": layer.out_features}
-    return {"num_features": layer.num_features} if isinstance(layer, Norm | ChannelScale) else {}
+    return {"num_features": layer.num_features} if isinstance(layer, Norm) else {}
 
 
 def _resize(layer: Any, widths: Mapping[str, int]) -> None:
@@ -62,11 +62,11 @@ def _quantise_input(layer: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...
 
 def redo(net: nn.Module, edits: Mapping[str, Any]) -> None:
     """Make a card's edits, on a fresh network or on one that has some of them already."""
-    if edits.get("scaled_shortcuts"):
-        _scale_shortcuts(net)
     try:
         for name, widths in edits.get("widths", {}).items():
             _resize(net.get_submodule(name), widths)
+        if edits.get("scaled_shortcuts"):  # after the widths: channels that meet a scale are never removed
+            _scale_shortcuts(net)
         for name, settings in edits.get("quantisers", {}).items():
             layer: Any = net.get_submodule(name)
             if not hasattr(layer, "input_quantiser"):

@@ -54,6 +54,17 @@ class Candidate(Generic[A]):
     def fitness(self) -> float:
         return self.score.fitness
 
+    def row(self) -> dict[str, float]:
+        """For candidates.csv."""
+        tuned = {"val_loss": self.score.loss, "epochs": self.score.epochs} if self.score.epochs else {}
+        return {
+            "generation": self.generation,
+            "val_top1": self.fitness,
+            **tuned,
+            "macs": self.macs,
+            "params": self.params,
+        }
+
     @property
     def merit(self) -> tuple[float, ...]:
         """Of equally good candidates the cheaper is better."""

@@ -4,6 +4,9 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
 
 from .. import distributed
 from ..checkpoint import save_model
@@ -42,6 +45,10 @@ class FineTuning:
     def data(self) -> Data:
         return self.batches.data
 
+    @cached_property
+    def calibration(self) -> list[Tensor]:
+        return self.data.calibration(self.calibration_images)
+
     def start(self, weights: Weights, arch: Arch) -> Classifier:
         """The remapped network. Its BatchNorm statistics are recomputed after training, so not here."""
         options = self.model.options | {"arch": arch_to_json(arch)}
@@ -60,7 +67,7 @@ class FineTuning:
         def validate(model: Classifier) -> dict[str, float]:
             if run is None:  # a candidate is scored once, at its end
                 return {}
-            recalibrate(model, data.calibration(self.calibration_images))
+            recalibrate(model, self.calibration)
             return evaluate(model, data.val, self.eval_batch_size).figures("val_") if data.val else {}
 
         def export(model: Classifier) -> None:
@@ -76,7 +83,7 @@ class FineTuning:
         with distributed.alone(), silence():
             model = self._fit(weights, arch, epochs, None).model
             # A few steps do not bring the running statistics all the way to the new data.
-            recalibrate(model, self.data.calibration(self.calibration_images))
+            recalibrate(model, self.calibration)
             accuracy = evaluate(model, self.data.val, self.eval_batch_size)
         return Score(accuracy.top1, math.inf if math.isnan(accuracy.loss) else accuracy.loss, epochs)
 

@@ -110,12 +110,7 @@ class SearchRecord:
 def _write_candidates(candidates: Candidates, path: Path) -> None:
     """In the order of their making."""
     front = set(pareto_front(candidates))
-    rows = [
-        {"generation": c.generation, "val_top1": c.fitness}
-        | ({"val_loss": c.score.loss, "epochs": c.score.epochs} if c.score.epochs else {})
-        | {"macs": c.macs, "params": c.params, "pareto": int(c in front), "arch": json.dumps(arch_to_json(c.arch))}
-        for c in candidates
-    ]
+    rows = [c.row() | {"pareto": int(c in front), "arch": json.dumps(arch_to_json(c.arch))} for c in candidates]
     write_csv(path, rows)
 
 

@@ -122,12 +122,7 @@ def search_table(table: Table, spec: GeneticSpec, repeats: int, run: Run) -> dic
     curves = [[best - top for top in itertools.accumulate((c.fitness for c in s), max)] for s in searches.values()]
     means = [statistics.fmean(column) for column in zip(*curves, strict=True)]
     if distributed.is_main():
-        rows = [
-            {"seed": seed, "generation": c.generation, "val_top1": c.fitness, "macs": c.macs, "params": c.params}
-            | {"arch": c.arch}
-            for seed, candidates in searches.items()
-            for c in candidates
-        ]
+        rows = [{"seed": seed, **c.row(), "arch": c.arch} for seed, candidates in searches.items() for c in candidates]
         write_csv(run.folder / "candidates.csv", rows)
         write_csv(run.folder / "regret.csv", [{"evaluations": n, "mean_regret": m} for n, m in enumerate(means, 1)])
         with plots.figure(run.folder / "regret.png") as axes:

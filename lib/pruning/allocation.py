@@ -154,7 +154,7 @@ def that_fit(
         for names, sparsity in target.pools(fitting):
             total = sum(fitting[name].numel() for name in names)
             gone = sum(int((~previous[name]).sum()) for name in names if name in previous)
-            if total - gone < round((1 - sparsity) * total):
+            if sparsity and total - gone < round((1 - sparsity) * total):
                 raise UserError(f"the model's sparsity is {gone / total:.4g} already; ask for more than {sparsity:g}")
     if target.min_density:
         choose({name: tensor.detach().abs() for name, tensor in fitting.items()}, target, previous)

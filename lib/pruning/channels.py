@@ -37,7 +37,8 @@ def remove_channels(
     outputs, inputs = survivors(model.net, groups, kept)
     if repair == "refit":
         # Where many groups are cut, the layers between them gain from a refit too.
-        refit(packed, model, batches, layers_of(packed.net) if len(kept) > 1 else inputs, outputs)
+        others = [name for name, layer in layers_of(packed.net).items() if layer.weight.requires_grad and len(kept) > 1]
+        refit(packed, model, batches, [*inputs, *others], outputs)
     elif repair == "batchnorm":
         recalibrate(packed, batches)
     return packed.eval()

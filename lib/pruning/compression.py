@@ -158,12 +158,12 @@ class Compression(Method):
 
 def removable(plan: Plan, model: Classifier) -> list[Group]:
     """The pruned outputs that cleaning can remove: those with related layers, where a trial keeps the outputs."""
-    groups = [pruner.group for pruner in plan.pruners if pruner.group and pruner.group.inputs]
+    groups = [pruner.group for pruner in plan.pruners if pruner.group]
     check = Check(model) if groups else None
-    safe = [g for g in groups if check and check([g], {g.name: torch.arange(g.size) % 3 == 0})]
+    safe = [g for g in groups if check and g.inputs and check([g], {g.name: torch.arange(g.size) % 3 == 0})]
     if unsafe := [group.name for group in groups if not any(group is other for other in safe)]:
         say(
-            f"masked but not removed, since more layers share their channels than related_modules names: {some(unsafe)}"
+            f"masked but not removed, since related_modules lacks some layer that shares their channels: {some(unsafe)}"
         )
     return safe
 
@@ -171,7 +171,12 @@ def removable(plan: Plan, model: Classifier) -> list[Group]:
 def clean(model: Classifier, groups: Sequence[Group]) -> Classifier:
     """A finalised model without its masked channels, and without masks that no longer mask anything."""
     masks = masks_of(model.net)
-    kept = {group.name: masks[f"{group.name}.weight"].flatten(1).any(1) for group in groups}
+
+    def is_read(name: str, table: Tensor) -> Tensor:
+        return masks[f"{name}.weight"].transpose(0, 1).flatten(1).any(1).cpu()[table].any(1)
+
+    # By what reads a channel: a filter with no weights left still passes on its BatchNorm's shift.
+    kept = {group.name: torch.stack([is_read(*item) for item in group.inputs.items()]).any(0) for group in groups}
     for stays in kept.values():
         stays[0] |= ~stays.any()
     cleaned = pack(model, groups, kept)

@@ -4,7 +4,6 @@ The graph misreads some operations, such as the CIFAR ResNets' padding shortcut,
 also pass a trial surgery.
 """
 
-import copy
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from ..models import Classifier
 from ..models.classifier import set_layout
 from ..models.edits import Norm
 from ..profiling.counts import Layer, layers_of
-from ..quantise import InputQuantiser
+from ..quantise import without_quantisers
 from ..seeds import generator
 from .selection import matching
 from .surgery import Check, Group, shape_of
@@ -57,11 +56,8 @@ def _read(found: Any, graph: Any, names: dict[nn.Module, str]) -> tuple[Group, b
 def _from_graph(model: Classifier) -> list[tuple[Group, bool]]:
     import torch_pruning
 
-    model = copy.deepcopy(model).cpu().eval().requires_grad_(True)  # the graph is that of autograd
+    model = without_quantisers(model).cpu().eval().requires_grad_(True)  # the graph is that of autograd
     set_layout(model, channels_last=False)
-    for module in model.modules():
-        if isinstance(module, InputQuantiser):
-            module.active = False
     # Convolution and linear layers come first, since they name the groups.
     names: dict[nn.Module, str] = {layer: name for name, layer in layers_of(model.net).items()}
     names |= {module: name for name, module in model.net.named_modules()}
@@ -88,8 +84,10 @@ def _passing(groups: Sequence[Group], check: Check) -> list[Group]:
 
 
 def find_groups(model: Classifier, exclude: Sequence[str] | None = None) -> tuple[list[Group], list[str]]:
-    """The groups that are safe to prune, and the names of those that are not. An excluded layer keeps its outputs."""
-    spared = matching(layers_of(model.net), exclude)
+    """The groups that are safe to prune, and the names of those that are not. A frozen or excluded layer keeps its
+    outputs."""
+    layers = layers_of(model.net)
+    spared = matching(layers, exclude) | {name for name, layer in layers.items() if not layer.weight.requires_grad}
     found = [(g, known) for g, known in _from_graph(model) if g.inputs and g.size > 1 and not spared & g.outputs.keys()]
     safe = _passing([group for group, known in found if known], Check(model))
     whole = [group.name for group, _ in found if not any(group is other for other in safe)]

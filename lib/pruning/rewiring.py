@@ -125,15 +125,16 @@ class Rewiring(SparseTraining):
     ) -> None:
         super().__init__(masks, stop, seed)
         self.rules, self.period, self.rate, self.pattern = rules, period, rules.rate(stop), target.pattern
+        self.min_density = target.min_density
         self.progress |= {"updated": 0, "threshold": rules.threshold}
         if self.pattern.n_of_m:
             raise UserError(f"masks that move cannot keep the pattern {self.pattern.name}; use --method static")
         if ragged := [name for name, mask in masks.items() if self.pattern.sizes(mask).unique().numel() > 1]:
             raise UserError(f"{self.pattern.name} blocks do not tile {some(ragged)}; --exclude them")
         # Places pass only between layers with one budget and one size of unit, or the count would drift.
-        pools: dict[tuple[bool, int], list[str]] = {}
+        pools: dict[tuple[str | bool, int], list[str]] = {}
         for name, mask in masks.items():
-            apart = target.linear_sparsity is not None and mask.ndim == 2
+            apart = name if target.ratios else target.linear_sparsity is not None and mask.ndim == 2
             pools.setdefault((apart, math.prod(self.pattern.tile(mask.shape))), []).append(name)
         self.pools = list(pools.values())
 
@@ -174,9 +175,17 @@ class Rewiring(SparseTraining):
             scores = [s.masked_fill(x.active & ~x.survivors, -1) for s, x in zip(scores, layers, strict=True)]
             free = [int((~layer.active).sum()) for layer in layers]
             room = free if sum(free) >= total and self.rules.redistribution != "none" else room
+        least = []  # what brings each layer back to its floor
+        for layer in layers:
+            floor = min(int(layer.active.sum()), math.ceil(round(self.min_density * len(layer.active), 6)))
+            least.append(max(0, floor - int(layer.survivors.sum())))
         if self.rules.growth == "global":
+            scores = [
+                score.masked_fill(top(score, count), math.inf) for score, count in zip(scores, least, strict=True)
+            ]
             return list(top(torch.cat(scores), total).split([len(score) for score in scores]))
-        counts = apportion(total, [REDISTRIBUTE[self.rules.redistribution](layer) for layer in layers], room)
+        shares = [REDISTRIBUTE[self.rules.redistribution](layer) for layer in layers]
+        counts = apportion(total, shares, list(map(max, room, least)), least)
         return [top(score, count) for score, count in zip(scores, counts, strict=True)]
 
     def figures(self) -> dict[str, float]:

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from .. import distributed
 from ..data import Split
-from ..errors import UserError, suggest
+from ..errors import UserError, first_line, suggest
 from ..evaluation import true_float32
 from ..masks import Masks, apply_masks, masks_of
 from ..models import Classifier
+from ..quantise import without_quantisers
 from ..seeds import generator, seed_torch
 from ..usercode import is_user_code, load_function
 from .allocation import RAMPS, Target, choose
@@ -78,7 +79,10 @@ def synflow(at: Scoring) -> list[Tensor]:
     net = at.model.net.double().eval()  # the products of a deep network's weights overflow float32
     for tensor in net.state_dict().values():
         tensor.abs_()
-    flow = net(torch.ones_like(at.model.example(), dtype=torch.float64)).sum()
+    try:
+        flow = net(torch.ones_like(at.model.example(), dtype=torch.float64)).sum()
+    except RuntimeError as error:
+        raise UserError(f"synflow runs the network in float64 ({first_line(error)}); take out its casts") from None
     return [(weight * slope).abs() for weight, slope in zip(at.weights, at.gradient(iter([flow])), strict=True)]
 
 
@@ -110,7 +114,7 @@ class Pruner:
 
     @true_float32()
     def scores(self, model: Classifier, names: Sequence[str], examples: Split, *key: int | float) -> dict[str, Tensor]:
-        model = copy.deepcopy(model).train(self.score_train_mode)
+        model = without_quantisers(model).train(self.score_train_mode)
         weights = [model.net.get_parameter(name) for name in names]
         seed_torch(weights[0].device, self.seed, "scores", repr(key))
         found = self.check()(Scoring(model, weights, examples, self.eval_batch_size))

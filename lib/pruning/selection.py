@@ -26,6 +26,7 @@ class Selection:
     prune_biases: bool = False
     prune_batchnorm: bool = False
     prune_shortcuts: bool = False
+    only_batchnorm: bool = False
 
 
 def matching(names: Iterable[str], patterns: Sequence[str] | None) -> set[str]:
@@ -55,6 +56,8 @@ def select(net: nn.Module, spec: Selection) -> Tensors:
     if frozen:
         say(f"frozen, so not pruned: {some(frozen)}")
     left_out = matching(found, spec.exclude) | set(frozen)
+    if spec.only_batchnorm:
+        left_out |= {name for name in found if not isinstance(net.get_submodule(name.rpartition(".")[0]), Norm)}
     if spec.dense_classifier:
         left_out |= {f"{head_name(net)}.{part}".lstrip(".") for part in ("weight", "bias")}
     if not found.keys() - left_out:

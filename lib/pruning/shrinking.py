@@ -126,5 +126,6 @@ class Shrinking:
                 model = self._fine_tune(model, self.regate_patience).model
             model = self._shrink(model, size, most, last=number == self.gate_rounds)
         first = self._fine_tune(model, self.patience)
-        second = self._fine_tune(copy.deepcopy(first.model), self.patience, lr=self.training.optimizer.lr / 10)
+        shares = self.training.shares()
+        second = self._fine_tune(copy.deepcopy(first.model), self.patience, rates=lambda step: shares(step) / 10)
         return max(second, first, key=lambda outcome: outcome.row["val_top1"]).model

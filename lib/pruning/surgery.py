@@ -12,7 +12,7 @@ from ..models import Classifier
 from ..models.classifier import set_layout
 from ..models.edits import Norm, widths_of
 from ..profiling.counts import Layer, count, positions
-from ..quantise import InputQuantiser
+from ..quantise import without_quantisers
 
 __all__ = ["Costs", "Group", "masked", "pack"]
 
@@ -93,16 +93,17 @@ class Check:
 
     @torch.no_grad()
     def __init__(self, model: Classifier) -> None:
-        self.model, rng = copy.deepcopy(model).double().eval(), torch.Generator().manual_seed(0)
-        for module in self.model.modules():
-            if isinstance(module, Norm):
-                module.train()
-                for tensor in module.parameters():
-                    tensor.copy_(torch.rand(tensor.shape, generator=rng) + 0.25)
-            elif isinstance(module, InputQuantiser):
-                module.active = False
+        self.model, rng = without_quantisers(model).double().eval(), torch.Generator().manual_seed(0)
+        for norm in (module for module in self.model.modules() if isinstance(module, Norm)):
+            norm.running_mean = norm.running_var = None  # in train mode, a SyncBatchNorm would wait for other ranks
+            for tensor in norm.parameters():
+                tensor.copy_(torch.rand(tensor.shape, generator=rng) + 0.25)
         example = self.model.example(3)
-        self.images = torch.rand(example.shape, generator=rng).to(example)
+        self.images, self.tolerance = torch.rand(example.shape, generator=rng).to(example), 1e-7
+        try:
+            self.model(self.images)
+        except RuntimeError:  # a forward pass that insists on float32
+            self.model, self.images, self.tolerance = self.model.float(), self.images.float(), 1e-3
 
     @torch.no_grad()
     def __call__(self, groups: Sequence[Group], kept: Kept) -> bool:
@@ -111,7 +112,7 @@ class Check:
             got = pack(self.model, groups, kept)(self.images)
         except (RuntimeError, IndexError, AssertionError, ValueError):
             return False
-        return got.shape == wanted.shape and bool((got - wanted).abs().max() <= 1e-7 * wanted.abs().max())
+        return got.shape == wanted.shape and bool((got - wanted).abs().max() <= self.tolerance * wanted.abs().max())
 
 
 class Costs:
