@@ -6,6 +6,7 @@
 A training flag that is unset takes the config's value. With --epochs 0, everything is applied at once.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 # Where neither a flag nor the config gives a value.
 OTHERWISE = {
     **{"optimizer": "sgd", "lr": 0.005, "momentum": 0.9, "nesterov": True, "weight_decay": 1e-4, "schedule": "cosine"},
-    **{"batch_size": 128, "accumulate": 1, "clip_grad": 0.0, "precision": "auto", "loss_scale": 0.0},
+    **{"epochs": 1, "batch_size": 128, "accumulate": 1, "clip_grad": 0.0, "precision": "auto", "loss_scale": 0.0},
 }
 
 
@@ -38,7 +39,7 @@ def flags() -> cli.Parser:
     )
     add("--calibration-images", type=values.positive_int, default=512, metavar="N", help="for static ranges")
     cli.add_pruning_flags(parser, pretrain_epochs=None, exclude=False)
-    parser.set_defaults(epochs=1, **dict.fromkeys(OTHERWISE))
+    parser.set_defaults(**dict.fromkeys(OTHERWISE))
     return parser
 
 
@@ -50,12 +51,14 @@ def with_config(config: "DeepSpeedConfig", args: cli.Args, cuda: bool) -> cli.Ar
     return args.replace(**unset)
 
 
-def flow(config: "DeepSpeedConfig", own_schedule: bool, job: "Job") -> dict[str, Any]:
+def flow(config: "DeepSpeedConfig", typed: cli.Args, job: "Job") -> dict[str, Any]:
     from lib import distributed, pruning
     from lib.checkpoint import save_model
     from lib.pruning.channels import write_widths
 
     args, plan = job.args, pruning.plan(config.rules, job.model)
+    if typed.epochs is None:  # one more than the config needs to come into force
+        job.training = job.training.but(epochs=math.ceil(plan.settled / len(job.training.batches)) + 1)
     if args.epochs and plan.settled > job.training.steps:
         raise UserError(
             f"the config is fully in force only from step {plan.settled}, and training has {job.training.steps}; "
@@ -63,7 +66,7 @@ def flow(config: "DeepSpeedConfig", own_schedule: bool, job: "Job") -> dict[str,
         )
     groups = pruning.removable(plan, job.model)
     job.pretrain()
-    if not own_schedule:
+    if typed.schedule is None:
         job.training = job.training.but(rates=config.rates)
     method = pruning.Compression(plan, job.calibration(), args.seed, at_once=not args.epochs)
     if args.bench:
@@ -93,7 +96,7 @@ def main(args: cli.Args) -> None:
     config = read_deepspeed_config(cli.find_recipe(args.deepspeed_config))
     if config.ignored:
         say(f"ignored in the config: {some(config.ignored, 40)}")
-    run_job(args, partial(flow, config, args.schedule is not None), partial(with_config, config))
+    run_job(args, partial(flow, config, args), partial(with_config, config))
 
 
 if __name__ == "__main__":

@@ -132,10 +132,10 @@ def test_a_config_runs_and_its_model_reloads_and_trains_on(lenet_run):
         row_pruning=technique({"dense_ratio": 0.25}, ["fc1"], [["fc2"]]),
         head_pruning={"shared_parameters": {"enabled": False, "num_heads": 12}},
     )
-    flags = ("--init", lenet_run, "--limit-train", 128, "--epochs", 2, "--deepspeed-config", "ds.json", "--out", "run")
+    flags = ("--init", lenet_run, "--limit-train", 128, "--deepspeed-config", "ds.json", "--out", "run")
     assert "config: steps_per_print, optimizer.params.torch_adam\n" in run_script("prune.py", "compress", *flags).stdout
     rows, figures, model = table("run/metrics.csv"), result("run"), load_model("run")
-    assert [(row["step"], float(row["weight_bits"])) for row in rows] == [("8", 5), ("16", 4)]
+    assert [(row["step"], float(row["weight_bits"])) for row in rows] == [("8", 5), ("16", 4), ("24", 4)]
     assert float(rows[0]["lr"]) == pytest.approx(2e-4 / 2)  # log 8 / log 64
     assert figures["top1"] == figures["uncleaned_top1"] > 50
     assert model.net.fc2.weight.shape == (10, 125)
