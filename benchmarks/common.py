@@ -15,6 +15,7 @@ DATA_DIR = os.environ.get("NETCARVE_DATA") or "data"
 RESNET20 = Path(DATA_DIR, "weights", "resnet20-12fca82f.th").absolute()
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 PUBLISHED = ("--dataset", "cifar10", "--model", "resnet20", "--init", RESNET20, "--mean", *MEAN, "--std", *STD)
+RETINAFACE = RESNET20.with_name("mobilenet0.25_Final.pth")  # biubug6's published detector
 sys.path.insert(0, str(ROOT))
 
 

@@ -17,7 +17,7 @@ from .files import atomic
 from .masks import compact
 
 if TYPE_CHECKING:
-    from .models import Classifier
+    from .models import Model
 
 __all__ = ["fingerprint", "load_model", "model_file", "save_model"]
 
@@ -93,15 +93,16 @@ def fingerprint(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def save_model(model: "Classifier", path: str | Path, **notes: Any) -> None:
-    """Write a Classifier, with all that is needed to rebuild it. `notes` are plain values for later scripts."""
-    write(path, "model", {"task": "classifier", "card": asdict(model.card), "notes": notes} | compact(model.net))
+def save_model(model: "Model", path: str | Path, **notes: Any) -> None:
+    """Write a model, with all that is needed to rebuild it. `notes` are plain values for later scripts."""
+    write(path, "model", {"task": model.task, "card": asdict(model.card), "notes": notes} | compact(model.net))
 
 
-def load_model(path: str | Path, model: nn.Module | None = None) -> "Classifier":
-    """The model in a model file or run folder, in eval mode on the CPU. It takes NCHW images in [0, 1].
+def load_model(path: str | Path, model: nn.Module | None = None) -> Any:
+    """The Classifier or Detector in a model file or run folder, in eval mode on the CPU.
 
-    A file never makes this import code, so for a network of your own, pass a fresh instance as `model`.
+    It takes NCHW images in [0, 1]. A file never makes this import code, so for a network of your own, pass
+    a fresh instance as `model`.
     """
     from .models import restore  # here, since the models import this module
 

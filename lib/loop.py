@@ -70,7 +70,7 @@ class _Position:
 
 def by_validation(row: Row) -> float | None:
     """The best epoch on validation data, or the last where there is none."""
-    return row.get("val_top1", row["step"])
+    return row.get("val_top1", row.get("val_ap", row["step"]))
 
 
 def train(
@@ -87,12 +87,14 @@ def train(
     method: Method | None = None,
     score: Callable[[Row], float | None] = by_validation,
     until: Callable[[list[Row]], bool] = lambda history: False,
+    each_epoch: Callable[[M, Row], None] = lambda model, row: None,
 ) -> Outcome[M]:
     """Train from the run's last checkpoint, or from the start. With no run, nothing is saved or recorded.
 
     After each epoch all ranks call `evaluate` on a finalised copy of the model. `score` ranks the epoch's row, or
     returns None if the epoch does not qualify, and rank 0 calls `export` with each new best copy. Nor does an epoch
-    qualify before the method is `ready`; if none does, the last is taken. `until` can end training after any epoch.
+    qualify before the method is `ready`; if none does, the last is taken. `until` can end training after any epoch,
+    and rank 0 calls `each_epoch` with every copy and its row.
     """
     stepper = Stepper(model, objective, optimizer, schedule, spec, method)
     average = MovingAverage(model, spec.ema) if spec.ema else None
@@ -131,6 +133,7 @@ def train(
             weights = {name: tensor.cpu() for name, tensor in _tensors(result).items()}
             at.best = {"score": merit, "row": row, "weights": weights}
             distributed.on_main(lambda: export(result))
+        distributed.on_main(lambda: each_epoch(result, row))
         at.history, at.sums = [*at.history, row], {}
         if run:
             run.record_epoch(at.history, spec.epochs)

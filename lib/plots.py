@@ -42,8 +42,9 @@ def regret_axes(axes: Any) -> None:
 
 def curves(history: Sequence[Mapping[str, float]], path: Path) -> None:
     names = list(dict.fromkeys(name for row in history for name in row))
+    accuracy = ("_ap", "AP (%)") if "train_box_loss" in names else ("top1", "top-1 accuracy (%)")
     with figure(path, columns=2, size=(10, 4)) as panels:
-        for axes, suffix, label in zip(panels, ("loss", "top1"), ("loss", "top-1 accuracy (%)"), strict=True):
+        for axes, (suffix, label) in zip(panels, (("loss", "loss"), accuracy), strict=True):
             for name in (name for name in names if name.endswith(suffix)):
                 rows = [row for row in history if name in row]
                 axes.plot([row["epoch"] for row in rows], [row[name] for row in rows], marker=".", label=name)

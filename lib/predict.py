@@ -26,6 +26,8 @@ def load_predictor(path: str | None, model: str | None, device: torch.device, fl
     if path is None:
         raise UserError("--predict needs a trained model; give --init MODEL.pt")
     content = checkpoint.read(checkpoint.model_file(path), "model")
+    if content["task"] != "classifier":
+        raise UserError(f"{path} is a face detector, and a classifier is needed; see train_retinaface.py --detect")
     if is_user_code(content["card"]["name"]) and not (model and is_user_code(model)):
         raise UserError(f"{path} is your own {content['card']['name']}, which a file may not run; give {flag} again")
     net = own_network(model, Card(**content["card"])) if model and is_user_code(model) else None

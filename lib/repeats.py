@@ -42,7 +42,7 @@ def repeat(
 
     results = [one(seed) for seed in seeds]
     summary, run = _aggregate(results), top()
-    key = "top1" if "top1" in summary else "images_per_second"
+    key = next(key for key in ("top1", "ap_easy", "ap", "images_per_second") if key in summary)
     if distributed.is_main():
         write_csv(run.folder / "repeats.csv", [{"seed": s} | result for s, result in zip(seeds, results, strict=True)])
         with plots.figure(run.folder / "repeats.png") as axes:

@@ -28,20 +28,14 @@ from .log import log_to, say
 __all__ = ["Run"]
 
 ROOT = Path(__file__).resolve().parents[1]
-INPUTS = (
-    "init",
-    "supernet",
-    "arch",
-    "space",
-    "teacher",
-    "masks-from",
-)  # the settings that can name one of a run's files
+# The settings that can name one of a run's files.
+INPUTS = ("init", "supernet", "arch", "space", "teacher", "masks-from", "backbone-init", "predictions")
 # --overwrite deletes these names and leaves whatever else the user keeps in the folder.
 RUN_FILES = re.compile(
-    r"config\.yaml|log\.txt|tb|(last|model|start|stop|pruned|features)\.pt|(result|arch|space)\.json"
+    r"config\.yaml|log\.txt|tb|(last|model|start|stop|pruned|features)\.pt|(result|arch|space|detections)\.json"
     r"|(metrics|candidates|confusion|predictions|repeats|regret|layers|sweep|speedup|sensitivity|widths|phases)\.csv"
-    r"|(curves|pareto|confusion|repeats|regret|density|sweep|features|sensitivity|widths)\.png"
-    r"|(seed|source|round|phase)-\d+|winner|pretrain|rewind|admm|sizes|\w+-(sparsity|compression)-[\d.e-]+|\w+-pruned"
+    r"|(curves|pareto|confusion|repeats|regret|density|sweep|features|sensitivity|widths|batch|precision-recall)\.png"
+    r"|(seed|source|round|phase)-\d+|winner|pretrain|rewind|admm|sizes|epochs|predictions|drawn|\w+-(sparsity|compression)-[\d.e-]+|\w+-pruned"
 )
 
 
@@ -134,7 +128,9 @@ class Run:
     def _spare_inputs(self, held: Sequence[Path]) -> None:
         for key in INPUTS:
             if value := self.settings.get(key):
-                source = checkpoint.model_file(value).resolve()
+                source = (
+                    Path(value, "predictions") if key == "predictions" else checkpoint.model_file(value)
+                ).resolve()
                 if any(source.is_relative_to(path.resolve()) for path in held):
                     raise UserError(f"--out holds this run's own --{key}, which would be lost; choose another --out")
 
@@ -197,7 +193,7 @@ class Run:
     def record_epoch(self, history: Sequence[Mapping[str, float]], epochs: int) -> None:
         row = history[-1]
         self.record(history, int(row["step"]))
-        words = [f"{name} {value:.2f}" for name, value in row.items() if name.endswith("top1")]
+        words = [f"{name} {value:.2f}" for name, value in row.items() if name.endswith(("top1", "_ap"))]
         if "train_loss" in row:
             words = [f"loss {row['train_loss']:.4f}", *words, f"{row['images_per_second']:.0f} images/s"]
         if row.get("skipped_steps"):

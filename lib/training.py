@@ -1,14 +1,14 @@
-"""A way to train and judge classifiers on one data set, for work that goes through the loop more than once."""
+"""A way to train and judge models on one data set, for work that goes through the loop more than once."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from .checkpoint import save_model
-from .data import Data, TrainingBatches
+from .data import Data
 from .evaluation import evaluate
 from .loop import LoopSpec, Outcome, train
-from .models import Classifier
+from .models import Model
 from .optim import OptimizerSpec, build_optimizer
 from .run import Run
 from .schedulers import Schedule, ScheduleSpec, build_schedule
@@ -19,7 +19,7 @@ __all__ = ["Training"]
 
 @dataclass(frozen=True)
 class Training:
-    batches: TrainingBatches
+    batches: Any  # TrainingBatches, or a detector's FaceBatches
     objective: Objective
     optimizer: OptimizerSpec
     schedule: ScheduleSpec
@@ -44,24 +44,20 @@ class Training:
 
         specs = {name: changed(getattr(self, name)) for name in ("objective", "optimizer", "schedule", "loop")}
         if "seed" in changes:
-            specs["batches"] = TrainingBatches(self.data, changed(self.batches.spec), shrink=True)
+            specs["batches"] = type(self.batches)(self.data, changed(self.batches.spec), shrink=True)
         return replace(self, **specs, rates=changes.get("rates", self.rates))
 
     def shares(self) -> Schedule:
         return self.rates or build_schedule(self.schedule, len(self.batches))
 
-    def top1(self, model: Classifier) -> float:
-        """On the test set."""
-        return evaluate(model.eval(), self.data.test, self.eval_batch_size).top1
-
-    def validate(self, model: Classifier) -> dict[str, float]:
+    def validate(self, model: Model) -> dict[str, float]:
         """The test figures are for the curves alone."""
         row: dict[str, float] = {}
         for prefix, split in (("val_", self.data.val), ("test_", self.data.test if self.test_curve else None)):
             row |= evaluate(model, split, self.eval_batch_size).figures(prefix) if split else {}
         return row
 
-    def fit(self, model: Classifier, method: Method, run: Run, **hooks: Callable[..., Any]) -> Outcome[Classifier]:
+    def fit(self, model: Model, method: Method, run: Run, **hooks: Callable[..., Any]) -> Outcome[Model]:
         """Train the model in place, under a method that is not attached yet. `hooks` are the loop's."""
         method.attach(model)
         optimizer = build_optimizer(model, self.optimizer)
@@ -69,7 +65,7 @@ class Training:
         parts = self.objective, self.batches, optimizer, self.shares(), self.loop
         return train(model, *parts, run, method=method, **given | hooks)
 
-    def stage(self, model: Classifier, method: Method, run: Run, **hooks: Callable[..., Any]) -> Outcome[Classifier]:
+    def stage(self, model: Model, method: Method, run: Run, **hooks: Callable[..., Any]) -> Outcome[Model]:
         """`fit` in an inner run, which it finishes. Once that is done, a resume only reads its checkpoint."""
         outcome = self.fit(model, method, run, **hooks)
         figures = {key.removeprefix("test_") if "top" in key else key: value for key, value in outcome.row.items()}

@@ -31,6 +31,10 @@ class Weights:
         return (self.card or {}).get("edits", {})
 
     @property
+    def is_detector(self) -> bool:
+        return "ClassHead.0.conv1x1.weight" in self.tensors
+
+    @property
     def is_supernet(self) -> bool:
         return "space" in self.notes
 

@@ -68,7 +68,7 @@ def flow(job: "Job") -> dict[str, Any]:
         args.hold("it would outdate the stages that are done", "max_steps")
     job.pretrain()
     project, figures = pruning.Projection(target, masks_of(job.model.net)), {}
-    figures["start_top1"] = job.training.top1(job.model)
+    figures["start_top1"] = job.accuracy(job.model)
 
     if args.stage in ("both", "admm"):
         period = max(1, round(args.admm_period * len(job.training.batches)))
@@ -98,7 +98,7 @@ def flow(job: "Job") -> dict[str, Any]:
     if args.stage == "verify":
         job.training = job.training.but(epochs=0)
     else:
-        figures["projected_top1"] = job.training.top1(job.model)
+        figures["projected_top1"] = job.accuracy(job.model)
         say(f"test top-1 after the projection: {figures['projected_top1']:.2f}")
     outcome = job.train(pruning.Masking())
     density.say_density(density.layer_rows(outcome.model))
@@ -106,7 +106,7 @@ def flow(job: "Job") -> dict[str, Any]:
 
 
 def main(args: cli.Args) -> None:
-    from lib.cli.job import run_job
+    from lib.cli.jobs import run_job
 
     run_job(args, flow)
 

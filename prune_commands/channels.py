@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from lib.cli.job import Job
-    from lib.models import Classifier
+    from lib.models import Model
     from lib.pruning import Group, Ranking
 
 BUDGETS = ("max_macs", "max_params", "max_latency_ms")
@@ -41,6 +41,7 @@ def flags() -> cli.Parser:
     add("--sensitivity", action=Switch, default=False, help="only scan: accuracy as each layer alone is pruned")
     ratios = [0.2, 0.4, 0.6, 0.8]
     add("--scan-ratios", type=values.fraction, nargs="+", default=ratios, metavar="F", help="the shares to remove")
+    cli.add_face_flags(parser)
     cli.add_pruning_flags(parser, pretrain_epochs=None)
     parser.set_defaults(epochs=2, lr=0.01, weight_decay=1e-4, warmup_epochs=0.1)
     return parser
@@ -49,34 +50,29 @@ def flags() -> cli.Parser:
 def rank(job: "Job", groups: "list[Group]", batches: "list[Tensor]") -> "list[Ranking]":
     from lib import distributed, pruning
 
-    labelled = job.data.calibration_split(job.args.calibration_images)
+    labelled = job.data.calibration_split(job.args.calibration_images) if job.model.task == "classifier" else None
     rankings = pruning.IMPORTANCE[job.args.importance](pruning.Evidence(job.model.eval(), groups, batches, labelled))
     return distributed.on_main(lambda: rankings)
 
 
 def scan(job: "Job", groups: "list[Group]") -> dict[str, Any]:
     from lib import distributed, pruning
-    from lib.evaluation import evaluate
     from lib.profiling import count
     from lib.pruning.channels import write_sensitivity
 
     args, batches = job.args, job.calibration()
-    split, name = (job.data.val, "validation") if job.data.val else (job.data.test, "test")
+    name = "validation" if job.data.val else "test"
 
-    def figures(model: "Classifier") -> dict[str, Any]:
+    def figures(model: "Model") -> dict[str, Any]:
         cost = count(model, model.example())
-        return {
-            "top1": evaluate(model, split, args.eval_batch_size).top1,
-            "macs": cost["macs"],
-            "params": cost["params"],
-        }
+        return {job.metric: job.accuracy(model, held_out=True), "macs": cost["macs"], "params": cost["params"]}
 
     def score(group: "Group", kept: Any) -> dict[str, Any]:
         return figures(pruning.remove_channels(job.model, [group], kept, batches, args.repair))
 
     run, start = job.run, figures(job.model.eval())
-    rows = pruning.scan_sensitivity(groups, rank(job, groups, batches), args.scan_ratios, score)
-    distributed.on_main(lambda: write_sensitivity(rows, start["top1"], f"{name} top-1 (%)", run.folder))
+    rows = pruning.scan_sensitivity(groups, rank(job, groups, batches), args.scan_ratios, score, job.metric)
+    distributed.on_main(lambda: write_sensitivity(rows, job.metric, start[job.metric], name, run.folder))
     say(f"the table and the plot are sensitivity.csv and sensitivity.png in {run.folder}")
     result = {f"start_{key}": value for key, value in start.items()} | {"split": name, "scan": rows}
     run.finish(result)
@@ -93,6 +89,8 @@ def flow(job: "Job") -> dict[str, Any]:
         mend = suggest(args.importance, pruning.IMPORTANCE) or f"; give {', '.join(pruning.IMPORTANCE)}"
         raise UserError(f"there is no --importance {args.importance}{mend}")
     groups, left_whole = pruning.find_groups(job.model, args.exclude)
+    if args.importance == "taylor" and job.model.task != "classifier":
+        raise UserError("--importance taylor is for classifiers; use error, l2 or bn")
     if args.importance == "bn":  # it needs no data, so its complaints can come before any training
         rank(job, groups, [])
     if args.sensitivity:
@@ -105,7 +103,7 @@ def flow(job: "Job") -> dict[str, Any]:
     widths.require(limits)
     job.pretrain()
 
-    def prune() -> tuple["Classifier", dict[str, Any]]:
+    def prune() -> tuple["Model", dict[str, Any]]:
         began, batches = time.perf_counter(), job.calibration()
         rankings = rank(job, groups, batches)
         figures: dict[str, Any] = {f"max_{key}": limit for key, limit in limits.items()} | {"left_whole": left_whole}
@@ -134,7 +132,7 @@ def flow(job: "Job") -> dict[str, Any]:
 
 
 def main(args: cli.Args) -> None:
-    from lib.cli.job import run_job
+    from lib.cli.jobs import run_job
 
     run_job(args, flow)
 

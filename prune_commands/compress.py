@@ -72,11 +72,11 @@ def flow(config: "DeepSpeedConfig", typed: cli.Args, job: "Job") -> dict[str, An
     if args.bench:
         return job.bench(method)
 
-    figures = {"start_top1": job.training.top1(job.start)}
+    figures = {"start_top1": job.accuracy(job.start)}
     outcome = job.train(
         method, export=lambda best: save_model(pruning.clean(best, groups), job.run.folder / "model.pt")
     )
-    figures["uncleaned_top1"] = job.training.top1(outcome.model)
+    figures["uncleaned_top1"] = job.accuracy(outcome.model)
     say(f"test top-1 before cleaning: {figures['uncleaned_top1']:.2f}")
     outcome = replace(outcome, model=pruning.clean(outcome.model, groups))
     if groups:
@@ -87,7 +87,7 @@ def flow(config: "DeepSpeedConfig", typed: cli.Args, job: "Job") -> dict[str, An
 
 
 def main(args: cli.Args) -> None:
-    from lib.cli.job import run_job
+    from lib.cli.jobs import run_job
     from lib.pruning import read_deepspeed_config
 
     args.refuse("an average of quantised weights is not quantised", "ema")

@@ -60,7 +60,7 @@ def flow(job: "Job") -> dict[str, Any]:
     if args.bench:
         return job.bench(pruning.Gates(groups, most))
 
-    figures = {"start_top1": job.training.top1(job.start), "left_whole": left_whole, "max_params": most}
+    figures = {"start_top1": job.accuracy(job.start), "left_whole": left_whole, "max_params": most}
     shrinking = cli.pick(pruning.Shrinking, args, training=job.training, run=job.run)
     if most is None:
         outcome = shrinking.freely(job.model, groups)
@@ -76,7 +76,7 @@ def flow(job: "Job") -> dict[str, Any]:
 
 
 def main(args: cli.Args) -> None:
-    from lib.cli.job import run_job
+    from lib.cli.jobs import run_job
 
     run_job(args, flow)
 

@@ -24,6 +24,7 @@ def flags() -> cli.Parser:
     add("--prune-every", type=values.positive, metavar="E", help="in epochs; unset: to end 60%% of the way on")
     add("--ramp", type=str.lower, choices=("cubic", "geometric"), default="cubic", help="how the sparsity rises")
     cli.add_target_flags(parser)
+    cli.add_face_flags(parser)
     cli.add_pruning_flags(parser)
     return parser
 
@@ -50,7 +51,7 @@ def flow(job: "Job") -> dict[str, Any]:
 
 
 def main(args: cli.Args) -> None:
-    from lib.cli.job import run_job
+    from lib.cli.jobs import run_job
 
     run_job(args, flow)
 

@@ -127,16 +127,16 @@ def prune_and_train(
     apply_masks(job.model.net, masks)
     if args.bench:
         return job.bench(Masking())
-    stages = stages | {"post_prune_top1": job.training.top1(job.model)}
+    stages = stages | {"post_prune_top1": job.accuracy(job.model)}
     outcome = job.train(Masking())
     say("test top-1: " + ", ".join(f"{name.removesuffix('_top1')} {top1:.2f}" for name, top1 in stages.items()))
     return job.finish(outcome, stages, scores)
 
 
 def pretrain(job: "Job") -> dict[str, float]:
-    first = job.training.top1(job.model)
+    first = job.accuracy(job.model)
     job.pretrain()
-    return {"init_top1": first, "pre_prune_top1": job.training.top1(job.model) if job.pretrain_epochs else first}
+    return {"init_top1": first, "pre_prune_top1": job.accuracy(job.model) if job.pretrain_epochs else first}
 
 
 def single(point: Point, job: "Job") -> dict[str, Any]:
@@ -152,17 +152,19 @@ def sweep(args: cli.Args, points: dict[str, Point]) -> None:
     from lib import distributed
     from lib.cli import assemble
     from lib.cli.job import Job
+    from lib.models import starting_weights
     from lib.pruning.sweep import write_sweep
 
     args.refuse("a sweep is not timed; give one pruner and one sparsity", "bench")
     args.hold("it would outdate the runs that are done", "epochs", "max_steps")
     device, top, rows = distributed.start(args.device), cache(assemble.run_opener(args)), []
+    weights = starting_weights(args.init, args.pretrained, args.model)
 
     def folder(seed: int) -> "Run":
         return top().inner(f"seed-{seed}", seed=seed, repeats=1) if args.repeats > 1 else top()
 
     for seed in range(args.seed, args.seed + args.repeats):
-        job = Job(args.replace(seed=seed), device, partial(folder, seed))
+        job = Job(args.replace(seed=seed), device, partial(folder, seed), weights)
         plans = {name: plan(job, point) for name, point in points.items()}
         stages, run = pretrain(job), job.run
         for name, point in points.items():
@@ -179,7 +181,7 @@ def sweep(args: cli.Args, points: dict[str, Point]) -> None:
 
 
 def main(args: cli.Args) -> None:
-    from lib.cli.job import run_job
+    from lib.cli.jobs import run_job
 
     points = points_of(args)
     if len(points) > 1:

@@ -16,7 +16,7 @@ from lib.errors import UserError, some
 
 if TYPE_CHECKING:
     from lib.cli.job import Job
-    from lib.models import Classifier
+    from lib.models import Model
 
 
 def flags() -> cli.Parser:
@@ -25,6 +25,7 @@ def flags() -> cli.Parser:
     add("--calibration-images", type=values.positive_int, default=1024, metavar="N", help="training images to fit to")
     add("--recompute-batchnorm", action=Switch, default=False, help="new statistics, in place of corrected means")
     cli.add_target_flags(parser, default=0.7)
+    cli.add_face_flags(parser)
     cli.add_pruning_flags(parser, pretrain_epochs=None)
     parser.set_defaults(epochs=0, lr=0.01)
     return parser
@@ -40,7 +41,7 @@ def flow(job: "Job") -> dict[str, Any]:
         raise UserError(f"oneshot prunes convolution and linear weights, not {some(others)}; leave those out")
     job.pretrain()
 
-    def prune() -> tuple["Classifier", dict[str, Any]]:
+    def prune() -> tuple["Model", dict[str, Any]]:
         began, batches = time.perf_counter(), job.calibration()
         model = pruning.prune_oneshot(job.model, names, target, batches)
         if args.recompute_batchnorm:
@@ -52,7 +53,7 @@ def flow(job: "Job") -> dict[str, Any]:
 
 
 def main(args: cli.Args) -> None:
-    from lib.cli.job import run_job
+    from lib.cli.jobs import run_job
 
     run_job(args, flow)
 

@@ -173,7 +173,7 @@ def flow(job: "Job") -> dict[str, Any]:
 
 
 def main(args: cli.Args) -> None:
-    from lib.cli.job import run_job
+    from lib.cli.jobs import run_job
 
     run_job(args, flow)
 

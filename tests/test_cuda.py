@@ -66,3 +66,22 @@ def test_each_pruning_command_runs_on_every_gpu_and_scores_alike_on_the_cpu(comm
     run_script("prune.py", command, *flags, processes=torch.cuda.device_count(), cuda=True)
     assert result("run")["top1"] > 60
     assert evaluate(load_model("run"), sample_data().test).top1 == pytest.approx(result("run")["top1"], abs=0.5)
+
+
+def test_a_detector_trains_on_every_gpu_and_is_scored_and_pruned(real_data):
+    wider, on_all = real_data("widerface"), {"processes": torch.cuda.device_count(), "cuda": True}
+    data = (
+        "--labels",
+        wider / "train",
+        "--evaluate",
+        wider / "val",
+        "--ground-truth",
+        wider / "ground_truth",
+        "--epochs",
+        1,
+    )
+    run_script(
+        "train_retinaface.py", "--init", real_data("weights/mobilenet0.25_Final.pth"), *data, "--out", "tuned", **on_all
+    )
+    run_script("prune.py", "channels", "--init", "tuned", *data, "--max-macs", "80%", "--out", "pruned", **on_all)
+    assert min(result(folder)["ap_easy"] for folder in ("tuned", "pruned")) > 93

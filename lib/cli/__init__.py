@@ -1,15 +1,18 @@
-"""The command line that all scripts share. Only `assemble` and `job` import torch, so --help answers at once."""
+"""The command line that all scripts share. Only `assemble`, `job` and `jobs` import torch, so --help is quick."""
 
 from . import values
 from .entry import launch
 from .flags import (
     add_data_flags,
+    add_face_flags,
     add_head_flags,
     add_init_flags,
+    add_loop_flags,
     add_model_flags,
     add_objective_flags,
     add_repeat_flags,
     add_run_flags,
+    add_split_flags,
     add_training_flags,
     head_options,
     model_options,
@@ -21,13 +24,16 @@ __all__ = [
     "Args",
     "Parser",
     "add_data_flags",
+    "add_face_flags",
     "add_head_flags",
     "add_init_flags",
+    "add_loop_flags",
     "add_model_flags",
     "add_objective_flags",
     "add_pruning_flags",
     "add_repeat_flags",
     "add_run_flags",
+    "add_split_flags",
     "add_target_flags",
     "add_training_flags",
     "find_recipe",

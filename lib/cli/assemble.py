@@ -11,7 +11,7 @@ from .. import nas
 from ..data import Data, TrainingBatches
 from ..errors import UserError, some
 from ..log import say
-from ..models import Classifier, ModelSpec, starting_model
+from ..models import Classifier, Model, ModelSpec, starting_model
 from ..objectives import Teacher
 from ..predict import load_predictor
 from ..profiling import bench_inference, bench_training
@@ -59,7 +59,7 @@ def teacher(args: Args, data: Data, device: torch.device) -> Teacher | None:
 def bench(
     args: Args,
     run: Run,
-    model: Classifier,
+    model: Model,
     objective: Objective,
     batches: TrainingBatches,
     optimizer: Optimizer,

@@ -10,12 +10,15 @@ from .parser import Args, Parser
 
 __all__ = [
     "add_data_flags",
+    "add_face_flags",
     "add_head_flags",
     "add_init_flags",
+    "add_loop_flags",
     "add_model_flags",
     "add_objective_flags",
     "add_repeat_flags",
     "add_run_flags",
+    "add_split_flags",
     "add_training_flags",
     "head_options",
     "model_options",
@@ -33,7 +36,8 @@ def add_run_flags(parser: Parser) -> None:
 
 
 def add_data_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("data").add_argument
+    group = parser.add_argument_group("data")
+    add = group.add_argument
     add(
         "--dataset",
         type=v.dataset,
@@ -41,18 +45,39 @@ def add_data_flags(parser: Parser) -> None:
         metavar="NAME|DIR",
         help=f"{', '.join(v.DATASETS)}, an image folder, or FILE.py:FUNCTION",
     )
+    add("--image-size", type=v.positive_int, metavar="PIXELS", help="unset: the data set's own, or 224 for a folder")
+    add("--test-fraction", type=v.fraction, default=0.15, metavar="F", help="test share of a folder with no splits")
+    add("--eval-batch-size", type=v.positive_int, default=128, metavar="N", help="per process")
+    add_split_flags(group)
+
+
+def add_split_flags(group: _ArgumentGroup) -> None:
+    add = group.add_argument
     data_dir = os.environ.get("NETCARVE_DATA") or "data"
     add(
         "--data-dir", type=v.path, default=data_dir, metavar="DIR", help="where named sets live; $NETCARVE_DATA sets it"
     )
-    add("--image-size", type=v.positive_int, metavar="PIXELS", help="unset: the data set's own, or 224 for a folder")
     add("--limit-train", type=v.positive_int, metavar="N", help="use a seeded subset of the training images")
     add("--limit-eval", type=v.positive_int, metavar="N", help="use seeded subsets of the validation and test images")
     add("--val-fraction", type=v.fraction, default=0.0, metavar="F", help="share of the training set kept for choices")
-    add("--test-fraction", type=v.fraction, default=0.15, metavar="F", help="test share of a folder with no splits")
     add("--split-seed", type=v.natural, default=0, metavar="N", help="seeds the splits and subsets; --seed does not")
-    add("--eval-batch-size", type=v.positive_int, default=128, metavar="N", help="per process")
     add("--workers", type=v.natural, metavar="N", help="loaders per process for folders; unset: one a core, up to 8")
+
+
+def add_face_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("faces, for a detector").add_argument
+    labels = "to train on, each beside its images/; unset: widerface/train/label.txt in --data-dir"
+    add("--labels", type=v.path, nargs="+", metavar="FILE", help=labels)
+    add("--evaluate", type=v.path, metavar="DIR", help="score this folder, such as widerface/val")
+    add("--ground-truth", type=v.path, metavar="DIR", help="WIDER's .mat files; unset: score against DIR's label.txt")
+    scales = ("original", "1600-2150")
+    add(
+        "--test-scale",
+        type=str.lower,
+        choices=scales,
+        default="original",
+        help="or: short side 1600, long at most 2150",
+    )
 
 
 def add_init_flags(group: _ArgumentGroup) -> None:
@@ -117,18 +142,9 @@ def head_options(args: Args) -> dict[str, Any]:
 
 
 def add_training_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("training").add_argument
-    add("--epochs", type=v.natural, default=10, metavar="N", help="0 only evaluates")
-    add("--max-steps", type=v.natural, metavar="N", help="stop early; the schedule still spans --epochs")
-    add("--batch-size", type=v.positive_int, default=128, metavar="N", help="images per update, over all processes")
-    add("--accumulate", type=v.positive_int, default=1, metavar="N", help="split each batch in N, to save memory")
-    add("--label-smoothing", type=v.fraction, default=0.0, metavar="F", help="weight of the uniform target")
-    add("--clip-grad", type=v.non_negative, default=0.0, metavar="NORM", help="largest gradient norm; 0: no clipping")
-    add("--ema", type=v.fraction, default=0.0, metavar="DECAY", help="keep a moving average of the weights; 0: none")
-    add("--log-every", type=v.positive_int, default=50, metavar="STEPS", help="steps between progress lines")
-    add("--save-minutes", type=v.non_negative, default=10.0, metavar="M", help="also save this often inside an epoch")
-
-    add = parser.add_argument_group("augmentation").add_argument
+    """The loop's flags, and those for training on labelled images."""
+    add_loop_flags(parser)
+    add = parser.add_argument_group("augmentation and labels").add_argument
     add("--augment", type=str.lower, choices=("none", "standard", "hard"), default="standard", help="see docs/data.md")
     add("--shift", type=v.natural, default=4, metavar="PIXELS", help="standard, on small images: pad by this and crop")
     add("--padding", type=str.lower, choices=("zeros", "reflect"), default="zeros", help="what --shift pads with")
@@ -136,6 +152,19 @@ def add_training_flags(parser: Parser) -> None:
     add("--flip", type=str.lower, choices=flips, default="auto", help="auto: random, but none for digits")
     add("--early-size", type=v.positive_int, metavar="PIXELS", help="train on smaller images for --early-epochs")
     add("--early-epochs", type=v.non_negative, default=0.0, metavar="E", help="how long --early-size holds")
+    add("--label-smoothing", type=v.fraction, default=0.0, metavar="F", help="weight of the uniform target")
+
+
+def add_loop_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("training").add_argument
+    add("--epochs", type=v.natural, default=10, metavar="N", help="0 only evaluates")
+    add("--max-steps", type=v.natural, metavar="N", help="stop early; the schedule still spans --epochs")
+    add("--batch-size", type=v.positive_int, default=128, metavar="N", help="images per update, over all processes")
+    add("--accumulate", type=v.positive_int, default=1, metavar="N", help="split each batch in N, to save memory")
+    add("--clip-grad", type=v.non_negative, default=0.0, metavar="NORM", help="largest gradient norm; 0: no clipping")
+    add("--ema", type=v.fraction, default=0.0, metavar="DECAY", help="keep a moving average of the weights; 0: none")
+    add("--log-every", type=v.positive_int, default=50, metavar="STEPS", help="steps between progress lines")
+    add("--save-minutes", type=v.non_negative, default=10.0, metavar="M", help="also save this often inside an epoch")
 
     add = parser.add_argument_group("optimiser").add_argument
     optimizers = ("sgd", "adam", "adamw", "rmsprop", "muon")

@@ -16,24 +16,24 @@ from ..evaluation import evaluate
 from ..log import amount, say
 from ..loop import LoopSpec, Outcome
 from ..masks import masks_of
-from ..models import Classifier, place, restore, starting_weights
+from ..models import Model, place, restore
 from ..models.edits import redo
 from ..objectives import Classification, Teacher
 from ..optim import OptimizerSpec, build_optimizer
 from ..profiling import count, latencies_ms
 from ..pruning import density
-from ..repeats import repeat
 from ..results import classifier_result, summary
 from ..run import Run
 from ..schedulers import ScheduleSpec
 from ..step import Method
 from ..training import Training
 from ..usercode import is_user_code
+from ..weights import Weights
 from . import assemble
 from .parser import Args, pick
 from .prune_flags import DEFAULT_MODEL
 
-__all__ = ["Job", "run_job"]
+__all__ = ["Job"]
 
 Result = dict[str, Any]
 
@@ -41,9 +41,21 @@ Result = dict[str, Any]
 class Job:
     """One seed's work. The run folder opens when `run` is first used, so check the flags before that."""
 
-    def __init__(self, args: Args, device: torch.device, open_run: Callable[[], Run]) -> None:
+    metric = "top1"  # the result's key for accuracy
+
+    def __init__(self, args: Args, device: torch.device, open_run: Callable[[], Run], weights: Weights | None) -> None:
         self.args, self.device, self._open_run = args, device, open_run
-        weights = starting_weights(args.init, args.pretrained, args.model)
+        self.data: Any
+        self.model, self.training = self._build(weights)
+        self.start = copy.deepcopy(self.model).eval()
+        self.pretrain_epochs = (0 if weights else 3) if args.pretrain_epochs is None else args.pretrain_epochs
+        if self.pretrain_epochs:
+            args.hold("it would outdate the stages that are done", "max_steps")
+        self.training.shares()  # refuses a schedule that lacks its flags
+
+    def _build(self, weights: Weights | None) -> tuple[Model, Training]:
+        args, device = self.args, self.device
+        args.refuse("it is for a face detector as --init", "labels", "evaluate", "ground_truth", "test_scale")
         size = args.image_size or (weights.card["image_size"] if weights and weights.card else None)
         self.data = load_data(pick(DataSpec, args, image_size=size), device)
         model = assemble.model(args, self.data, weights, DEFAULT_MODEL)
@@ -51,17 +63,10 @@ class Job:
             before = len(list(model.parameters()))
             redo(model.net, {"scaled_shortcuts": True})
             if len(list(model.parameters())) == before and not model.card.edits.get("scaled_shortcuts"):
-                raise UserError(
-                    f"{model.card.name} has no identity shortcuts that netcarve knows; drop --prune-shortcuts"
-                )
+                raise UserError(f"{model.card.name} has no identity shortcuts that netcarve knows; drop the flag")
             model.record(scaled_shortcuts=True)
-        self.model = place(model, device, args.sync_bn, other_size=args.early_size)
-        self.start = copy.deepcopy(self.model).eval()
-        self.pretrain_epochs = (0 if weights else 3) if args.pretrain_epochs is None else args.pretrain_epochs
-        if self.pretrain_epochs:
-            args.hold("it would outdate the stages that are done", "max_steps")
         shrink = "batch_size" not in args.changed or not args.epochs
-        self.training = Training(
+        return place(model, device, args.sync_bn, other_size=args.early_size), Training(
             TrainingBatches(self.data, pick(BatchSpec, args), shrink),
             pick(Classification, args, teacher=assemble.teacher(args, self.data, device)),
             pick(OptimizerSpec, args),
@@ -70,7 +75,17 @@ class Job:
             args.eval_batch_size,
             args.test_curve,
         )
-        self.training.shares()  # refuses a schedule that lacks its flags
+
+    def accuracy(self, model: Model, held_out: bool = False) -> float:
+        """On the test set, or with `held_out` on the validation set if there is one."""
+        return evaluate(model.eval(), (held_out and self.data.val) or self.data.test, self.args.eval_batch_size).top1
+
+    def _test(self, outcome: Outcome[Model]) -> Result:
+        """The result's figures that depend on the task."""
+        test = evaluate(outcome.model, self.data.test, self.args.eval_batch_size)
+        result = classifier_result(outcome.model, self.data, test, outcome.row.get("val_top1"))
+        say(summary(result))
+        return result
 
     @cached_property
     def run(self) -> Run:
@@ -131,14 +146,14 @@ class Job:
     def calibration(self) -> list[Tensor]:
         return self.data.calibration(self.args.calibration_images, min(64, self.args.eval_batch_size))
 
-    def before_and_after(self, pruned: Classifier) -> Result:
+    def before_and_after(self, pruned: Model) -> Result:
         """Test accuracies, of the start and, if fine-tuning is to follow, of the network as it was pruned."""
-        figures = {"start_top1": self.training.top1(self.start)}
-        figures |= {"pruned_top1": self.training.top1(pruned)} if self.args.epochs else {}
-        say("test top-1: " + ", ".join(f"{name.removesuffix('_top1')} {top1:.2f}" for name, top1 in figures.items()))
+        figures = {f"start_{self.metric}": self.accuracy(self.start)}
+        figures |= {f"pruned_{self.metric}": self.accuracy(pruned)} if self.args.epochs else {}
+        say(", ".join(f"{name} {value:.2f}" for name, value in figures.items()))
         return figures
 
-    def kept(self, make: Callable[[], tuple[Classifier, Result]]) -> Result:
+    def kept(self, make: Callable[[], tuple[Model, Result]]) -> Result:
         """Replace the model by what `make` returns, and keep both in pruned.pt, so that a resume need not repeat it."""
         path = self.run.folder / "pruned.pt"
         if not distributed.on_main(lambda: self.run.resume and path.exists()):
@@ -155,26 +170,24 @@ class Job:
         parts = training.objective, training.batches, build_optimizer(self.model, training.optimizer), training.shares()
         return assemble.bench(self.args, self.run, self.model, *parts, training.loop, method)
 
-    def train(self, method: Method, **hooks: Any) -> Outcome[Classifier]:
+    def train(self, method: Method, **hooks: Any) -> Outcome[Model]:
         outcome = self.training.fit(self.model, method, self.run, **hooks)
         if not method.ready:
             say("warning: training ended before the method had finished, so model.pt falls short of its target")
         return outcome
 
     def finish(
-        self, outcome: Outcome[Classifier], more: Result | None = None, scores: Mapping[str, Tensor] | None = None
+        self, outcome: Outcome[Model], more: Result | None = None, scores: Mapping[str, Tensor] | None = None
     ) -> Result:
         """Test and time the result, and write its reports. `more` goes into result.json."""
         model, run, rows = outcome.model, self.run, density.layer_rows(outcome.model, scores)
-        test = evaluate(model, self.data.test, self.args.eval_batch_size)
-        result = classifier_result(model, self.data, test, outcome.row.get("val_top1")) | density.mask_counts(rows)
+        result = self._test(outcome) | density.mask_counts(rows)
         start = count(self.start, self.start.example())
         before, after = latencies_ms([self.start, model], model.example(self.args.latency_batch_size))
         result |= {"start_params": start["params"], "start_macs": start["macs"], "start_latency_ms": before}
         result |= {"latency_ms": after, "epoch": outcome.row["epoch"]} | outcome.timing | (more or {})
         if distributed.is_main():
             density.write_density(rows, run.folder)
-        say(summary(result))
         if result["mask_params"]:
             without = f"{amount(result['effective_macs'])} MACs without the zeros"
             say(f"sparsity {result['sparsity']:.4f}; {without}, in theory: dense kernels do not skip them")
@@ -182,14 +195,3 @@ class Job:
         say(f"model: {run.folder / 'model.pt'}")
         run.finish(result)
         return result
-
-
-def run_job(args: Args, flow: Callable[[Job], Result], fill: Callable[[Args, bool], Args] | None = None) -> None:
-    """Once, or once for each of --repeats. `fill(args, on_cuda)` gives values to flags that are unset."""
-    device, open_run = distributed.start(args.device), assemble.run_opener(args)
-    args = fill(args, device.type == "cuda") if fill else args
-    if args.repeats > 1:
-        seeds = range(args.seed, args.seed + args.repeats)
-        repeat(lambda seed, inner: flow(Job(args.replace(seed=seed), device, inner)), seeds, open_run)
-    else:
-        flow(Job(args, device, open_run))

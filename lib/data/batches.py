@@ -35,7 +35,7 @@ class BatchSpec:
     early_epochs: float = 0.0
 
 
-def _fit_batch_size(spec: BatchSpec, images: int, shrink: bool) -> int:
+def fit_batch_size(spec: BatchSpec, images: int, shrink: bool) -> int:
     size, ranks = spec.batch_size, distributed.world_size()
     if size > images:
         if not shrink:
@@ -49,13 +49,28 @@ def _fit_batch_size(spec: BatchSpec, images: int, shrink: bool) -> int:
     return size - size % ranks
 
 
+def shuffled(count: int, batch_size: int, seed: int, epoch: int) -> Tensor:
+    """This rank's indices for each of an epoch's steps."""
+    order = torch.randperm(count, generator=generator(seed, "order", epoch))
+    order = torch.cat([order, order[: -count % batch_size]])
+    return order.view(len(order) // batch_size, distributed.world_size(), -1)[:, distributed.rank()]
+
+
+def check_epoch_length(saved: int, now: int) -> None:
+    if saved != now:
+        raise UserError(
+            f"an epoch had {saved} steps and now has {now}; resume with the same data, "
+            "and a number of processes that divides the batch"
+        )
+
+
 class TrainingBatches:
     """Every batch is full: an epoch's last is filled up from its first. `shrink` cuts a batch that is larger than the
     data, where that would otherwise be an error."""
 
     def __init__(self, data: Data, spec: BatchSpec, shrink: bool = False) -> None:
         self.data, self.spec = data, spec
-        self.batch_size = _fit_batch_size(spec, len(data.train), shrink)
+        self.batch_size = fit_batch_size(spec, len(data.train), shrink)
         self.augment = "none" if data.kind == "own" else spec.augment  # the user's data brings its own
         self.flip = spec.flip
         if spec.flip == "auto":
@@ -72,9 +87,7 @@ class TrainingBatches:
     def epoch(self, epoch: int, start: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
         """This rank's share of the epoch's batches, from the `start`-th on."""
         spec, split, count = self.spec, self.data.train, len(self.data.train)
-        order = torch.randperm(count, generator=generator(spec.seed, "order", epoch))
-        order = torch.cat([order, order[: len(self) * self.batch_size - count]])
-        mine = order.view(len(self), distributed.world_size(), -1)[start:, distributed.rank()]
+        mine = shuffled(count, self.batch_size, spec.seed, epoch)[start:]
         draws = augment.CROP_DRAWS + (augment.COLOUR_DRAWS if self.augment == "hard" else 0)
         noise = torch.rand(count, draws, generator=generator(spec.seed, "augment", epoch))[mine].to(split.device)
         flips = self._flips(epoch)[mine].to(split.device)
@@ -110,9 +123,5 @@ class TrainingBatches:
         return {"steps_per_epoch": len(self), "unreadable": dict(self.data.unreadable.everywhere())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["steps_per_epoch"] != len(self):
-            raise UserError(
-                f"an epoch had {state['steps_per_epoch']} steps and now has {len(self)}; resume with the same data, "
-                "and a number of processes that divides the batch"
-            )
+        check_epoch_length(state["steps_per_epoch"], len(self))
         self.data.unreadable.reasons.update(state["unreadable"])

@@ -151,7 +151,7 @@ class _BatchReader:
         return None
 
 
-def _leave_process_group(_worker: int) -> None:
+def leave_process_group(_worker: int) -> None:
     """torchrun and the terminal signal a whole group, and a worker that died of it would crash the run before it
     saves. A worker still ends when its parent does."""
     if hasattr(os, "setpgrp"):
@@ -183,7 +183,7 @@ class StreamSplit(Split):
             sampler=[batch.numpy() for batch in batches],
             num_workers=min(self.workers, len(batches)),
             pin_memory=self.device.type == "cuda",
-            worker_init_fn=_leave_process_group,
+            worker_init_fn=leave_process_group,
             generator=torch.Generator(),  # or starting a loader would draw from the global one
         )
         for images, labels, failures in loader:

@@ -11,12 +11,15 @@ from torch import nn
 from ..errors import UserError, first_line, some, suggest
 from ..masks import apply_masks, drop_masks, expand
 from ..usercode import is_user_code
-from .classifier import Card, Classifier, Head, head_name
+from .base import Card, Model
+from .classifier import Classifier, Head, head_name
+from .detector import Detector
 from .edits import redo
 from .elastic import resnet_nas
 from .fastnet import FastNet
 from .plain import VGG_DEPTHS, alexnet, lenet5, lenet300, vgg
 from .resnets import CifarResNet, WideResNet, small_stem_resnet
+from .retinaface import RetinaFace
 
 __all__ = ["BUILT_IN", "build", "restore"]
 
@@ -99,6 +102,12 @@ def build(card: Card, net: nn.Module | None = None) -> Classifier:
     return Classifier(net, card)
 
 
+def build_detector(card: Card) -> Detector:
+    net = RetinaFace(card.options["backbone"], [len(sizes) for sizes in card.options["prior_sizes"]])
+    redo(net, card.edits)
+    return Detector(net, card)
+
+
 def mismatches(net: nn.Module, weights: dict[str, Any]) -> str:
     """What keeps the weights from fitting the network, or nothing."""
     own = net.state_dict()
@@ -110,9 +119,10 @@ def mismatches(net: nn.Module, weights: dict[str, Any]) -> str:
     return "; ".join(f"{kind}: {some(keys)}" for kind, keys in kinds.items() if keys)
 
 
-def restore(content: dict[str, Any], net: nn.Module | None = None) -> Classifier:
-    """The classifier in a model file's content, in eval mode."""
-    model = build(Card(**content["card"]), net)
+def restore(content: dict[str, Any], net: nn.Module | None = None) -> Any:
+    """The Classifier or Detector in a model file's content, in eval mode."""
+    card = Card(**content["card"])
+    model: Model = build_detector(card) if content["task"] == "detector" else build(card, net)
     tensors, masks = expand(content)
     if problems := mismatches(model.net, tensors):
         raise UserError(f"the file's weights do not fit the model ({problems})")

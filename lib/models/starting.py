@@ -19,8 +19,9 @@ from ..masks import apply_masks
 from ..seeds import seed_torch
 from ..usercode import is_user_code, load_function
 from ..weights import Weights, read_weights, torchvision_weights
+from .base import Card, Model
 from .catalogue import HEAD_OPTIONS, TORCHVISION, build, mismatches, torchvision_name
-from .classifier import Card, Classifier, head_name
+from .classifier import Classifier, head_name
 from .elastic import ResNetNAS
 from .fastnet import FastNet
 from .remap import elastic_options, remap
@@ -123,6 +124,8 @@ def _load(model: Classifier, weights: Weights, supernet: bool) -> bool:
 
 def starting_model(spec: ModelSpec, data: Data, weights: Weights | None = None) -> Classifier:
     """On the CPU, and the same on all ranks, which must all call it."""
+    if weights and weights.is_detector:
+        raise UserError(f"{weights.source} is a face detector; use train_retinaface.py")
     stored = weights.card if weights and weights.card else {}
     name = spec.model or stored.get("name") or (weights.hints.get("name") if weights else None)
     if name is None or (spec.model is None and not stored and is_user_code(name)):
@@ -153,7 +156,7 @@ def starting_model(spec: ModelSpec, data: Data, weights: Weights | None = None) 
     return model
 
 
-def reinitialise(model: Classifier, seed: int, reference: str | None = None) -> None:
+def reinitialise(model: Model, seed: int, reference: str | None = None) -> None:
     """Draw the trainable weights and the statistics afresh. A user's own network needs its `file.py:function`."""
     seed_torch(torch.device("cpu"), seed, "new weights")
     fresh = build(model.card, own_network(reference, model.card) if reference and is_user_code(reference) else None)

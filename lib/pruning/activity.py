@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import distributed, plots
 from ..data import Split
 from ..files import atomic, write_csv
-from ..models import Classifier
+from ..models import Model
 from ..profiling import time_in_turns
 from ..profiling.counts import Layer, layers_of, watching
 
@@ -39,7 +39,7 @@ def _cost_row(layer: Layer, x: Tensor) -> dict[str, float]:
 
 
 @torch.no_grad()
-def estimate_speedup(model: Classifier, images: Tensor, folder: Path) -> dict[str, float]:
+def estimate_speedup(model: Model, images: Tensor, folder: Path) -> dict[str, float]:
     """Of the convolutions alone, or of the linear layers where there are none. No real kernel is this fast."""
     names = {layer: name for name, layer in layers_of(model.net).items()}
     names = {layer: name for layer, name in names.items() if isinstance(layer, nn.Conv2d)} or names
@@ -56,7 +56,7 @@ def estimate_speedup(model: Classifier, images: Tensor, folder: Path) -> dict[st
 
 
 @torch.no_grad()
-def class_activity(model: Classifier, split: Split, batch_size: int) -> dict[str, Tensor]:
+def class_activity(model: Model, split: Split, batch_size: int) -> dict[str, Tensor]:
     """For each layer but the first, the summed |activation| that enters it, as [channel, class]. On all ranks."""
     names = {layer: name for name, layer in list(layers_of(model.net).items())[1:]}
     shapes = {name: (x.weight.shape[1] * getattr(x, "groups", 1), len(model.card.classes)) for x, name in names.items()}

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,6 +46,12 @@ def top(scores: Tensor, count: int) -> Tensor:
     """A mask of the `count` highest of some flat scores. Of equal ones, the earlier are kept."""
     if not 0 < count < len(scores):
         return torch.full_like(scores, count > 0, dtype=torch.bool)
+    if scores.device.type == "cpu":  # where NumPy's selection is several times as fast
+        values = scores.detach().numpy()
+        threshold = np.partition(values, -count)[-count]
+        kept = values > threshold
+        kept[np.flatnonzero(values == threshold)[: count - np.count_nonzero(kept)]] = True
+        return torch.from_numpy(kept)
     lowest = scores.kthvalue(len(scores) - count + 1).values
     above, tied = scores > lowest, scores == lowest
     return above | (tied & (tied.cumsum(0) <= count - above.sum()))

@@ -15,7 +15,7 @@ from .. import distributed
 from ..errors import some
 from ..log import say
 from ..masks import Masks, apply_masks, drop_masks, masks_of
-from ..models import Classifier
+from ..models import Model
 from ..models.edits import redo
 from ..seeds import derive_seed
 from ..step import M, Method
@@ -156,7 +156,7 @@ class Compression(Method):
         self._install()
 
 
-def removable(plan: Plan, model: Classifier) -> list[Group]:
+def removable(plan: Plan, model: Model) -> list[Group]:
     """The pruned outputs that cleaning can remove: those with related layers, where a trial keeps the outputs."""
     groups = [pruner.group for pruner in plan.pruners if pruner.group]
     check = Check(model) if groups else None
@@ -168,7 +168,7 @@ def removable(plan: Plan, model: Classifier) -> list[Group]:
     return safe
 
 
-def clean(model: Classifier, groups: Sequence[Group]) -> Classifier:
+def clean(model: Model, groups: Sequence[Group]) -> Model:
     """A finalised model without its masked channels, and without masks that no longer mask anything."""
     masks = masks_of(model.net)
 

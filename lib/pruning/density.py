@@ -11,7 +11,7 @@ from ..errors import some
 from ..files import write_csv
 from ..log import say
 from ..masks import masks_of
-from ..models import Classifier
+from ..models import Model
 from ..profiling.counts import Layer, positions
 
 __all__ = ["layer_rows", "write_density"]
@@ -19,7 +19,7 @@ __all__ = ["layer_rows", "write_density"]
 Row = dict[str, Any]
 
 
-def layer_rows(model: Classifier, scores: Mapping[str, Tensor] | None = None) -> list[Row]:
+def layer_rows(model: Model, scores: Mapping[str, Tensor] | None = None) -> list[Row]:
     """One for each convolution and linear weight, and for every other tensor that has a mask."""
     masks, (uses, _), rows = masks_of(model.net), positions(model, model.example()), []
     for name, tensor in model.net.named_parameters():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..models import Classifier
+from ..models import Model
 from ..seeds import generator
 from ..step import Batch, Loss, Objective
 from .channels import checked_pack
@@ -97,7 +97,7 @@ class Gates(Masking):
     def figures(self) -> dict[str, float]:
         return {key: int(amount) for key, amount in self.size().items()}
 
-    def without_gates(self, model: Any) -> tuple[Classifier, list[MaskSTE]]:
+    def without_gates(self, model: Any) -> tuple[Model, list[MaskSTE]]:
         """A copy of a gated model with all its channels, and its gates."""
         model = copy.deepcopy(model)
         gates = list(model.gates)
@@ -109,7 +109,7 @@ class Gates(Masking):
                     del layer._forward_pre_hooks[key]
         return model, gates
 
-    def packed(self, model: Classifier) -> Classifier:
+    def packed(self, model: Model) -> Model:
         """A copy of a gated model without its shut channels."""
         model, gates = self.without_gates(model)
         kept = {group.name: gate.is_open() for group, gate in zip(self.groups, gates, strict=True)}

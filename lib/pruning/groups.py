@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from ..errors import UserError, first_line, some
 from ..log import say
-from ..models import Classifier
-from ..models.classifier import set_layout
+from ..models import Model
+from ..models.base import set_layout
 from ..models.edits import Norm
 from ..profiling.counts import Layer, layers_of
 from ..quantise import without_quantisers
@@ -53,7 +53,7 @@ def _read(found: Any, graph: Any, names: dict[nn.Module, str]) -> tuple[Group, b
     return Group(first, group.size, group.outputs, group.inputs), known
 
 
-def _from_graph(model: Classifier) -> list[tuple[Group, bool]]:
+def _from_graph(model: Model) -> list[tuple[Group, bool]]:
     import torch_pruning
 
     model = without_quantisers(model).cpu().eval().requires_grad_(True)  # the graph is that of autograd
@@ -61,10 +61,13 @@ def _from_graph(model: Classifier) -> list[tuple[Group, bool]]:
     # Convolution and linear layers come first, since they name the groups.
     names: dict[nn.Module, str] = {layer: name for name, layer in layers_of(model.net).items()}
     names |= {module: name for name, module in model.net.named_modules()}
+    example = model.example(1, model.trial_size)
     try:
         with warnings.catch_warnings(), torch.enable_grad():
             warnings.simplefilter("ignore")
-            graph = torch_pruning.DependencyGraph().build_dependency(model, model.example(), verbose=False)
+            graph = torch_pruning.DependencyGraph().build_dependency(
+                model, example, lambda m, x: m(x, raw=True), verbose=False
+            )
             found = [_read(group, graph, names) for group in graph.get_all_groups()]
     except Exception as error:  # the tracer can fail in any way on an operation that it does not know
         raise UserError(
@@ -83,7 +86,7 @@ def _passing(groups: Sequence[Group], check: Check) -> list[Group]:
     return _passing(groups[:half], check) + _passing(groups[half:], check) if half else []
 
 
-def find_groups(model: Classifier, exclude: Sequence[str] | None = None) -> tuple[list[Group], list[str]]:
+def find_groups(model: Model, exclude: Sequence[str] | None = None) -> tuple[list[Group], list[str]]:
     """The groups that are safe to prune, and the names of those that are not. A frozen or excluded layer keeps its
     outputs."""
     layers = layers_of(model.net)

@@ -17,7 +17,7 @@ from .. import distributed
 from ..data import Split
 from ..errors import UserError, some
 from ..log import Progress
-from ..models import Classifier
+from ..models import Model
 from ..models.edits import Norm
 from ..profiling.counts import Layer, watching
 from .moments import Moments, as_rows, following_norms, my_share
@@ -33,10 +33,10 @@ TRIAL_RATIOS = (0.3, 0.55, 0.8)
 
 @dataclass(frozen=True)
 class Evidence:
-    model: Classifier
+    model: Model
     groups: Sequence[Group]
     batches: Sequence[Tensor]
-    labelled: Split  # the same images
+    labelled: Split | None  # the same images, for a classifier
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,7 @@ def bn(at: Evidence) -> list[Ranking]:
 
 def taylor(at: Evidence) -> list[Ranking]:
     """The squared slope of the loss in a gate on the channel, summed over the batches."""
+    assert at.labelled is not None
     readers = {at.model.net.get_submodule(name): name for group in at.groups for name in group.inputs}
     weights = {
         f"net.{name}.weight": at.model.net.get_parameter(f"{name}.weight").detach().requires_grad_()

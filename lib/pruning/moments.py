@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import distributed
-from ..models import Classifier
+from ..models import Model
 from ..models.edits import Norm
 from ..profiling.counts import Layer, watching
 
@@ -100,7 +100,7 @@ def at_layer(model: nn.Module, layer: nn.Module, images: Tensor) -> tuple[Tensor
 
 
 @torch.no_grad()
-def following_norms(model: Classifier) -> dict[str, str]:
+def following_norms(model: Model) -> dict[str, str]:
     """The name of the BatchNorm that takes each named layer's output as it is."""
     names, made, found = {module: name for name, module in model.net.named_modules()}, [], {}
 
@@ -112,6 +112,6 @@ def following_norms(model: Classifier) -> dict[str, str]:
 
     training = model.training
     with watching([module for module in names if isinstance(module, Layer | Norm)], note):
-        model.eval()(model.example())
+        model.eval()(model.example(1, model.trial_size))
     model.train(training)
     return found

@@ -12,7 +12,7 @@ from .. import distributed
 from ..evaluation import true_float32
 from ..log import Progress
 from ..masks import apply_masks, masks_of
-from ..models import Classifier
+from ..models import Model
 from ..profiling.counts import layers_of, positions
 from .allocation import Target, choose, cubic
 from .moments import Moments, as_rows, at_layer, following_norms, my_share
@@ -26,7 +26,7 @@ TRIAL_DENSITIES = (2.0, 1.0, 0.4)  # times the target's
 
 @torch.no_grad()
 @true_float32()
-def prune_oneshot(original: Classifier, names: Sequence[str], target: Target, batches: Sequence[Tensor]) -> Classifier:
+def prune_oneshot(original: Model, names: Sequence[str], target: Target, batches: Sequence[Tensor]) -> Model:
     """A pruned copy. Under global allocation, layers compete by how far their weights move the network's outputs."""
     model, previous = copy.deepcopy(original).eval(), masks_of(original.net)
     layers = {name: layers_of(model.net)[name.removesuffix(".weight")] for name in names}

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..evaluation import true_float32
 from ..log import Progress
 from ..masks import apply_masks, masks_of
-from ..models import Classifier
+from ..models import Model
 from ..profiling.counts import Layer, layers_of, positions
 from .moments import Moments, as_rows, at_layer, following_norms, my_share
 
@@ -81,8 +81,8 @@ def solve(
 @torch.no_grad()
 @true_float32()
 def refit(
-    model: Classifier,
-    original: Classifier,
+    model: Model,
+    original: Model,
     batches: Sequence[Tensor],
     names: Iterable[str],
     outputs: Mapping[str, Tensor] | None = None,

@@ -16,7 +16,7 @@ from ..data import Split
 from ..errors import UserError, first_line, suggest
 from ..evaluation import true_float32
 from ..masks import Masks, apply_masks, masks_of
-from ..models import Classifier
+from ..models import Model
 from ..quantise import without_quantisers
 from ..seeds import generator, seed_torch
 from ..usercode import is_user_code, load_function
@@ -31,7 +31,7 @@ GRASP_TEMPERATURE = 200
 class Scoring:
     """What a score function gets. The model is a copy, which it may change."""
 
-    model: Classifier
+    model: Model
     weights: list[nn.Parameter]
     examples: Split
     batch_size: int = 128
@@ -113,7 +113,7 @@ class Pruner:
         return SCORES[self.pruner]
 
     @true_float32()
-    def scores(self, model: Classifier, names: Sequence[str], examples: Split, *key: int | float) -> dict[str, Tensor]:
+    def scores(self, model: Model, names: Sequence[str], examples: Split, *key: int | float) -> dict[str, Tensor]:
         model = without_quantisers(model).train(self.score_train_mode)
         weights = [model.net.get_parameter(name) for name in names]
         seed_torch(weights[0].device, self.seed, "scores", repr(key))
@@ -125,7 +125,7 @@ class Pruner:
 
     def __call__(
         self,
-        model: Classifier,
+        model: Model,
         names: Sequence[str],
         target: Target,
         examples: Split,

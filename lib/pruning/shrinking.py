@@ -15,7 +15,7 @@ from ..checkpoint import save_model
 from ..files import write_csv
 from ..log import amount, say, silence
 from ..loop import Outcome, Row
-from ..models import Classifier
+from ..models import Model
 from ..profiling import count
 from ..run import Run
 from ..seeds import derive_seed
@@ -36,7 +36,7 @@ def stalled(patience: int) -> Callable[[list[Row]], bool]:
     return lambda rows: len(rows) - 1 - max(range(len(rows)), key=lambda i: rows[i]["val_top1"]) >= patience
 
 
-def keep_if_best(model: Classifier, params: int, val_top1: float, folder: Path) -> None:
+def keep_if_best(model: Model, params: int, val_top1: float, folder: Path) -> None:
     """One file for each size, to two significant digits, and their table."""
     folder.mkdir(exist_ok=True)
     name, table = f"params-{float(f'{params:.2g}'):.0f}.pt", folder / "sizes.csv"
@@ -62,11 +62,11 @@ class Shrinking:
     def _gated(self, training: Training, gates: Gates) -> Training:
         return replace(training, objective=Gated(training.objective, gates, self.gate_weight))
 
-    def freely(self, model: Classifier, groups: Sequence[Group]) -> Outcome[Classifier]:
+    def freely(self, model: Model, groups: Sequence[Group]) -> Outcome[Model]:
         """Train with gates to the end. The result is the last epoch's, packed."""
         gates = Gates(groups, seed=self.training.loop.seed)
 
-        def validate(gated: Classifier) -> Row:
+        def validate(gated: Model) -> Row:
             row, params = self.training.validate(gated), int(gates.size()["params"])
             say(f"packed, it has {amount(params)} parameters")
             distributed.on_main(
@@ -74,7 +74,7 @@ class Shrinking:
             )
             return row
 
-        def export(gated: Classifier) -> None:
+        def export(gated: Model) -> None:
             save_model(gates.packed(gated), self.run.folder / "model.pt")
 
         hooks: Any = {"evaluate": validate, "export": export, "score": lambda row: row["step"]}
@@ -88,7 +88,7 @@ class Shrinking:
         self.phases.append({"phase": number, "kind": kind})
         return self.training.but(seed=derive_seed(self.training.loop.seed, number)), self.run.inner(f"phase-{number}")
 
-    def _end(self, outcome: Outcome[Classifier]) -> Outcome[Classifier]:
+    def _end(self, outcome: Outcome[Model]) -> Outcome[Model]:
         params = count(outcome.model, outcome.model.example())["params"]
         self.phases[-1] |= {"epochs": len(outcome.history), "params": params, "val_top1": outcome.row["val_top1"]}
         self.phases[-1] |= {"steps": outcome.history[-1]["step"], "train_seconds": outcome.timing["train_seconds"]}
@@ -96,7 +96,7 @@ class Shrinking:
         distributed.on_main(lambda: write_csv(self.run.folder / "phases.csv", self.phases))
         return outcome
 
-    def _shrink(self, model: Classifier, size: int, most: int, last: bool) -> Classifier:
+    def _shrink(self, model: Model, size: int, most: int, last: bool) -> Model:
         with silence():
             groups, _ = find_groups(model, self.exclude)
         training, run = self._begin("gates")
@@ -112,11 +112,11 @@ class Shrinking:
         model = checked_pack(model, groups, widths.kept(rankings, widths.within(rankings, {"params": most})))
         return self._end(replace(outcome, model=model, row=outcome.row | training.validate(model))).model
 
-    def _fine_tune(self, model: Classifier, patience: int, **changes: Any) -> Outcome[Classifier]:
+    def _fine_tune(self, model: Model, patience: int, **changes: Any) -> Outcome[Model]:
         training, run = self._begin("fine-tuning")
         return self._end(training.but(**changes).stage(model, Masking(), run, until=stalled(patience)))
 
-    def to_budget(self, model: Classifier, most: int) -> Classifier:
+    def to_budget(self, model: Model, most: int) -> Model:
         """Gates, packing and fine-tuning in turns. Within the budget, the rate falls to a tenth when progress stops."""
         for number in range(1, self.gate_rounds + 1):
             size = count(model, model.example())["params"]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..models import Classifier
-from ..models.classifier import set_layout
+from ..models import Model
+from ..models.base import set_layout
 from ..models.edits import Norm, widths_of
 from ..profiling.counts import Layer, count, positions
 from ..quantise import without_quantisers
@@ -48,7 +48,7 @@ def survivors(net: nn.Module, groups: Sequence[Group], kept: Kept) -> tuple[dict
 
 
 @torch.no_grad()
-def masked(model: Classifier, groups: Sequence[Group], kept: Kept) -> Classifier:
+def masked(model: Model, groups: Sequence[Group], kept: Kept) -> Model:
     """A copy of the same shape, in which nothing reads the removed channels."""
     model = copy.deepcopy(model)
     for name, stays in survivors(model.net, groups, kept)[1].items():
@@ -58,7 +58,7 @@ def masked(model: Classifier, groups: Sequence[Group], kept: Kept) -> Classifier
 
 
 @torch.no_grad()
-def pack(model: Classifier, groups: Sequence[Group], kept: Kept) -> Classifier:
+def pack(model: Model, groups: Sequence[Group], kept: Kept) -> Model:
     """A copy without the removed channels."""
     model = copy.deepcopy(model)
     outputs, inputs = survivors(model.net, groups, kept)
@@ -92,24 +92,24 @@ class Check:
     """
 
     @torch.no_grad()
-    def __init__(self, model: Classifier) -> None:
+    def __init__(self, model: Model) -> None:
         self.model, rng = without_quantisers(model).double().eval(), torch.Generator().manual_seed(0)
         for norm in (module for module in self.model.modules() if isinstance(module, Norm)):
             norm.running_mean = norm.running_var = None  # in train mode, a SyncBatchNorm would wait for other ranks
             for tensor in norm.parameters():
                 tensor.copy_(torch.rand(tensor.shape, generator=rng) + 0.25)
-        example = self.model.example(3)
+        example = self.model.example(3, model.trial_size)
         self.images, self.tolerance = torch.rand(example.shape, generator=rng).to(example), 1e-7
         try:
-            self.model(self.images)
+            self.model(self.images, raw=True)
         except RuntimeError:  # a forward pass that insists on float32
             self.model, self.images, self.tolerance = self.model.float(), self.images.float(), 1e-3
 
     @torch.no_grad()
     def __call__(self, groups: Sequence[Group], kept: Kept) -> bool:
-        wanted = masked(self.model, groups, kept)(self.images)
+        wanted = masked(self.model, groups, kept)(self.images, raw=True)
         try:
-            got = pack(self.model, groups, kept)(self.images)
+            got = pack(self.model, groups, kept)(self.images, raw=True)
         except (RuntimeError, IndexError, AssertionError, ValueError):
             return False
         return got.shape == wanted.shape and bool((got - wanted).abs().max() <= self.tolerance * wanted.abs().max())
@@ -118,7 +118,7 @@ class Check:
 class Costs:
     """The MACs and parameters that a model would have at other widths, by formula."""
 
-    def __init__(self, model: Classifier, groups: Sequence[Group]) -> None:
+    def __init__(self, model: Model, groups: Sequence[Group]) -> None:
         names = list(dict.fromkeys(name for group in groups for name in (*group.outputs, *group.inputs)))
         layers: list[Any] = [model.net.get_submodule(name) for name in names]
         uses, whole = positions(model, model.example())[0], count(model, model.example())

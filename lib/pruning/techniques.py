@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import UserError, some
 from ..log import say
-from ..models import Classifier
+from ..models import Model
 from ..models.classifier import head_name
 from ..models.edits import Norm
 from ..profiling.counts import Layer
@@ -120,7 +120,7 @@ def matches(rule: Rule, net: nn.Module) -> Iterator[tuple[str, list[str]]]:
         yield from ((name, [names[place] for names in related]) for place, name in enumerate(found))
 
 
-def _group(name: str, related: Sequence[str], model: Classifier, norm: str | None) -> Group:
+def _group(name: str, related: Sequence[str], model: Model, norm: str | None) -> Group:
     """A layer's outputs. Its BatchNorm is masked with it, or the shift would pass and cleaning would change outputs."""
     size = len(model.net.get_parameter(f"{name}.weight"))
     group = Group(name, size, {name: torch.arange(size)[:, None]}, {})
@@ -155,7 +155,7 @@ class Plan:
         return {key: max(bits) for key, bits in kinds.items() if bits}
 
 
-def plan(rules: Sequence[Rule], model: Classifier) -> Plan:
+def plan(rules: Sequence[Rule], model: Model) -> Plan:
     made, seen, norms, uneven = Plan(), set(), following_norms(model), []
     for rule in rules:
         for name, related in matches(rule, model.net):

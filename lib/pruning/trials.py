@@ -10,22 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from .. import distributed
-from ..models import Classifier
-from ..objectives import divergence
+from ..models import Model
 from ..profiling.counts import watching
 from .moments import my_share
 
 __all__: list[str] = []
 
-TEMPERATURE = 3.0  # a network is sure of its training images, so their plain KL divergence rests on very few of them
 SHARE_OF_BATCHES = 4  # trials use one calibration batch in so many
 
 
 class Judge:
     @torch.no_grad()
-    def __init__(self, model: Classifier, batches: Sequence[Tensor]) -> None:
+    def __init__(self, model: Model, batches: Sequence[Tensor]) -> None:
         self.model = model.eval()
-        self.cases = [(images, model(images)) for _, images in my_share(batches[::SHARE_OF_BATCHES])]
+        self.cases = [(images, model(images, raw=True)) for _, images in my_share(batches[::SHARE_OF_BATCHES])]
 
     @torch.no_grad()
     def __call__(self, changes: Mapping[str, tuple[Tensor, Tensor]]) -> float:
@@ -39,7 +37,9 @@ class Judge:
         total = self.model.mean.new_zeros(())
         with watching(shifts, shifted):
             for images, wanted in self.cases:
-                total += divergence(torch.func.functional_call(self.model, weights, images), wanted, TEMPERATURE)
+                total += self.model.divergence(
+                    torch.func.functional_call(self.model, weights, images, {"raw": True}), wanted
+                )
         return float(distributed.total(total))
 
 

@@ -1,0 +1,38 @@
+"""RetinaFace on the pictures in $NETCARVE_DATA/widerface: python benchmarks/detector.py FOLDER [PART ...]
+
+It trains from the ImageNet backbone, fine-tunes the published detector, and prunes it. FOLDER keeps the runs.
+"""
+
+import argparse
+from pathlib import Path
+
+from common import DATA_DIR, RETINAFACE, run_script
+
+WIDER = Path(DATA_DIR, "widerface").absolute()
+DATA = ("--labels", WIDER / "train", "--evaluate", WIDER / "val", "--ground-truth", WIDER / "ground_truth")
+BACKBONE = RETINAFACE.with_name("mobilenetV1X0.25_pretrain.tar")
+PARTS: dict[str, tuple[object, ...]] = {
+    "trained": ("train_retinaface.py", "--config", "retinaface-short", "--backbone-init", BACKBONE),
+    "tuned": ("train_retinaface.py", "--init", RETINAFACE, "--epochs", 1, "--batch-size", 16),
+    "pruned": ("prune.py channels", "--config", "retinaface-channels", "--init", RETINAFACE),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; none: all")
+    args = parser.parse_args()
+    for name in args.parts or PARTS:
+        script, *flags = PARTS[name]
+        result = run_script(str(script), *flags, *DATA, keep=args.folder / name)
+        line = f"{name}: " + " / ".join(f"{result[f'ap_{level}']:.2f}" for level in ("easy", "medium", "hard"))
+        if name == "pruned":
+            line += (
+                f"; {result['macs'] / result['start_macs']:.1%} of the MACs; from {result['start_ap_easy']:.2f} easy"
+            )
+        print(f"{line}; {result['wall_seconds'] / 60:.1f} minutes", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""Batches of pictures with faces. Order and augmentation depend on the seed and the step alone."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from ..data import BatchSpec
+from ..data.batches import check_epoch_length, fit_batch_size, shuffled
+from ..data.pictures import open_picture
+from ..data.splits import Unreadable, UnreadableError, leave_process_group, to_float
+from ..errors import UserError
+from ..seeds import derive_seed, generator
+from .augment import augmented
+from .labels import Picture
+
+__all__ = ["FaceBatches", "FaceData", "Faces"]
+
+
+@dataclass(frozen=True)
+class Faces:
+    """All faces of a batch, with no padding: one picture of thousands costs the others nothing."""
+
+    rows: Tensor  # [face, 15]: corners and five points in pixels, then 1, or -1 if it has no points
+    owners: Tensor  # each row's picture
+    counts: list[int]  # per picture
+
+    @staticmethod
+    def of(pictures: Sequence[Tensor], device: torch.device | str = "cpu") -> "Faces":
+        counts = [len(faces) for faces in pictures]
+        owners = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+        return Faces(torch.cat(list(pictures)).to(device), owners.to(device), counts)
+
+    def __getitem__(self, pictures: slice) -> "Faces":
+        first, last, _ = pictures.indices(len(self.counts))
+        rows = slice(sum(self.counts[:first]), sum(self.counts[:last]))
+        return Faces(self.rows[rows], self.owners[rows] - first, self.counts[pictures])
+
+
+@dataclass
+class _Reader:
+    """An item is a whole batch. The next readable picture stands in for one that is not."""
+
+    pictures: Sequence[Picture]
+    size: int
+    seed: int
+    plain: bool
+
+    def __getitem__(self, indices: list[int]) -> tuple[Tensor | None, list[Any], dict[str, str]]:
+        views, failures = [], {}
+        for first in indices:
+            for index in ((first + offset) % len(self.pictures) for offset in range(len(self.pictures))):
+                picture, seed = self.pictures[index], derive_seed(self.seed, first)
+                try:
+                    views.append(augmented(open_picture(picture.path), picture.faces, self.size, seed, self.plain))
+                    break
+                except UnreadableError as error:
+                    failures[error.args[0]] = error.args[1]
+            else:
+                return None, [], failures
+        return torch.stack([pixels for pixels, _ in views]), [faces.numpy() for _, faces in views], failures
+
+
+@dataclass
+class FaceData:
+    train: Sequence[Picture]
+    val: Sequence[Picture]
+    size: int
+    device: torch.device
+    workers: int = 0
+    unreadable: Unreadable = field(default_factory=Unreadable)
+
+    def read(self, batches: list[list[int]], seed: int, plain: bool = False) -> Iterator[tuple[Tensor, Faces]]:
+        loader: DataLoader[Any] = DataLoader(
+            _Reader(self.train, self.size, seed, plain),  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=batches,
+            num_workers=min(self.workers, len(batches)),
+            pin_memory=self.device.type == "cuda",
+            worker_init_fn=leave_process_group,
+            generator=torch.Generator(),
+        )
+        for pixels, faces, failures in loader:
+            self.unreadable.add(failures)
+            if pixels is None:
+                raise UserError("none of the training pictures could be read; check the files")
+            yield to_float(pixels.to(self.device, non_blocking=True).permute(0, 3, 1, 2)), Faces.of(faces, self.device)
+
+    def calibration(self, images: int, batch_size: int = 8) -> list[Tensor]:
+        """Fixed crops of training pictures, the same on all ranks."""
+        chosen = torch.randperm(len(self.train), generator=generator("calibration"))[:images]
+        return [pixels for pixels, _ in self.read([part.tolist() for part in chosen.split(batch_size)], 0, plain=True)]
+
+    def describe(self) -> str:
+        faces = sum(len(picture.faces) for picture in self.train)
+        return (
+            f"{len(self.train)} training pictures with {faces} faces, at {self.size} pixels; {len(self.val)} held out"
+        )
+
+
+class FaceBatches:
+    """Every batch is full: an epoch's last is filled up from its first."""
+
+    def __init__(self, data: FaceData, spec: BatchSpec, shrink: bool = False) -> None:
+        self.data, self.spec, self.batch_size = data, spec, fit_batch_size(spec, len(data.train), shrink)
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.data.train) / self.batch_size)
+
+    def epoch(self, epoch: int, start: int = 0) -> Iterator[tuple[Tensor, Faces]]:
+        mine = shuffled(len(self.data.train), self.batch_size, self.spec.seed, epoch)[start:]
+        return self.data.read(mine.tolist(), derive_seed(self.spec.seed, "view", epoch))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps_per_epoch": len(self)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        check_epoch_length(state["steps_per_epoch"], len(self))

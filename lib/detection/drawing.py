@@ -1,0 +1,70 @@
+"""Pictures with their faces drawn in, and `--detect`'s files."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+from .. import distributed
+from ..data.splits import Unreadable
+from ..files import atomic, write_json
+from ..log import say
+from ..models import Detector
+from .batches import Faces
+from .inference import detect, over_pictures
+
+__all__ = ["detect_and_draw", "draw_batch"]
+
+# The left eye, the right eye, the nose, and the mouth's left and right corners, as seen in the picture.
+POINT_COLOURS = ("red", "yellow", "magenta", "lime", "cyan")
+MOST_SHOWN = 16
+
+
+def _draw(picture: Image.Image, box: Sequence[float], points: Sequence[float], text: str = "") -> None:
+    pen, line = ImageDraw.Draw(picture), max(1, round(max(picture.size) / 600))
+    pen.rectangle(list(box), outline="lime", width=line)
+    for x, y, colour in zip(points[::2], points[1::2], POINT_COLOURS, strict=False):
+        pen.ellipse([x - line, y - line, x + line, y + line], fill=colour)
+    pen.text((box[0], box[1]), text, "white", anchor="ld", font_size=7 + 3 * line, stroke_width=1, stroke_fill="black")
+
+
+def draw_batch(images: Tensor, faces: Faces, path: Path) -> None:
+    count, size = min(len(images), MOST_SHOWN), images.shape[-1]
+    columns = math.ceil(math.sqrt(count))
+    sheet = Image.new("RGB", (columns * size, math.ceil(count / columns) * size))
+    for index in range(count):
+        picture = Image.fromarray((255 * images[index]).round().byte().permute(1, 2, 0).cpu().numpy())
+        for row in faces[index : index + 1].rows.tolist():
+            _draw(picture, row[:4], row[4:14] if row[14] > 0 else ())
+        sheet.paste(picture, (index % columns * size, index // columns * size))
+    with atomic(path) as file:
+        sheet.save(file, "PNG")
+
+
+def detect_and_draw(
+    model: Detector, paths: Sequence[str], test_scale: str, least_score: float, folder: Path
+) -> dict[str, Any]:
+    """Write the drawn pictures and detections.json. All ranks must call it."""
+    distributed.on_main(lambda: (folder / "drawn").mkdir(exist_ok=True))
+
+    def work(index: int, picture: Image.Image) -> dict[str, Any]:
+        rows, faces = detect(model, picture, test_scale, least_score).astype(np.float64), []
+        for row in rows.tolist():
+            _draw(picture, row[:4], row[5:], f"{row[4]:.2f}")
+            faces.append({"box": row[:4], "score": row[4], "landmarks": np.reshape(row[5:], (5, 2)).tolist()})
+        drawn = f"drawn/{index + 1:0{len(str(len(paths)))}}-{Path(paths[index]).stem[:50]}.jpg"  # names may repeat
+        with atomic(folder / drawn) as file:
+            picture.save(file, "JPEG", quality=92)
+        return {"path": paths[index], "drawn": drawn, "width": picture.width, "height": picture.height, "faces": faces}
+
+    pictures = list(over_pictures([Path(path) for path in paths], work, unreadable := Unreadable()).values())
+    distributed.on_main(lambda: write_json(folder / "detections.json", pictures))
+    for picture in pictures:
+        say(f"{picture['path']}\t{len(picture['faces'])} face(s)")
+    say(f"the drawn pictures and detections.json are in {folder}")
+    counts = {"images": len(pictures), "faces": sum(len(picture["faces"]) for picture in pictures)}
+    return counts | {"unreadable_images": len(unreadable.reasons), "test_scale": test_scale}

@@ -1,0 +1,49 @@
+"""From label files to the training and validation pictures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from .. import distributed
+from ..errors import UserError
+from ..seeds import generator
+from .batches import FaceData
+from .labels import read_labels
+
+__all__ = ["FaceSpec", "load_faces"]
+
+
+@dataclass(frozen=True)
+class FaceSpec:
+    labels: Sequence[str] | None = None  # None: WIDER FACE's, in `data_dir`
+    data_dir: str = "data"
+    limit_train: int | None = None
+    limit_eval: int | None = None
+    val_fraction: float = 0.0
+    split_seed: int = 0
+    workers: int | None = None
+
+
+def load_faces(spec: FaceSpec, size: int, device: torch.device) -> FaceData:
+    """All ranks must call it."""
+    usual = Path(spec.data_dir, "widerface", "train")
+    if not spec.labels and not (usual / "label.txt").is_file():
+        raise UserError(
+            "there are no faces to train on; download WIDER FACE's training images (shuoyang1213.me/WIDERFACE) to "
+            f"{usual / 'images'} and InsightFace's RetinaFace labels to {usual / 'label.txt'}, or give --labels FILE"
+        )
+    if size < 64:
+        raise UserError(f"--image-size {size} leaves the coarsest level too few positions; give 64 or more")
+    pictures = distributed.on_main(
+        lambda: [picture for file in spec.labels or [str(usual)] for picture in read_labels(file)]
+    )
+    order = torch.randperm(len(pictures), generator=generator(spec.split_seed, "validation split")).tolist()
+    held = max(1, round(spec.val_fraction * len(pictures))) if spec.val_fraction else 0
+    if held >= len(pictures):
+        raise UserError(f"--val-fraction {spec.val_fraction} leaves no training pictures; lower it")
+    parts = order[held:][: spec.limit_train], order[:held][: spec.limit_eval]
+    train, val = ([pictures[index] for index in sorted(part)] for part in parts)
+    spare = distributed.cores_per_process() - (device.type == "cpu")  # on a CPU, training needs a core too
+    return FaceData(train, val, size, device, min(8, spare) if spec.workers is None else spec.workers)

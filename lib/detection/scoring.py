@@ -1,0 +1,111 @@
+"""A set of pictures to score a detector on, with the truth about them."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import distributed, plots
+from ..data.folders import find_pictures
+from ..data.splits import Unreadable
+from ..errors import UserError, some
+from ..log import say
+from ..models import Detector
+from ..seeds import generator
+from . import wider
+from .inference import detect, over_pictures
+from .labels import Picture, key_of, read_labels
+
+__all__ = ["TestSet", "load_test_set", "score_files"]
+
+
+@dataclass(frozen=True)
+class TestSet:
+    pictures: dict[str, Path]  # by `event/stem`
+    truths: dict[str, wider.Truth]  # empty where there are no labels, as for WIDER's test set
+    test_scale: str = "original"
+    unreadable: Unreadable = field(default_factory=Unreadable)
+
+    @staticmethod
+    def of(pictures: Sequence[Picture], test_scale: str) -> "TestSet":
+        paths, truths = [picture.path for picture in pictures], map(wider.truth_of, pictures)
+        keys = [str(number) for number in range(len(pictures))]
+        return TestSet(dict(zip(keys, paths, strict=True)), dict(zip(keys, truths, strict=True)), test_scale)
+
+    def score(self, model: Detector, folder: Path | None = None) -> dict[str, Any]:
+        """The APs. A folder gets the prediction files and the curves. All ranks must call it."""
+        found = over_pictures(
+            list(self.pictures.values()),
+            lambda _, picture: wider.as_prediction(detect(model.eval(), picture, self.test_scale)),
+            self.unreadable,
+        )
+        predictions = {key: found[index] for index, key in enumerate(self.pictures) if index in found}
+        if folder is not None:
+            distributed.on_main(lambda: wider.write_predictions(predictions, folder / "predictions"))
+        figures = _figures(predictions, self.truths, folder) if self.truths else {"test_images": len(predictions)}
+        return figures | {"test_scale": self.test_scale, "unreadable_images": len(self.unreadable.reasons)}
+
+
+def _figures(predictions: wider.Predictions, truths: dict[str, wider.Truth], folder: Path | None) -> dict[str, Any]:
+    curves = wider.average_precision(predictions, truths, faceless="ap" in next(iter(truths.values())).counted)
+    if folder is not None and distributed.is_main():
+        with plots.figure(folder / "precision-recall.png") as axes:
+            for key, curve in curves.items():
+                axes.plot(curve.recall, curve.precision, label=f"{key} {curve.ap:.2f}")
+            axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.02), title=f"{len(truths)} pictures")
+            axes.legend()
+    return {key: curve.ap for key, curve in curves.items()} | {"test_images": len(truths)}
+
+
+def summary(figures: dict[str, Any]) -> str:
+    scores = ", ".join(f"{key} {value:.3f}" for key, value in figures.items() if key.partition("_")[0] == "ap")
+    return f"{scores or 'no labels to score against'}; {figures['test_images']} pictures"
+
+
+def _by_key(named: Sequence[tuple[str, Any]], where: object) -> dict[str, Any]:
+    if twice := [key for key, count in Counter(key_of(name) for name, _ in named).items() if count > 1]:
+        raise UserError(f"{where} has several pictures called {some(twice)}, which would share a prediction file")
+    if outside := [name for name, _ in named if Path(name).is_absolute() or ".." in Path(name).parts]:
+        raise UserError(f"{where} names pictures outside its images folder: {some(outside)}")
+    return {key_of(name): value for name, value in named}
+
+
+def load_test_set(folder: str, ground_truth: str | None, test_scale: str, limit: int | None = None) -> TestSet:
+    """The pictures of `folder` against WIDER's ground truth, or else those of its label.txt against that."""
+    root, truths = Path(folder, "images") if Path(folder, "images").is_dir() else Path(folder), {}
+    if not ground_truth and (Path(folder, "label.txt").is_file() or Path(folder).is_file()):
+        labelled = _by_key([(picture.name, picture) for picture in read_labels(folder)], folder)
+        pictures = {key: picture.path for key, picture in labelled.items()}
+        truths = {key: wider.truth_of(picture) for key, picture in labelled.items()}
+    else:
+        paths = [Path(path) for path in find_pictures(str(root))] if root.is_dir() else []
+        pictures = _by_key([(path.relative_to(root).as_posix(), path) for path in paths], folder)
+    if not pictures:
+        raise UserError(f"there are no pictures in {folder}; give a folder such as widerface/val")
+    if ground_truth:
+        truths = wider.read_ground_truth(ground_truth)
+        if unknown := [key for key in pictures if key not in truths]:
+            raise UserError(f"{ground_truth} does not know {some(unknown, 3)}; leave it out to use label.txt")
+    chosen = set(torch.randperm(len(pictures), generator=generator("limit"))[:limit].tolist())
+    pictures = {key: path for index, (key, path) in enumerate(pictures.items()) if index in chosen}
+    return TestSet(pictures, {key: truths[key] for key in pictures if truths}, test_scale)
+
+
+def score_files(predictions: str, ground_truth: str | None, labels: str | None) -> Callable[[Path], dict[str, Any]]:
+    """A function that scores existing prediction files into a folder. Any mistake is found before it is returned."""
+    found = wider.read_predictions(predictions)
+    if ground_truth:
+        events = {key.partition("/")[0] for key in found}
+        truths = {k: t for k, t in wider.read_ground_truth(ground_truth).items() if k.partition("/")[0] in events}
+    elif labels:
+        truths = _by_key([(p.name, wider.truth_of(p)) for p in read_labels(labels, need_pictures=False)], labels)
+    else:
+        raise UserError("--predictions needs the truth; give --ground-truth DIR, or --evaluate DIR for its label.txt")
+    if not truths.keys() & found.keys():
+        raise UserError(f"none of the files in {predictions} is for a known picture, such as {some(found, 2)}")
+    if missing := [key for key in truths if key not in found]:
+        say(f"{len(missing)} picture(s) have no file, and count as having no detections: {some(missing, 3)}")
+    return lambda folder: _figures(found, truths, folder)

@@ -1,0 +1,147 @@
+"""The WIDER FACE protocol (Yang et al. 2016): its prediction files, its ground truth, and average precision."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from ..errors import UserError, first_line
+from ..files import read_text
+from .labels import Picture, key_of
+
+__all__ = ["Curve", "Truth", "average_precision", "read_ground_truth", "read_predictions"]
+
+Predictions = Mapping[str, np.ndarray]  # by `event/stem`: rows of x, y, w, h and score
+LEVELS = ("easy", "medium", "hard")
+THRESHOLDS, HIT_IOU = 1000, 0.5
+
+
+@dataclass(frozen=True)
+class Truth:
+    boxes: np.ndarray  # x, y, w, h
+    counted: dict[str, np.ndarray]  # for each result key, which of the faces count; the others are ignored
+
+
+@dataclass(frozen=True)
+class Curve:
+    ap: float
+    recall: np.ndarray
+    precision: np.ndarray
+
+
+def as_prediction(detections: np.ndarray) -> np.ndarray:
+    corners = np.trunc(detections[:, :4].astype(np.float64))
+    return np.column_stack([corners[:, :2], corners[:, 2:] - corners[:, :2], detections[:, 4]])
+
+
+def write_predictions(predictions: Predictions, folder: Path) -> None:
+    for key, rows in predictions.items():
+        lines = [PurePosixPath(key).name, str(len(rows))]
+        lines += [f"{x:.0f} {y:.0f} {w:.0f} {h:.0f} {score!r}" for x, y, w, h, score in (rows + 0.0).tolist()]
+        (folder / key).parent.mkdir(parents=True, exist_ok=True)
+        (folder / f"{key}.txt").write_text("\n".join(lines) + "\n", "utf-8", "backslashreplace")
+
+
+def _read_prediction(path: Path) -> np.ndarray:
+    lines = [(number, line) for number, line in enumerate(read_text(path, 64).splitlines(), 1) if line.strip()]
+    if len(lines) < 2 or lines[1][1].strip() != str(len(lines) - 2):
+        raise UserError(f"{path} should have a name, a count, and so many rows of `x y w h score`; is it cut short?")
+    rows = np.zeros((len(lines) - 2, 5))
+    for index, (number, line) in enumerate(lines[2:]):
+        try:
+            x, y, width, height, score = map(float, line.split())
+        except ValueError:
+            raise UserError(f"{path}, line {number}: expected the five numbers `x y w h score`") from None
+        rows[index] = x, y, width, height, score
+    if not np.isfinite(rows).all():
+        raise UserError(f"{path}, line {lines[2 + np.isfinite(rows).all(1).argmin()][0]}: a number is not finite")
+    return rows
+
+
+def read_predictions(folder: str | Path) -> dict[str, np.ndarray]:
+    """A run folder stands for its predictions."""
+    folder = Path(folder, "predictions") if Path(folder, "predictions").is_dir() else Path(folder)
+    paths = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() == ".txt")
+    if not paths:
+        raise UserError(f"there are no prediction files in {folder}; they are EVENT/STEM.txt")
+    return {key_of(path.relative_to(folder).as_posix()): _read_prediction(path) for path in paths}
+
+
+def read_ground_truth(folder: str | Path) -> dict[str, Truth]:
+    from scipy.io import loadmat
+
+    def column(name: str, key: str) -> list[np.ndarray]:
+        path = Path(folder, f"wider_{name}_val.mat")
+        try:
+            return list(loadmat(str(path))[key][:, 0])
+        except Exception as error:  # SciPy's reader has many ways to fail on a wrong file
+            cause = first_line(error) if path.is_file() else "it does not exist"
+            raise UserError(
+                f"cannot read {path}: {cause}; give the ground_truth folder of WIDER's eval tools"
+            ) from None
+
+    events, stems, boxes = (column("face", key) for key in ("event_list", "file_list", "face_bbx_list"))
+    chosen, truths = {level: column(level, "gt_list") for level in LEVELS}, {}
+    for e, event in enumerate(events):
+        for i, stem in enumerate(stems[e][:, 0]):
+            faces = boxes[e][i, 0].astype(np.float64).reshape(-1, 4)
+            numbers = np.arange(1, len(faces) + 1)
+            counted = {f"ap_{level}": np.isin(numbers, chosen[level][e][i, 0]) for level in LEVELS}
+            truths[f"{event[0]}/{stem[0]}"] = Truth(faces, counted)
+    return truths
+
+
+def truth_of(picture: Picture) -> Truth:
+    """From a label file, every face with an area counts."""
+    corner, size = picture.faces[:, :2], picture.faces[:, 2:4] - picture.faces[:, :2]
+    return Truth(np.column_stack([corner, size]).astype(np.float64), {"ap": (size > 0).all(1)})
+
+
+def _nearest(rows: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """Each prediction's face of highest overlap, or -1 if that is too little. Both end pixels count."""
+    (x, y, w, h), (fx, fy, fw, fh) = rows[:, :4].T[:, :, None], boxes.T
+    shared = (np.minimum(x + w, fx + fw) - np.maximum(x, fx) + 1).clip(0)
+    shared *= (np.minimum(y + h, fy + fh) - np.maximum(y, fy) + 1).clip(0)
+    iou = shared / np.maximum((w + 1) * (h + 1) + (fw + 1) * (fh + 1) - shared, 1e-9)
+    return np.where(iou.max(1) >= HIT_IOU, iou.argmax(1), -1)
+
+
+def _curve(scores: Sequence[np.ndarray], hits: Sequence[np.ndarray], faces: int) -> Curve:
+    thresholds = 1 - np.arange(1, THRESHOLDS + 1) / THRESHOLDS
+
+    def at_least(parts: Sequence[np.ndarray]) -> np.ndarray:
+        ordered = np.sort(np.concatenate([np.zeros(0), *parts]))
+        return len(ordered) - np.searchsorted(ordered, thresholds)
+
+    recall, precision = at_least(hits) / max(1, faces), at_least(hits) / np.maximum(at_least(scores), 1)
+    envelope = np.maximum.accumulate(precision[::-1])[::-1]
+    return Curve(100 * float((np.diff(recall, prepend=0) * envelope).sum()), recall, envelope)
+
+
+def average_precision(
+    predictions: Predictions, truths: Mapping[str, Truth], faceless: bool = False
+) -> dict[str, Curve]:
+    """Over the pictures of `truths`. One with no predictions has found nothing.
+
+    WIDER's protocol skips pictures with no faces; with `faceless`, what is found in them is false.
+    """
+    every = np.concatenate([np.zeros(0), *(predictions[key][:, 4] for key in truths if key in predictions)])
+    lowest, highest = (every.min(), every.max()) if len(every) else (0, 1)
+    keys = list(next(iter(truths.values())).counted)
+    scores: dict[str, list[np.ndarray]] = {key: [] for key in keys}
+    hits: dict[str, list[np.ndarray]] = {key: [] for key in keys}
+    for name, truth in truths.items():
+        rows = predictions.get(name, np.zeros((0, 5)))
+        if not len(rows) or not (len(truth.boxes) or faceless):
+            continue
+        rows = rows[np.argsort(-rows[:, 4], kind="stable")]
+        score = (rows[:, 4] - lowest) / (highest - lowest) if highest > lowest else np.ones(len(rows))
+        nearest = _nearest(rows, truth.boxes) if len(truth.boxes) else np.full(len(rows), -1)
+        first = np.zeros(len(rows), bool)
+        first[np.unique(nearest, return_index=True)[1]] = True
+        for key, counted in truth.counted.items():
+            on_counted = np.append(counted, False)[nearest]
+            scores[key].append(score[on_counted | (nearest < 0)])
+            hits[key].append(score[on_counted & first])
+    return {k: _curve(scores[k], hits[k], sum(int(truth.counted[k].sum()) for truth in truths.values())) for k in keys}

@@ -1,0 +1,130 @@
+"""What every model is: a network, the normalisation in front of it, and a card that says how to rebuild and feed it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..data.augment import grey
+from ..errors import UserError, first_line
+from ..log import say
+from ..masks import apply_masks, masks_of
+
+__all__ = ["Card", "Model", "place"]
+
+
+@dataclass(frozen=True)
+class Card:
+    """Plain values only, since it is stored in the model file."""
+
+    name: str
+    classes: list[str]
+    image_size: int
+    mean: list[float]  # one number per input channel
+    std: list[float]
+    crop_fraction: float = 1.0  # the share of a picture's shorter side that the evaluation view keeps
+    options: dict[str, Any] = field(default_factory=dict)
+    edits: dict[str, Any] = field(default_factory=dict)  # `widths`, `quantisers` and `scaled_shortcuts`: see edits.py
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+
+def _row_major(tensor: Tensor) -> Tensor:
+    """With one channel, `contiguous` keeps strides that a convolution would take for channels-last."""
+    return tensor.flatten().view_as(tensor)
+
+
+class Model(nn.Module):
+    """Takes NCHW images in [0, 1], RGB or one-channel whichever it was trained on.
+
+    `model(images, raw=True)` is the network's own output as one tensor, which is what pruning compares.
+    """
+
+    task: ClassVar[str]
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, net: nn.Module, card: Card) -> None:
+        super().__init__()
+        self.net, self.card = net, card
+        self.register_buffer("mean", torch.tensor(card.mean).view(1, -1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(card.std).view(1, -1, 1, 1), persistent=False)
+        self.channels_last = False
+        self.trial_size = card.image_size  # the size at which its structure is tried out
+
+    def normalise(self, images: Tensor) -> Tensor:
+        if self.card.channels == 1:
+            images = grey(images)
+        return self.laid_out((images - self.mean) / self.std)  # one channel broadcasts to three
+
+    def laid_out(self, images: Tensor) -> Tensor:
+        return images.contiguous(memory_format=torch.channels_last) if self.channels_last else _row_major(images)
+
+    def example(self, batch_size: int = 1, size: int | None = None) -> Tensor:
+        size = size or self.card.image_size
+        return self.mean.new_full((batch_size, self.card.channels, size, size), 0.5)
+
+    def record(self, **edits: Any) -> None:
+        """Note changes of structure on the card."""
+        self.card = replace(self.card, edits=self.card.edits | edits)
+
+    def check_output(self, raw: Any) -> None:
+        """Refuse a network whose output, for two images, is not what the task needs."""
+
+    def divergence(self, raw: Tensor, wanted: Tensor) -> Tensor:
+        """How far raw outputs are from another model's, per image."""
+        raise NotImplementedError
+
+
+W = TypeVar("W", bound=Model)
+
+
+@torch.no_grad()
+def probe(model: Model, size: int | None = None) -> None:
+    """Run the model once, so that one which does not fit its images is refused before training."""
+    card, training, size = model.card, model.training, size or model.trial_size
+    try:
+        raw = model.eval()(model.example(2, size), raw=True)
+    except (RuntimeError, AssertionError) as error:
+        shape = f"{card.channels}x{size}x{size}"
+        raise UserError(f"{card.name} cannot take images of {shape} ({first_line(error)}); change the size") from None
+    finally:
+        model.train(training)
+    model.check_output(raw)
+
+
+def place(model: W, device: torch.device, sync_bn: bool = False, other_size: int | None = None) -> W:
+    """Move the model to the device, channels-last unless its forward pass cannot take that (`view` cannot).
+
+    It is tried on images of its own size, and of `other_size`.
+    """
+    model.to(device)
+    probe(model)
+    if other_size:
+        probe(model, other_size)
+    if any(isinstance(module, nn.Conv2d) for module in model.modules()):
+        try:
+            set_layout(model, channels_last=True)
+            probe(model)
+        except UserError:
+            say(f"{model.card.name} cannot run channels-last, which is faster; use flatten or reshape in place of view")
+            set_layout(model, channels_last=False)
+    if sync_bn and device.type == "cuda":
+        masks = masks_of(model.net)
+        model.net = nn.SyncBatchNorm.convert_sync_batchnorm(model.net)
+        apply_masks(model.net, masks)
+    elif sync_bn:
+        say("--sync-bn needs CUDA; each process keeps its own batch statistics")
+    return model
+
+
+def set_layout(model: Model, channels_last: bool) -> None:
+    model.channels_last = channels_last
+    for weight in model.net.parameters():
+        if weight.ndim == 4:
+            weight.data = (
+                weight.data.to(memory_format=torch.channels_last) if channels_last else _row_major(weight.data)
+            )

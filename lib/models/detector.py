@@ -1,0 +1,95 @@
+"""A face detector, its priors, and the coding of boxes and landmarks against them, as in SSD (Liu et al. 2016)."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .base import Card, Model
+
+__all__ = ["Detector", "PriorBox"]
+
+RAW_PARTS = (4, 2, 10)  # of a raw output's last dimension: box, class logits, landmarks
+LARGEST_LOG_SIZE = 10.0  # keeps an untrained network's boxes finite
+
+
+@dataclass(frozen=True)
+class PriorBox:
+    """Square priors, in pixels. Their coding is a ratio along each axis, so it is the same in normalised units."""
+
+    sizes: tuple[tuple[int, ...], ...] = ((16, 32), (64, 128), (256, 512))
+    strides: tuple[int, ...] = (8, 16, 32)
+    variances: tuple[float, ...] = (0.1, 0.2)
+
+    def __call__(self, height: int, width: int, device: torch.device | str = "cpu") -> Tensor:
+        """Rows of centre x, centre y, width and height: by level, then row, column and size. Do not change them."""
+        return _cached(self, height, width, torch.device(device))
+
+    def compute(self, height: int, width: int, device: torch.device) -> Tensor:
+        levels = []
+        for sizes, stride in zip(self.sizes, self.strides, strict=True):
+            ys, xs = ((torch.arange((n + stride - 1) // stride, device=device) + 0.5) * stride for n in (height, width))
+            y, x, size = torch.meshgrid(ys, xs, ys.new_tensor(sizes), indexing="ij")
+            levels.append(torch.stack([x, y, size, size], -1).view(-1, 4))
+        return torch.cat(levels)
+
+    def encode(self, corners: Tensor, points: Tensor, priors: Tensor) -> tuple[Tensor, Tensor]:
+        """[..., 4] and [..., 10] in pixels, to the offsets that the network should give."""
+        centre, size = priors[:, :2], priors[:, 2:]
+        shift = ((corners[..., :2] + corners[..., 2:]) / 2 - centre) / (self.variances[0] * size)
+        growth = ((corners[..., 2:] - corners[..., :2]) / size).clamp_min(1e-6).log() / self.variances[1]
+        return torch.cat([shift, growth], -1), (points - centre.repeat(1, 5)) / (self.variances[0] * size.repeat(1, 5))
+
+    def decode(self, boxes: Tensor, points: Tensor, priors: Tensor) -> tuple[Tensor, Tensor]:
+        centre, size = priors[:, :2], priors[:, 2:]
+        middle = centre + boxes[..., :2] * (self.variances[0] * size)
+        half = size / 2 * (boxes[..., 2:] * self.variances[1]).clamp_max(LARGEST_LOG_SIZE).exp()
+        corners = torch.cat([middle - half, middle + half], -1)
+        return corners, centre.repeat(1, 5) + points * (self.variances[0] * size).repeat(1, 5)
+
+
+@lru_cache(maxsize=16)
+def _cached(priors: PriorBox, height: int, width: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # or training could not use what an inference had left here
+        return priors.compute(height, width, device)
+
+
+class Detector(Model):
+    """For pictures of any size, returns each prior's box [N, P, 4] as corners in pixels, its score [N, P] and its
+    landmarks [N, P, 10], before NMS."""
+
+    task = "detector"
+
+    def __init__(self, net: nn.Module, card: Card) -> None:
+        super().__init__(net, card)
+        options, self.trial_size = card.options, 96
+        sizes = tuple(map(tuple, options["prior_sizes"]))
+        self.priors = PriorBox(sizes, tuple(options["strides"]), tuple(options["variances"]))
+
+    def normalise(self, images: Tensor) -> Tensor:
+        return self.laid_out(super().normalise(images).flip(1))  # the published weights take BGR
+
+    def forward(self, images: Tensor, raw: bool = False) -> Any:
+        boxes, logits, points = self.net(self.normalise(images))
+        if raw:
+            return torch.cat([boxes, logits, points], -1)
+        return self.decode(boxes.float(), logits.float(), points.float(), *images.shape[2:])
+
+    def decode(self, boxes: Tensor, logits: Tensor, points: Tensor, height: int, width: int) -> tuple[Tensor, ...]:
+        corners, points = self.priors.decode(boxes, points, self.priors(height, width, boxes.device))
+        return corners, (logits[..., 1] - logits[..., 0]).sigmoid(), points
+
+    def divergence(self, raw: Tensor, wanted: Tensor) -> Tensor:
+        """The scores' KL divergence, and the offsets' error where a face is likely, per likely face."""
+        (boxes, logits, points), (their_boxes, their_logits, their_points) = (
+            tensor.float().split(RAW_PARTS, -1) for tensor in (raw, wanted)
+        )
+        theirs = their_logits.log_softmax(-1)
+        likely = theirs[..., 1:].exp()
+        total = F.kl_div(logits.log_softmax(-1), theirs, reduction="sum", log_target=True)
+        for weight, ours, other in ((2, boxes, their_boxes), (1, points, their_points)):
+            total = total + weight * (likely * F.smooth_l1_loss(ours, other, reduction="none")).sum()
+        return total / likely.sum().clamp_min(1)

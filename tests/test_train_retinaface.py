@@ -1,0 +1,165 @@
+"""train_retinaface.py, and prune.py on a detector."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import assert_identical, logged, prune, refused, result, run_script, running_until, table
+from PIL import Image, ImageDraw
+
+from lib.checkpoint import load_model
+from lib.detection import score_files, starting_detector
+from lib.errors import UserError
+from lib.masks import masks_of
+from lib.weights import read_weights
+
+SCRIPT = "train_retinaface.py"
+
+
+@pytest.fixture(scope="module")
+def discs(tmp_path_factory):
+    """A data set whose faces are yellow discs."""
+    folder, rng, lines = tmp_path_factory.mktemp("discs"), random.Random(0), []
+    (folder / "images" / "an event").mkdir(parents=True)
+    for number in range(32):
+        picture, side = Image.new("RGB", (80 + number, 72), (20, 40, 90)), rng.randint(18, 30)
+        x, y = rng.randint(0, 48), rng.randint(0, 40)
+        ImageDraw.Draw(picture).ellipse((x, y, x + side, y + side), fill="yellow")
+        picture.save(folder / "images" / "an event" / f"{number}.PNG")
+        lines += [f"# an event/{number}.PNG", f"{x} {y} {side} {side}" + f" {x + side / 2} {y + side / 2} 0" * 5]
+    (folder / "label.txt").write_text("\n".join(lines))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def trained(discs):
+    flags = (
+        "--labels",
+        discs,
+        "--image-size",
+        64,
+        "--batch-size",
+        8,
+        "--epochs",
+        30,
+        "--optimizer",
+        "adam",
+        "--lr",
+        3e-3,
+    )
+    run_script(SCRIPT, *flags, "--keep-every", 12, "--evaluate", discs, "--out", "run", cwd=discs)
+    return discs / "run"
+
+
+def test_it_learns_and_its_files_tell_the_same(trained, discs):
+    assert result(trained)["ap"] > 70
+    assert {"train_box_loss", "train_class_loss", "train_landmark_loss"} <= table(trained / "metrics.csv")[0].keys()
+    assert sorted(path.name for path in (trained / "epochs").iterdir()) == ["epoch-12.pt", "epoch-24.pt"]
+    assert Image.open(trained / "batch.png").size == (192, 192)
+    assert score_files(trained, None, discs)(Path())["ap"] == result(trained)["ap"]
+    boxes, scores, points = load_model(trained)(torch.rand(2, 1, 33, 65))
+    assert (boxes.shape, scores.shape, points.shape) == ((2, 132, 4), (2, 132), (2, 132, 10))
+
+
+def test_two_processes_score_alike_and_draw_what_they_detect(trained, discs):
+    Path("broken.jpg").write_text("no picture")
+    same = discs / "images" / "an event" / "3.PNG"
+    run_script(
+        SCRIPT,
+        "--init",
+        trained,
+        "--evaluate",
+        discs,
+        "--detect",
+        same,
+        "broken.jpg",
+        same,
+        "--out",
+        "run",
+        processes=2,
+    )
+    assert result("run")["ap"] == pytest.approx(result(trained)["ap"])
+    first, second = json.loads(Path("run/detections.json").read_text())
+    assert first["drawn"] != second["drawn"]
+    assert Image.open(Path("run", first["drawn"])).size == (83, 72)
+    left, top, right, bottom = first["faces"][0]["box"]
+    assert Image.open(same).getpixel(((left + right) // 2, (top + bottom) // 2)) == (255, 255, 0)
+
+
+def test_a_killed_training_resumes_bit_for_bit(discs):
+    flags = (
+        "--labels",
+        discs,
+        discs / "label.txt",
+        "--image-size",
+        64,
+        "--batch-size",
+        6,
+        "--epochs",
+        2,
+        "--workers",
+        1,
+    )
+    flags += ("--val-fraction", 0.05, "--log-every", 1)
+    run_script(SCRIPT, *flags, "--out", "whole")
+    with running_until(logged("cut", "step 3/"), SCRIPT, *flags, "--save-minutes", 0, "--out", "cut"):
+        pass
+    assert not Path("cut/result.json").exists()
+    run_script(SCRIPT, "--resume")
+    assert_identical(load_model("whole").state_dict(), load_model("cut").state_dict())
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("gradual", "--sparsity", 0.2),
+        ("oneshot", "--sparsity", 0.2),
+        ("channels", "--max-macs", "80%", "--importance", "l2"),
+    ],
+    ids=lambda words: words[0],
+)
+def test_a_detector_is_pruned_and_scored_by_ap(words, trained, discs):
+    data = ("--labels", discs, "--evaluate", discs, "--limit-eval", 12, "--limit-train", 8, "--epochs", 1, "--lr", 1e-5)
+    figures, model = prune(*words, "--init", trained, *data), load_model("run")
+    assert figures["ap"] > 50
+    assert sum(p.numel() for p in model.parameters()) == figures["params"]
+    if words[0] == "channels":
+        assert 0.95 * figures["max_macs"] < figures["macs"] <= figures["max_macs"]
+    else:
+        assert sum(int(mask.sum()) for mask in masks_of(model.net).values()) == round(0.8 * figures["prunable_params"])
+
+
+def test_mistakes_are_explained(trained, lenet_run):
+    assert "download WIDER FACE" in refused(SCRIPT, "--data-dir", "nowhere")
+    with pytest.raises(UserError, match="is no RetinaFace"):
+        starting_detector(read_weights(str(lenet_run)))
+    with pytest.raises(UserError, match="gradual, oneshot or channels"):
+        prune("admm", "--init", trained)
+    with pytest.raises(UserError, match="give --evaluate"):
+        prune("oneshot", "--init", trained)
+
+
+def test_the_published_predictions_score_as_under_the_original_evaluator(real_data):
+    wider = real_data("widerface")
+    figures = score_files(wider / "predictions/retinaface_mnet025", wider / "ground_truth", None)(Path())
+    assert list(figures.values()) == pytest.approx([90.696, 88.158, 73.829, 3226], abs=0.005)
+
+
+def test_the_published_weights_score_as_under_the_original_code(real_data):
+    wider, weights = real_data("widerface"), real_data("weights/mobilenet0.25_Final.pth")
+    run_script(
+        SCRIPT, "--init", weights, "--evaluate", wider / "val", "--ground-truth", wider / "ground_truth", "--out", "run"
+    )
+    figures = [result("run")[f"ap_{level}"] for level in ("easy", "medium", "hard")]
+    assert figures == pytest.approx([97.167, 95.925, 94.224], abs=0.05)
+
+
+def test_a_backbone_file_is_told_from_a_detectors(real_data):
+    backbone = read_weights(str(real_data("weights/mobilenetV1X0.25_pretrain.tar")))
+    detector = read_weights(str(real_data("weights/mobilenet0.25_Final.pth")))
+    assert torch.equal(starting_detector(backbone).net.body.stage3[1][3].weight, backbone.tensors["stage3.1.3.weight"])
+    net = starting_detector(detector, only_backbone=True).net
+    assert torch.equal(net.body.stage3[1][3].weight, detector.tensors["body.stage3.1.3.weight"])
+    assert not torch.equal(net.fpn.merge1[0].weight, detector.tensors["fpn.merge1.0.weight"])
