@@ -16,6 +16,7 @@ from ..log import say
 from ..models import Model
 from ..models.base import set_layout
 from ..models.edits import Norm
+from ..models.retinaface import PriorHead
 from ..profiling.counts import Layer, layers_of
 from ..quantise import without_quantisers
 from ..seeds import generator
@@ -68,7 +69,9 @@ def _from_graph(model: Model) -> list[tuple[Group, bool]]:
             graph = torch_pruning.DependencyGraph().build_dependency(
                 model, example, lambda m, x: m(x, raw=True), verbose=False
             )
-            found = [_read(group, graph, names) for group in graph.get_all_groups()]
+            # Following a detector's outputs through their reshapes would take the graph minutes, and find nothing.
+            heads: list[nn.Module] = [module.conv1x1 for module in model.modules() if isinstance(module, PriorHead)]
+            found = [_read(group, graph, names) for group in graph.get_all_groups(ignored_layers=heads)]
     except Exception as error:  # the tracer can fail in any way on an operation that it does not know
         raise UserError(
             f"cannot trace the channels of {model.card.name} ({first_line(error)}); prune its weights instead"
