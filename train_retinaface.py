@@ -32,7 +32,12 @@ def flags() -> cli.Parser:
     add("--init", type=values.path_or(), metavar="FILE", help="a detector's or a backbone's weights, or a run folder")
     add("--backbone-init", type=values.path_or(), metavar="FILE", help="the same, but only the backbone is taken")
     add("--prior-sizes", type=count, nargs="+", metavar="PIXELS", help="finest first; unset: 16 32 64 128 256 512")
-    add("--image-size", type=count, metavar="PIXELS", help="of training crops; unset: 640, or 840 for resnet50")
+    add(
+        "--image-size",
+        type=count,
+        metavar="PIXELS",
+        help="of training crops; unset: a model file's, 640, or 840 for resnet50",
+    )
     add("--keep-every", type=count, metavar="N", help="also keep every N-th epoch's model, in epochs/")
     add("--detect", type=values.path, nargs="+", metavar="PATH", help="draw and list the faces in pictures and folders")
     add("--min-score", type=values.fraction, default=0.6, metavar="F", help="for --detect")
@@ -120,8 +125,14 @@ def main(args: cli.Args) -> None:
     from lib.profiling import count
 
     device = distributed.start(args.device)
+    args.refuse("a detector has no linear head", "head_lr")
+    if args.saved.get("epochs") and not args.epochs:
+        raise UserError("a resume with --epochs 0 would lose the training; to evaluate it, give the run as --init")
     if args.predictions:
         args.refuse("--predictions needs no model", "init", "backbone_init", "labels", "detect", "epochs")
+        args.refuse("--predictions scores the files as they are", "limit_eval", "test_scale")
+        if args.ground_truth:
+            args.refuse("--ground-truth gives the truth for --predictions", "evaluate")
         score = detection.score_files(args.predictions, args.ground_truth, args.evaluate)
         run = assemble.run_opener(args, aside=True)()
         say(detection.summary(result := score(run.folder)))

@@ -29,7 +29,7 @@ __all__ = ["Run"]
 
 ROOT = Path(__file__).resolve().parents[1]
 # The settings that can name one of a run's files.
-INPUTS = ("init", "supernet", "arch", "space", "teacher", "masks-from", "backbone-init", "predictions")
+INPUTS = ("init", "supernet", "arch", "space", "teacher", "masks-from", "backbone-init", "predictions", "detect")
 # --overwrite deletes these names and leaves whatever else the user keeps in the folder.
 RUN_FILES = re.compile(
     r"config\.yaml|log\.txt|tb|(last|model|start|stop|pruned|features)\.pt|(result|arch|space|detections)\.json"
@@ -127,7 +127,8 @@ class Run:
 
     def _spare_inputs(self, held: Sequence[Path]) -> None:
         for key in INPUTS:
-            if value := self.settings.get(key):
+            given = self.settings.get(key) or []
+            for value in given if isinstance(given, list) else [given]:
                 source = (
                     Path(value, "predictions") if key == "predictions" else checkpoint.model_file(value)
                 ).resolve()

@@ -62,17 +62,18 @@ def scan(job: "Job", groups: "list[Group]") -> dict[str, Any]:
 
     args, batches = job.args, job.calibration()
     name = "validation" if job.data.val else "test"
+    metric = "ap" if job.data.val and job.model.task == "detector" else job.metric  # held-out faces have no levels
 
     def figures(model: "Model") -> dict[str, Any]:
         cost = count(model, model.example())
-        return {job.metric: job.accuracy(model, held_out=True), "macs": cost["macs"], "params": cost["params"]}
+        return {metric: job.accuracy(model, held_out=True), "macs": cost["macs"], "params": cost["params"]}
 
     def score(group: "Group", kept: Any) -> dict[str, Any]:
         return figures(pruning.remove_channels(job.model, [group], kept, batches, args.repair))
 
     run, start = job.run, figures(job.model.eval())
-    rows = pruning.scan_sensitivity(groups, rank(job, groups, batches), args.scan_ratios, score, job.metric)
-    distributed.on_main(lambda: write_sensitivity(rows, job.metric, start[job.metric], name, run.folder))
+    rows = pruning.scan_sensitivity(groups, rank(job, groups, batches), args.scan_ratios, score, metric)
+    distributed.on_main(lambda: write_sensitivity(rows, metric, start[metric], name, run.folder))
     say(f"the table and the plot are sensitivity.csv and sensitivity.png in {run.folder}")
     result = {f"start_{key}": value for key, value in start.items()} | {"split": name, "scan": rows}
     run.finish(result)

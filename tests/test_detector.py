@@ -14,6 +14,7 @@ from torchvision.ops import box_iou
 from lib.data.loading import IMAGENET_STD
 from lib.detection import Faces, MultiBoxLoss, PriorBox, RetinaFace, match, starting_detector, wider
 from lib.detection.inference import suppress
+from lib.pruning import Selection, select
 from lib.weights import Weights
 
 
@@ -141,3 +142,13 @@ def test_average_precision_of_small_cases():
     empty = {"empty": wider.Truth(np.zeros((0, 4)), {"ap": np.zeros(0, bool)})}
     assert ap([*a, 0.5], [*b, 0.4], more=empty) == 100
     assert math.isclose(ap([*a, 0.5], [*b, 0.4], more=empty, faceless=True), 100 * 2 / 3)
+
+
+def test_the_parts_of_an_accumulated_batch_add_up_to_its_loss():
+    faces, raw = Faces.of([random_faces(0), random_faces(9), random_faces(2)]), torch.randn(3, 672, 16)
+    parts = [torch.stack(MultiBoxLoss(PriorBox())(raw[rows], faces[rows], 128, 128)) for rows in np.s_[:, :1, 1:]]
+    torch.testing.assert_close(parts[0], parts[1] / 3 + 2 * parts[2] / 3)
+
+
+def test_all_nine_heads_count_as_the_last_layer():
+    assert not [name for name in select(RetinaFace(), Selection(dense_classifier=True)) if "Head" in name]

@@ -10,7 +10,7 @@ from helpers import assert_identical, logged, prune, refused, result, run_script
 from PIL import Image, ImageDraw
 
 from lib.checkpoint import load_model
-from lib.detection import score_files, starting_detector
+from lib.detection import detect, load_test_set, score_files, starting_detector
 from lib.errors import UserError
 from lib.masks import masks_of
 from lib.weights import read_weights
@@ -131,8 +131,29 @@ def test_a_detector_is_pruned_and_scored_by_ap(words, trained, discs):
         assert sum(int(mask.sum()) for mask in masks_of(model.net).values()) == round(0.8 * figures["prunable_params"])
 
 
+def test_names_alone_are_no_labels_and_any_kind_of_picture_is_searched(trained, discs):
+    (discs / "names.txt").write_text("# an event/0.PNG\n")
+    test, model = load_test_set(discs / "names.txt", None, "original"), load_model(trained)
+    assert "ap" not in test.score(model)
+    picture = Image.open(test.pictures["an event/0"])
+    assert detect(model, picture.convert("RGBA")).tolist() == detect(model, picture).tolist()
+
+
+def test_the_larger_test_scale_gives_boxes_in_the_pictures_own_pixels():
+    def corner_to_corner(images):
+        height, width = images.shape[2:]
+        seen.append((width, height))
+        return torch.tensor([[[0.0, 0, width, height]]]), torch.ones(1, 1), torch.zeros(1, 1, 10)
+
+    seen, corner_to_corner.mean = [], torch.zeros(1)
+    for size in ((100, 80), (200, 80)):
+        assert detect(corner_to_corner, Image.new("RGB", size), "1600-2150")[0, 2:4].tolist() == pytest.approx(size)
+    assert seen == [(2000, 1600), (2150, 860)]
+
+
 def test_mistakes_are_explained(trained, lenet_run):
     assert "download WIDER FACE" in refused(SCRIPT, "--data-dir", "nowhere")
+    assert "would lose the training" in refused(SCRIPT, "--resume", "--out", trained, "--epochs", 0)
     with pytest.raises(UserError, match="is no RetinaFace"):
         starting_detector(read_weights(str(lenet_run)))
     with pytest.raises(UserError, match="gradual, oneshot or channels"):

@@ -160,7 +160,8 @@ class Job:
             model, figures = make()
             distributed.on_main(lambda: checkpoint.save_model(model, path, figures=figures))
         content = checkpoint.read(path, "model")  # also on the first pass: all ranks then hold rank 0's network
-        self.model = place(restore(content, copy.deepcopy(self.model.net).cpu()), self.device)
+        sync_bn = self.args.sync_bn and self.device.type == "cuda"
+        self.model = place(restore(content, copy.deepcopy(self.model.net).cpu()), self.device, sync_bn)
         return content["notes"]["figures"]
 
     def bench(self, method: Method) -> Result:

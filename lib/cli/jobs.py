@@ -25,8 +25,13 @@ from .parser import Args, pick
 
 __all__ = ["run_job"]
 
-FOR_DETECTORS = {"lr": 1e-3, "batch_size": 32, "calibration_images": 64}  # in place of the flags' defaults
-FOR_CLASSIFIERS = ("dataset", "model", "mean", "std", "teacher", "mixup", "l1", "label_smoothing", "augment", "bench")
+# In place of the flags' defaults.
+FOR_DETECTORS = {"lr": 1e-3, "pretrain_lr": 1e-3, "batch_size": 32, "calibration_images": 64}
+FOR_CLASSIFIERS = (
+    *("dataset", "test_fraction", "model", "arch", "head", "head_lr", "mean", "std", "prune_shortcuts", "bench"),
+    *("teacher", "temperature", "mixup", "l1", "label_smoothing"),
+    *("augment", "flip", "shift", "padding", "early_size", "early_epochs"),
+)
 
 
 @dataclass(frozen=True)
@@ -41,9 +46,7 @@ class _FaceTraining(Training):
 class DetectorJob(Job):
     def _build(self, weights: Weights | None) -> tuple[Model, Training]:
         args = self.args
-        args.refuse(
-            "it is for classifiers; a detector takes --labels and --evaluate", *FOR_CLASSIFIERS, "prune_shortcuts"
-        )
+        args.refuse("it is for classifiers; a detector takes --labels and --evaluate", *FOR_CLASSIFIERS)
         if args.evaluate:
             self.test = detection.load_test_set(args.evaluate, args.ground_truth, args.test_scale, args.limit_eval)
         if not args.evaluate or not self.test.truths:
@@ -59,7 +62,9 @@ class DetectorJob(Job):
         return model, _FaceTraining(batches, objective, *specs, test_scale=args.test_scale)
 
     def accuracy(self, model: Any, held_out: bool = False) -> float:
-        return (self.training.validate(model) if held_out else {}).get("val_ap") or self.test.score(model)[self.metric]
+        if held_out and self.data.val:
+            return self.training.validate(model)["val_ap"]
+        return self.test.score(model)[self.metric]
 
     def _test(self, outcome: Outcome[Any]) -> Result:
         result = self.test.score(outcome.model, self.run.folder) | count(outcome.model, outcome.model.example())

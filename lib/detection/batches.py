@@ -28,6 +28,7 @@ class Faces:
     rows: Tensor  # [face, 15]: corners and five points in pixels, then 1, or -1 if it has no points
     owners: Tensor  # each row's picture
     counts: list[int]  # per picture
+    whole: "Faces | None" = None  # the batch that this is a part of
 
     @staticmethod
     def of(pictures: Sequence[Tensor], device: torch.device | str = "cpu") -> "Faces":
@@ -37,8 +38,10 @@ class Faces:
 
     def __getitem__(self, pictures: slice) -> "Faces":
         first, last, _ = pictures.indices(len(self.counts))
+        if last - first == len(self.counts):
+            return self
         rows = slice(sum(self.counts[:first]), sum(self.counts[:last]))
-        return Faces(self.rows[rows], self.owners[rows] - first, self.counts[pictures])
+        return Faces(self.rows[rows], self.owners[rows] - first, self.counts[pictures], self)
 
 
 @dataclass

@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from .. import distributed
+from ..data.pictures import open_picture
 from ..data.splits import Unreadable
 from ..files import atomic, write_json
 from ..log import say
@@ -49,19 +50,23 @@ def detect_and_draw(
     model: Detector, paths: Sequence[str], test_scale: str, least_score: float, folder: Path
 ) -> dict[str, Any]:
     """Write the drawn pictures and detections.json. All ranks must call it."""
-    distributed.on_main(lambda: (folder / "drawn").mkdir(exist_ok=True))
+    unreadable = Unreadable()
+    found = over_pictures(
+        [*map(Path, paths)], lambda picture: detect(model, picture, test_scale, least_score), unreadable
+    )
 
-    def work(index: int, picture: Image.Image) -> dict[str, Any]:
-        rows, faces = detect(model, picture, test_scale, least_score).astype(np.float64), []
-        for row in rows.tolist():
+    def draw(index: int) -> dict[str, Any]:
+        picture, faces = open_picture(paths[index]), []
+        for row in found[index].tolist():
             _draw(picture, row[:4], row[5:], f"{row[4]:.2f}")
             faces.append({"box": row[:4], "score": row[4], "landmarks": np.reshape(row[5:], (5, 2)).tolist()})
         drawn = f"drawn/{index + 1:0{len(str(len(paths)))}}-{Path(paths[index]).stem[:50]}.jpg"  # names may repeat
+        (folder / "drawn").mkdir(exist_ok=True)
         with atomic(folder / drawn) as file:
             picture.save(file, "JPEG", quality=92)
         return {"path": paths[index], "drawn": drawn, "width": picture.width, "height": picture.height, "faces": faces}
 
-    pictures = list(over_pictures([Path(path) for path in paths], work, unreadable := Unreadable()).values())
+    pictures = distributed.on_main(lambda: [draw(index) for index in found])
     distributed.on_main(lambda: write_json(folder / "detections.json", pictures))
     for picture in pictures:
         say(f"{picture['path']}\t{len(picture['faces'])} face(s)")

@@ -42,7 +42,9 @@ def detect(
     model: Detector, picture: Image.Image, test_scale: str = "original", least_score: float = LEAST_SCORE
 ) -> np.ndarray:
     """As `suppress` gives them, in the picture's own pixels."""
-    images = to_float(torch.from_numpy(np.array(picture)).to(model.mean.device)[None].permute(0, 3, 1, 2))
+    images = to_float(
+        torch.from_numpy(np.array(picture.convert("RGB"))).to(model.mean.device)[None].permute(0, 3, 1, 2)
+    )
     factor = 1.0 if test_scale == "original" else min(SHORT_SIDE / min(picture.size), LONG_SIDE / max(picture.size))
     if factor != 1:
         size = [max(1, round(factor * side)) for side in images.shape[2:]]
@@ -51,7 +53,7 @@ def detect(
     return suppress(boxes[0] / factor, scores[0], points[0] / factor, least_score).cpu().numpy()
 
 
-def over_pictures(paths: Sequence[Path], work: Callable[[int, Image.Image], T], unreadable: Unreadable) -> dict[int, T]:
+def over_pictures(paths: Sequence[Path], work: Callable[[Image.Image], T], unreadable: Unreadable) -> dict[int, T]:
     """What `work` makes of each readable picture, by its index. The ranks share them, and all get everything."""
 
     def read(index: int) -> Image.Image | UnreadableError:
@@ -70,7 +72,7 @@ def over_pictures(paths: Sequence[Path], work: Callable[[int, Image.Image], T], 
             if isinstance(picture, UnreadableError):
                 unreadable.add({picture.args[0]: picture.args[1]})
             else:
-                done[index] = work(index, picture)
+                done[index] = work(picture)
             progress.advance()
             if place % 100 == 0:
                 progress.report("detecting")

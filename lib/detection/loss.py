@@ -71,7 +71,11 @@ class MultiBoxLoss:
         ranks = torch.arange(len(priors), device=raw.device)
         classes = (errors * positive).sum() + (hardest * (ranks < quota.clamp_max(len(priors) - 1))).sum()
 
-        counts = distributed.total(torch.stack([positive.sum(), marked.sum()])).clamp_min(1) / distributed.world_size()
+        whole = faces.whole or faces  # under --accumulate, this part is then weighted by its share of the pictures
+        everywhere = matched if whole is faces else match(whole, priors)
+        counts = torch.stack([(everywhere >= 0).sum(), (F.pad(whole.rows[:, 14], (0, 1))[everywhere] > 0).sum()])
+        share = len(faces.counts) / len(whole.counts) / distributed.world_size()
+        counts = distributed.total(counts).clamp_min(1) * share
         return box / counts[0], classes / counts[0], landmark / counts[1]
 
 

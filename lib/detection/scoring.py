@@ -39,7 +39,7 @@ class TestSet:
         """The APs. A folder gets the prediction files and the curves. All ranks must call it."""
         found = over_pictures(
             list(self.pictures.values()),
-            lambda _, picture: wider.as_prediction(detect(model.eval(), picture, self.test_scale)),
+            lambda picture: wider.as_prediction(detect(model.eval(), picture, self.test_scale)),
             self.unreadable,
         )
         predictions = {key: found[index] for index, key in enumerate(self.pictures) if index in found}
@@ -76,10 +76,11 @@ def _by_key(named: Sequence[tuple[str, Any]], where: object) -> dict[str, Any]:
 def load_test_set(folder: str, ground_truth: str | None, test_scale: str, limit: int | None = None) -> TestSet:
     """The pictures of `folder` against WIDER's ground truth, or else those of its label.txt against that."""
     root, truths = Path(folder, "images") if Path(folder, "images").is_dir() else Path(folder), {}
-    if not ground_truth and (Path(folder, "label.txt").is_file() or Path(folder).is_file()):
+    if Path(folder).is_file() or (not ground_truth and Path(folder, "label.txt").is_file()):
         labelled = _by_key([(picture.name, picture) for picture in read_labels(folder)], folder)
         pictures = {key: picture.path for key, picture in labelled.items()}
-        truths = {key: wider.truth_of(picture) for key, picture in labelled.items()}
+        if any(len(picture.faces) for picture in labelled.values()):  # a test set's file has names alone
+            truths = {key: wider.truth_of(picture) for key, picture in labelled.items()}
     else:
         paths = [Path(path) for path in find_pictures(str(root))] if root.is_dir() else []
         pictures = _by_key([(path.relative_to(root).as_posix(), path) for path in paths], folder)
@@ -98,14 +99,17 @@ def score_files(predictions: str, ground_truth: str | None, labels: str | None) 
     """A function that scores existing prediction files into a folder. Any mistake is found before it is returned."""
     found = wider.read_predictions(predictions)
     if ground_truth:
-        events = {key.partition("/")[0] for key in found}
-        truths = {k: t for k, t in wider.read_ground_truth(ground_truth).items() if k.partition("/")[0] in events}
+        truths = wider.read_ground_truth(ground_truth)
     elif labels:
         truths = _by_key([(p.name, wider.truth_of(p)) for p in read_labels(labels, need_pictures=False)], labels)
     else:
         raise UserError("--predictions needs the truth; give --ground-truth DIR, or --evaluate DIR for its label.txt")
     if not truths.keys() & found.keys():
         raise UserError(f"none of the files in {predictions} is for a known picture, such as {some(found, 2)}")
+    events = {key.rpartition("/")[0] for key in found}
+    truths = {key: truth for key, truth in truths.items() if key.rpartition("/")[0] in events}
+    if not any(len(truth.boxes) for truth in truths.values()):
+        raise UserError(f"{ground_truth or labels} has no faces in these pictures, so there is nothing to score")
     if missing := [key for key in truths if key not in found]:
         say(f"{len(missing)} picture(s) have no file, and count as having no detections: {some(missing, 3)}")
     return lambda folder: _figures(found, truths, folder)
