@@ -38,11 +38,12 @@ def main() -> None:
 
     with torch.no_grad():
         crowded = images[[faces.counts.index(max(faces.counts))]]
-        outputs = model.net(model.normalise(crowded))
+        boxes, logits, points = model.net(model.normalise(crowded))
 
         def after_the_network() -> None:
             model.priors.compute(640, 640, device)  # as for a size that is not in the cache
-            suppress(*(part[0] for part in model.decode(*outputs, 640, 640)))
+            corners, scores, marks = model.decode(boxes, logits, points, 640, 640)
+            suppress(corners[0], scores[0], marks[0])
 
         def whole() -> None:
             model.net(model.normalise(crowded))

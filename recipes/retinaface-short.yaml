@@ -1,6 +1,6 @@
 # train_retinaface.py: a few hundred pictures, on a CPU. Add --backbone-init and --labels.
 image-size: 320
-epochs: 90
+epochs: 70
 batch-size: 10
 optimizer: adamw
 lr: 3e-3
