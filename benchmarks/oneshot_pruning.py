@@ -6,6 +6,7 @@ from common import PUBLISHED, published_resnet20, run_script
 from torch.nn.utils import prune
 
 from lib.evaluation import evaluate
+from lib.models.base import set_layout
 from lib.profiling.counts import layers_of
 
 
@@ -13,6 +14,7 @@ def main() -> None:
     dense, data = published_resnet20()
     for sparsity in (0.7, 0.8):
         peer = copy.deepcopy(dense)
+        set_layout(peer, channels_last=False)  # PyTorch's pruning cannot flatten channels-last weights
         prune.global_unstructured(
             [(x, "weight") for x in layers_of(peer).values()], prune.L1Unstructured, amount=sparsity
         )

@@ -9,6 +9,7 @@ With no budget given, it is --max-macs 50%.
 
 import time
 from argparse import BooleanOptionalAction as Switch
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lib import cli
@@ -38,12 +39,13 @@ def flags() -> cli.Parser:
     add("--min-density", type=values.fraction, default=0.0, metavar="F", help="the least share that any layer keeps")
     add("--calibration-images", type=values.positive_int, default=1024, metavar="N", help="training images to fit to")
     add("--distill", action=Switch, default=True, help="fine-tune with the original as --teacher")
+    add("--feature-weight", type=values.non_negative, default=30.0, metavar="W", help="of its last whole feature map")
     add("--sensitivity", action=Switch, default=False, help="only scan: accuracy as each layer alone is pruned")
     ratios = [0.2, 0.4, 0.6, 0.8]
     add("--scan-ratios", type=values.fraction, nargs="+", default=ratios, metavar="F", help="the shares to remove")
     cli.add_face_flags(parser)
     cli.add_pruning_flags(parser, pretrain_epochs=None)
-    parser.set_defaults(epochs=2, lr=0.01, weight_decay=1e-4, warmup_epochs=0.1)
+    parser.set_defaults(epochs=2, batch_size=64, lr=0.004, weight_decay=1e-4, warmup_epochs=0.05, temperature=10.0)
     return parser
 
 
@@ -78,6 +80,18 @@ def scan(job: "Job", groups: "list[Group]") -> dict[str, Any]:
     result = {f"start_{key}": value for key, value in start.items()} | {"split": name, "scan": rows}
     run.finish(result)
     return result
+
+
+def learn_from_original(job: "Job") -> None:
+    from lib.pruning import Hinted, last_shared_map
+
+    job.learn_from_start()
+    wanted = job.args.feature_weight and not job.args.teacher and job.model.task == "classifier"
+    if name := wanted and last_shared_map(job.model, job.start):
+        modules = job.model.net.get_submodule(name), job.start.net.get_submodule(name)
+        job.training = replace(
+            job.training, objective=Hinted(job.training.objective, *modules, job.args.feature_weight)
+        )
 
 
 def flow(job: "Job") -> dict[str, Any]:
@@ -128,7 +142,7 @@ def flow(job: "Job") -> dict[str, Any]:
     figures = job.kept(prune)
     distributed.on_main(lambda: write_widths(job.start, job.model, job.run.folder))
     if args.distill:
-        job.learn_from_start()
+        learn_from_original(job)
     return job.bench(pruning.Masking()) if args.bench else job.finish(job.train(pruning.Masking()), figures)
 
 

@@ -258,3 +258,19 @@ def test_frozen_layers_keep_their_channels_and_a_cast_to_float32_is_no_obstacle(
     assert [group.name for group in groups] == ["conv2", "fc1"]
     packed = pruning.remove_channels(model, groups, some_of(groups), [torch.rand(16, 3, 32, 32)])
     assert torch.equal(packed.net.conv1.weight, model.net.conv1.weight)
+
+
+def test_the_hint_is_the_error_in_the_last_feature_map_that_is_whole():
+    teacher, images = network("resnet20"), torch.rand(4, 3, 32, 32)
+    groups, _ = find_groups(teacher)
+    student = pack(teacher, groups, some_of(groups))
+    assert pruning.last_shared_map(student, teacher) == "layer3"
+    plain, batch = Classification(teacher=Teacher(teacher)), (images, torch.arange(4))
+    ((hinted, _),) = pruning.Hinted(plain, student.net.layer3, teacher.net.layer3, 3)(student, batch, 0)
+    ours, theirs = (
+        n.layer3(n.layer2(n.layer1(n.bn1(n.conv1(teacher.normalise(images))).relu())))
+        for n in (student.net, teacher.net)
+    )
+    torch.testing.assert_close(
+        hinted, next(plain(student, batch, 0))[0] + 3 * (ours - theirs).square().mean() / theirs.var()
+    )

@@ -18,9 +18,11 @@ def layers_of(net: nn.Module) -> dict[str, Layer]:
 
 
 @contextmanager
-def watching(modules: Iterable[nn.Module], hook: Callable[[Any, Tensor, Tensor], Any]) -> Iterator[None]:
+def watching(modules: Iterable[nn.Module], hook: Callable[[Any, Any, Tensor], Any]) -> Iterator[None]:
     """Inside the block, each of the modules' forward passes calls `hook(module, input, output)`."""
-    handles = [module.register_forward_hook(lambda m, inputs, y: hook(m, inputs[0], y)) for module in modules]
+    handles = [
+        module.register_forward_hook(lambda m, inputs, y: hook(m, next(iter(inputs), None), y)) for module in modules
+    ]
     try:
         yield
     finally:

@@ -7,6 +7,7 @@ from .compression import Compression, clean, removable
 from .deepspeed import DeepSpeedConfig, read_deepspeed_config
 from .gates import Gated, Gates, MaskSTE
 from .groups import find_groups
+from .hints import Hinted, last_shared_map
 from .importance import IMPORTANCE, Evidence, Ranking
 from .masking import Gradual, Masking
 from .oneshot import prune_oneshot
@@ -37,6 +38,7 @@ __all__ = [
     "Gates",
     "Gradual",
     "Group",
+    "Hinted",
     "MaskSTE",
     "Masking",
     "Pattern",
@@ -57,6 +59,7 @@ __all__ = [
     "choose",
     "clean",
     "find_groups",
+    "last_shared_map",
     "masked",
     "pack",
     "plan",
