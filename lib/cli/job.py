@@ -106,8 +106,8 @@ class Job:
         args, net = self.args.replace(**changes), self.model.net
         pattern, ratios = pruning.Pattern(args.pattern), None
         if pattern.n_of_m:
-            args.refuse(f"{pattern.name} fixes every layer's sparsity", "linear_sparsity", "ratios", "min_density")
-            args.refuse(f"{pattern.name} fixes every layer's sparsity", "allocation")
+            reason = f"{pattern.name} fixes every layer's sparsity"
+            args.refuse(reason, "linear_sparsity", "ratios", "min_density", "allocation")
             fixed = 1 - pattern.n_of_m[0] / pattern.n_of_m[1]
             if args.changed & {"sparsity", "compression"} and sparsity < 1 and abs(sparsity - fixed) > 1e-3:
                 raise UserError(f"--pattern {pattern.name} has sparsity {fixed:.4g}; leave out the other sparsity")

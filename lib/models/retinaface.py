@@ -85,6 +85,11 @@ class PriorHead(nn.Module):
         return self.conv1x1(x).permute(0, 2, 3, 1).reshape(x.shape[0], -1, self.numbers)
 
 
+def prior_heads(net: nn.Module) -> list[str]:
+    """The names of a detector's output layers. Other networks have none."""
+    return [f"{name}.conv1x1" for name, module in net.named_modules() if isinstance(module, PriorHead)]
+
+
 class RetinaFace(nn.Module):
     """From normalised BGR images to each prior's box offsets, two class logits and landmark offsets."""
 

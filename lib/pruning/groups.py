@@ -16,7 +16,7 @@ from ..log import say
 from ..models import Model
 from ..models.base import set_layout
 from ..models.edits import Norm
-from ..models.retinaface import PriorHead
+from ..models.retinaface import prior_heads
 from ..profiling.counts import Layer, layers_of
 from ..quantise import without_quantisers
 from ..seeds import generator
@@ -70,7 +70,7 @@ def _from_graph(model: Model) -> list[tuple[Group, bool]]:
                 model, example, lambda m, x: m(x, raw=True), verbose=False
             )
             # Following a detector's outputs through their reshapes would take the graph minutes, and find nothing.
-            heads: list[nn.Module] = [module.conv1x1 for module in model.modules() if isinstance(module, PriorHead)]
+            heads = [model.net.get_submodule(name) for name in prior_heads(model.net)]
             found = [_read(group, graph, names) for group in graph.get_all_groups(ignored_layers=heads)]
     except Exception as error:  # the tracer can fail in any way on an operation that it does not know
         raise UserError(

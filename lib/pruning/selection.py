@@ -10,7 +10,7 @@ from ..errors import UserError, some, suggest
 from ..log import say
 from ..models.classifier import head_name
 from ..models.edits import ChannelScale, Norm
-from ..models.retinaface import PriorHead
+from ..models.retinaface import prior_heads
 from ..profiling.counts import Layer
 
 __all__ = ["Selection", "select"]
@@ -60,8 +60,9 @@ def select(net: nn.Module, spec: Selection) -> Tensors:
     if spec.only_batchnorm:
         left_out |= {name for name in found if not isinstance(net.get_submodule(name.rpartition(".")[0]), Norm)}
     if spec.dense_classifier:
-        heads = [f"{name}.conv1x1" for name, module in net.named_modules() if isinstance(module, PriorHead)]
-        left_out |= {f"{head}.{part}".lstrip(".") for head in heads or [head_name(net)] for part in ("weight", "bias")}
+        left_out |= {
+            f"{head}.{part}".lstrip(".") for head in prior_heads(net) or [head_name(net)] for part in ("weight", "bias")
+        }
     if not found.keys() - left_out:
         raise UserError("no layer is left to prune; exclude fewer")
     return {name: parameter for name, parameter in found.items() if name not in left_out}
