@@ -9,7 +9,9 @@ Under torchrun the ranks score different candidates. The training flags are for 
 
 import argparse
 import os
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lib import cli
@@ -24,18 +26,22 @@ if TYPE_CHECKING:
 
     from lib import nas
     from lib.data import Data
+    from lib.models import Classifier
     from lib.models.architecture import Arch, Cost
-    from lib.run import Run
 
 LATEST_SUPERNET = "runs/train_supernet/latest"
 
 
 def flags() -> cli.Parser:
     parser = cli.Parser(__file__, __doc__)
-    add, count = parser.add_argument_group("search").add_argument, values.positive_int
+    group = parser.add_argument_group("search")
+    add, count = group.add_argument, values.positive_int
     add("--supernet", type=values.path, metavar="FILE", help=f"a model.pt or its run folder; unset: {LATEST_SUPERNET}")
     add("--max-macs", type=values.budget, metavar="BUDGET", help="such as 4.3M, or 50%% of the starting model's")
     add("--max-params", type=values.budget, metavar="BUDGET", help="such as 300k, or 50%% of the starting model's")
+    add("--max-latency-ms", type=values.duration, metavar="MS", help="as measured here; or a share such as 70%%")
+    cli.add_latency_flags(group)
+    add("--latency-samples", type=count, default=16, metavar="N", help="architectures timed before the search")
     add("--population", type=count, metavar="N", help="unset: 32; on a table 10, or 20 for evolution")
     add("--generations", type=values.natural, default=4, metavar="N", help="of children, after the first population")
     add("--children", type=count, metavar="N", help="scored per generation; unset: --population, or 1 on a table")
@@ -70,17 +76,27 @@ def flags() -> cli.Parser:
     return parser
 
 
-def open_run(args: cli.Args) -> "Run":
-    from lib.run import Run
-
-    return Run(args.script, args.out, args.settings(), resume=args.resume, overwrite=args.overwrite)
-
-
 def budget_of(args: cli.Args, whole: "Cost") -> "nas.Budget":
     from lib.nas import Budget
 
     limits = ((args.max_macs, whole.macs), (args.max_params, whole.params))
-    return Budget(*(text and values.resolve_budget(text, amount) for text, amount in limits))
+    macs, params = (text and values.resolve_budget(text, amount) for text, amount in limits)
+    return Budget(macs, params)
+
+
+def search_budget(args: cli.Args, start: "Classifier", space: "nas.Space", origin: "Arch") -> "nas.Budget":
+    """`start` is the network of the `origin`, on its device."""
+    from lib import nas
+    from lib.profiling import Stopwatch
+
+    cost = nas.cost_formula(start)
+    budget = budget_of(args, cost(origin))
+    budget.require(cost(space.smallest()))
+    if not args.max_latency_ms:
+        return budget
+    stopwatch = Stopwatch(start, args.latency_batch_size, args.latency_runtime)
+    limit, resumed = partial(values.resolve_duration, args.max_latency_ms), Path(args.out) if args.saved else None
+    return replace(budget, latency=nas.LatencyBudget(start, space, stopwatch, limit, args.latency_samples, resumed))
 
 
 def first_arch(args: cli.Args, space: "nas.Space") -> "Arch | None":
@@ -114,14 +130,13 @@ def supernets_data(args: cli.Args, split: dict[str, Any], device: "torch.device"
 def by_inheritance(args: cli.Args, spec: "nas.GeneticSpec", device: "torch.device") -> None:
     from lib import nas
     from lib.checkpoint import fingerprint
+    from lib.cli.assemble import run_opener
     from lib.evaluation import evaluate, recalibrate
     from lib.models import place
     from lib.results import classifier_result
 
     supernet, space, split = nas.load_supernet(args.supernet)
     cost, start = nas.cost_formula(supernet), first_arch(args, space)
-    budget = budget_of(args, cost(space.largest()))
-    budget.require(cost(space.smallest()))
     data = supernets_data(args, split, device)
     if data.val is None or data.classes != supernet.card.classes:
         raise UserError(
@@ -129,8 +144,10 @@ def by_inheritance(args: cli.Args, spec: "nas.GeneticSpec", device: "torch.devic
         )
     calibration = data.calibration(args.calibration_images)
     inherited = nas.InheritedFitness(place(supernet, device), calibration, data.val, args.eval_batch_size)
+    budget = search_budget(args, supernet, space, space.largest())
 
-    record = nas.SearchRecord(open_run(args), fingerprint(supernet), sum(spec.sizes()), min(64, inherited.group_size))
+    run = run_opener(args)()
+    record = nas.SearchRecord(run, fingerprint(supernet), sum(spec.sizes()), min(64, inherited.group_size), budget)
     say(f"searching {args.supernet} on {len(data.val)} validation images")
     fitness = record.shared(lambda archs: [nas.Score(top1) for top1 in inherited(archs)])
     winner = record.follow(nas.evolve(space, fitness, cost, budget, spec, start))
@@ -138,15 +155,16 @@ def by_inheritance(args: cli.Args, spec: "nas.GeneticSpec", device: "torch.devic
     recalibrate(model, calibration)
     result = classifier_result(model, data, evaluate(model, data.test, args.eval_batch_size), winner.fitness)
     result |= {"train_seconds": 0.0, "images_per_second": len(record.candidates) * len(data.val) / record.seconds}
-    record.finish(model, space, budget, cost(space.largest()), result)
+    record.finish(model, space, cost(space.largest()), result)
 
 
 def by_finetuning(args: cli.Args, spec: "nas.GeneticSpec", device: "torch.device") -> None:
     from lib import nas
     from lib.checkpoint import fingerprint
+    from lib.cli.assemble import run_opener
     from lib.data import BatchSpec, DataSpec, TrainingBatches, load_data
     from lib.loop import LoopSpec
-    from lib.models import ModelSpec
+    from lib.models import ModelSpec, place
     from lib.objectives import Classification
     from lib.optim import OptimizerSpec
     from lib.schedulers import ScheduleSpec
@@ -177,41 +195,44 @@ def by_finetuning(args: cli.Args, spec: "nas.GeneticSpec", device: "torch.device
         flags = args.replace(**own, val_fraction=0.0)
         source = tuning(flags, load_data(cli.pick(DataSpec, flags), device), {}, "source_batch_size" not in args.given)
     whole = target.start(weights, origin)
-    cost = nas.cost_formula(whole)
-    budget = budget_of(args, cost(origin))
-    budget.require(cost(space.smallest()))
+    cost, budget = nas.cost_formula(whole), search_budget(args, place(whole, device), space, origin)
 
     halving = nas.SuccessiveHalving(args.epochs, args.halving)
     trainings = args.rounds * sum(count for size in spec.sizes() for count, _ in halving.rungs(size))
     recipe = [args.epochs, args.max_steps, args.lr, args.clip_grad, spec.sizes()]  # what a resume could change
-    record = nas.SearchRecord(open_run(args), f"{fingerprint(whole)} {recipe}", trainings, chunk=1)
+    record = nas.SearchRecord(run_opener(args)(), f"{fingerprint(whole)} {recipe}", trainings, 1, budget)
     say(f"searching from {weights.source}; {data.describe()}")
     model, result = nas.transfer_search(
         weights, space, cost, budget, spec, halving, target, record, start, args.rounds, source
     )
-    record.finish(model, space, budget, cost(origin), result)
+    record.finish(model, space, cost(origin), result)
 
 
 def on_a_table(args: cli.Args) -> None:
     from lib import nas
+    from lib.cli.assemble import run_opener
 
     table = nas.load_table(args.table)
     budget = budget_of(args, table.dearest())
     table = table.within(budget)
     population = args.population or (20 if args.algorithm == "evolution" else 10)
     spec = cli.pick(nas.GeneticSpec, args, population=population, children=args.children or 1)
-    run = open_run(args)
+    run = run_opener(args)()
     result = nas.search_table(table, replace(spec, evaluations=args.evaluations or 100), args.repeats, run)
     say(f"mean regret {result['mean_regret']:.3f} points, over {args.repeats} x {result['evaluations']} evaluations")
-    run.finish(result | {f"max_{name}": limit for name, limit in asdict(budget).items()})
+    run.finish(result | budget.limits())
 
 
 def main(args: cli.Args) -> None:
     from lib import distributed, nas
 
     device = distributed.start(args.device)
+    if not args.max_latency_ms:
+        args.refuse("it is for --max-latency-ms", "latency_runtime", "latency_batch_size", "latency_samples")
     if args.table:
-        args.refuse("a table needs no network", "init", "supernet", "fitness", "arch", "dataset", "rounds")
+        args.refuse(
+            "a table needs no network", "init", "supernet", "fitness", "arch", "dataset", "rounds", "max_latency_ms"
+        )
         args.refuse("a search on a table runs for --evaluations", "generations")
         return on_a_table(args)
     args.refuse("it is for --table", "repeats")

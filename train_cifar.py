@@ -140,6 +140,8 @@ def main(args: cli.Args) -> None:
 
     device, open_run = distributed.start(args.device), assemble.run_opener(args, aside=bool(args.predict))
     if args.predict:
+        if not args.init:
+            raise UserError("--predict needs a trained model; give --init MODEL.pt")
         model, pictures = load_predictor(args.init, args.model, device), list_pictures(args.predict)
         run = open_run()
         run.finish(predict(model, pictures, run.folder / "predictions.csv", args.eval_batch_size))

@@ -43,13 +43,13 @@ def flags() -> cli.Parser:
 def main(args: cli.Args) -> None:
     # Imported here so that --help and a mistyped flag need not wait for PyTorch.
     from lib import distributed, nas
+    from lib.cli import assemble
     from lib.data import BatchSpec, DataSpec, TrainingBatches, load_data
     from lib.evaluation import evaluate, recalibrate
     from lib.loop import LoopSpec, train
     from lib.models import Classifier, ModelSpec, place, starting_model
     from lib.optim import OptimizerSpec, build_optimizer
     from lib.results import classifier_result, summary
-    from lib.run import Run
     from lib.schedulers import ScheduleSpec, build_schedule
     from lib.step import Objective
     from lib.weights import read_weights
@@ -101,7 +101,7 @@ def main(args: cli.Args) -> None:
     def score(row: dict[str, float]) -> float | None:
         return row["val_top1"] + row["val_smallest_top1"] if row["step"] > all_open else None
 
-    run = Run(args.script, args.out, args.settings(), resume=args.resume, overwrite=args.overwrite)
+    run = assemble.run_opener(args)()
     say(f"{data.describe()}; {distributed.world_size()} process(es) on {device.type}")
     outcome = train(
         model,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +23,20 @@ from .usercode import is_user_code
 __all__ = ["list_pictures", "load_predictor", "predict"]
 
 
-def load_predictor(path: str | None, model: str | None, device: torch.device, flag: str = "--model") -> Classifier:
-    if path is None:
-        raise UserError("--predict needs a trained model; give --init MODEL.pt")
+def load_predictor(
+    path: str, model: str | None, device: torch.device, flag: str = "--model", image_size: int | None = None
+) -> Classifier:
+    """A model file's classifier. `model` is the `file.py:function` of a user's own, which `flag` gave."""
     content = checkpoint.read(checkpoint.model_file(path), "model")
     if content["task"] != "classifier":
         raise UserError(f"{path} is a face detector, and a classifier is needed; see train_retinaface.py --detect")
     if is_user_code(content["card"]["name"]) and not (model and is_user_code(model)):
         raise UserError(f"{path} is your own {content['card']['name']}, which a file may not run; give {flag} again")
     net = own_network(model, Card(**content["card"])) if model and is_user_code(model) else None
-    return place(restore(content, net), device)
+    classifier = restore(content, net)
+    if image_size:
+        classifier.card, classifier.trial_size = replace(classifier.card, image_size=image_size), image_size
+    return place(classifier, device)
 
 
 def list_pictures(paths: Sequence[str]) -> list[str]:

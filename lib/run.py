@@ -29,13 +29,25 @@ __all__ = ["Run"]
 
 ROOT = Path(__file__).resolve().parents[1]
 # The settings that can name one of a run's files.
-INPUTS = ("init", "supernet", "arch", "space", "teacher", "masks-from", "backbone-init", "predictions", "detect")
+INPUTS: tuple[str, ...] = (
+    "init",
+    "supernet",
+    "arch",
+    "space",
+    "teacher",
+    "masks-from",
+    "backbone-init",
+    "predictions",
+    "detect",
+)
+INPUTS += ("models",)
 # --overwrite deletes these names and leaves whatever else the user keeps in the folder.
 RUN_FILES = re.compile(
-    r"config\.yaml|log\.txt|tb|(last|model|start|stop|pruned|features)\.pt|(result|arch|space|detections)\.json"
-    r"|(metrics|candidates|confusion|predictions|repeats|regret|layers|sweep|speedup|sensitivity|widths|phases)\.csv"
+    r"config\.yaml|log\.txt|tb|(last|model|start|stop|pruned|features)\.pt"
+    r"|model\.(onnx|int8\.onnx|pt2)|(result|arch|space|detections|trace|latency)\.json|(models|layers)\.(csv|png)"
+    r"|(metrics|candidates|confusion|predictions|repeats|regret|batches|sweep|speedup|sensitivity|widths|phases)\.csv"
     r"|(curves|pareto|confusion|repeats|regret|density|sweep|features|sensitivity|widths|batch|precision-recall)\.png"
-    r"|(seed|source|round|phase)-\d+|winner|pretrain|rewind|admm|sizes|epochs|predictions|drawn|\w+-(sparsity|compression)-[\d.e-]+|\w+-pruned"
+    r"|(seed|source|round|phase|model)-\d+|winner|pretrain|rewind|admm|sizes|epochs|predictions|drawn|\w+-(sparsity|compression)-[\d.e-]+|\w+-pruned"
 )
 
 

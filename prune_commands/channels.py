@@ -96,7 +96,7 @@ def learn_from_original(job: "Job") -> None:
 
 def flow(job: "Job") -> dict[str, Any]:
     from lib import distributed, pruning
-    from lib.profiling import count, latencies_ms
+    from lib.profiling import count
     from lib.pruning.channels import write_widths
 
     args, whole = job.args, count(job.model, job.model.example())
@@ -123,15 +123,11 @@ def flow(job: "Job") -> dict[str, Any]:
         rankings = rank(job, groups, batches)
         figures: dict[str, Any] = {f"max_{key}": limit for key, limit in limits.items()} | {"left_whole": left_whole}
         if args.max_latency_ms:
-            # The machine's speed drifts, so each candidate is timed in turns with the original.
-            images = job.model.example(args.latency_batch_size)
-            (start,) = latencies_ms([job.model], images, seconds=2)
+            start = job.stopwatch.start_ms()
             figures["max_latency_ms"] = most = values.resolve_duration(args.max_latency_ms, start)
 
             def milliseconds(tried: "Tensor") -> float:
-                candidate = pruning.pack(job.model, groups, widths.kept(rankings, tried))
-                before, after = latencies_ms([job.model, candidate], images)
-                return start * after / before
+                return start * job.stopwatch.share(pruning.pack(job.model, groups, widths.kept(rankings, tried)))
 
             chosen = widths.fast_enough(rankings, limits, milliseconds, most)
         else:

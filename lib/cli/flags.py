@@ -13,6 +13,7 @@ __all__ = [
     "add_face_flags",
     "add_head_flags",
     "add_init_flags",
+    "add_latency_flags",
     "add_loop_flags",
     "add_model_flags",
     "add_objective_flags",
@@ -127,6 +128,12 @@ def add_repeat_flags(parser: Parser) -> None:
     add("--repeats", type=v.positive_int, default=1, metavar="N", help="runs, with seeds from --seed up")
     add("--bench", type=str.lower, choices=("train", "infer"), help="only measure throughput")
     add("--bench-steps", type=v.positive_int, default=30, metavar="N", help="timed steps, after the warm-up")
+
+
+def add_latency_flags(group: _ArgumentGroup) -> None:
+    add, runtimes = group.add_argument, ("pytorch", "onnx")
+    add("--latency-batch-size", type=v.positive_int, default=1, metavar="N", help="for the measured latency")
+    add("--latency-runtime", type=str.lower, choices=runtimes, default="pytorch", help="onnx: ONNX Runtime, on the CPU")
 
 
 def _that_are_set(args: Args, *names: str) -> dict[str, Any]:

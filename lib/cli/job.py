@@ -20,7 +20,7 @@ from ..models import Model, place, restore
 from ..models.edits import redo
 from ..objectives import Classification, Teacher
 from ..optim import OptimizerSpec, build_optimizer
-from ..profiling import count, latencies_ms
+from ..profiling import Stopwatch, count
 from ..pruning import density
 from ..results import classifier_result, summary
 from ..run import Run
@@ -92,6 +92,11 @@ class Job:
         run, processes = self._open_run(), distributed.world_size()
         say(f"{self.model.card.name}; {self.data.describe()}; {processes} process(es) on {self.device.type}")
         return run
+
+    @cached_property
+    def stopwatch(self) -> Stopwatch:
+        """Against the starting model, so not before `pretrain`."""
+        return Stopwatch(self.start, self.args.latency_batch_size, self.args.latency_runtime)
 
     def branch(self, name: str, **settings: Any) -> "Job":
         """The same job as it stands, with a copy of the model, in an inner run."""
@@ -184,7 +189,7 @@ class Job:
         model, run, rows = outcome.model, self.run, density.layer_rows(outcome.model, scores)
         result = self._test(outcome) | density.mask_counts(rows)
         start = count(self.start, self.start.example())
-        before, after = latencies_ms([self.start, model], model.example(self.args.latency_batch_size))
+        before, after = self.stopwatch.both_ms(model)
         result |= {"start_params": start["params"], "start_macs": start["macs"], "start_latency_ms": before}
         result |= {"latency_ms": after, "epoch": outcome.row["epoch"]} | outcome.timing | (more or {})
         if distributed.is_main():

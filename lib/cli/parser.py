@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -93,6 +93,10 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--command", type=same, default=name, help=argparse.SUPPRESS)
         return self
 
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        if action.choices is not None and value not in action.choices:
+            raise argparse.ArgumentError(action, _no_choice(value, action.choices))
+
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
 
@@ -117,13 +121,25 @@ class Parser(argparse.ArgumentParser):
         return Args(**defaults | saved | given | known)
 
     def _typed(self, argv: list[str]) -> dict[str, Any]:
-        unset = object()
-        blank = argparse.Namespace(**{action.dest: unset for action in self._actions})
-        parsed, unknown = self.parse_known_args(argv, blank)
+        blank = argparse.Namespace(**{action.dest: [] if action.option_strings else () for action in self._actions})
+        parsed, unknown = self.parse_known_intermixed_args(self._closing_lists(argv), blank)
         if unknown:
             word = unknown[0].partition("=")[0]
             raise UserError(f"unknown argument {word}{suggest(word, self._option_string_actions) or '; see --help'}")
-        return {key: value for key, value in vars(parsed).items() if value is not unset}
+        return {key: value for key, value in vars(parsed).items() if value not in ([], ())}
+
+    def _closing_lists(self, argv: list[str]) -> list[str]:
+        """A list of choices ends before a word that is none of them: `--export onnx pt2 model.pt` names a model."""
+        words: list[str] = []
+        flag, choices = "", None
+        for word in argv:
+            if choices and (words[-1] == flag or word.lower() in choices):
+                words[len(words) - (words[-1] == flag) :] = [f"{flag}={word}"]
+                continue
+            action = self._option_string_actions.get(word)
+            flag, choices = word, action.choices if isinstance(action, argparse._ExtendAction) else None
+            words.append(word)
+        return words
 
     def _recipe(self, path: Path) -> dict[str, Any]:
         document = read_document(path)
@@ -184,8 +200,12 @@ def _convert_one(action: argparse.Action, value: Any) -> Any:
         return SWITCH_WORDS[text.lower()]
     converted = action.type(text) if callable(action.type) else text
     if action.choices is not None and converted not in action.choices:
-        raise ValueError(f"{text!r} is not one of {', '.join(action.choices)}")
+        raise ValueError(_no_choice(text, action.choices))
     return converted
+
+
+def _no_choice(text: str, choices: Iterable[str]) -> str:
+    return f"{text!r} is not one of {', '.join(choices)}{suggest(text, choices)}"
 
 
 def _check_changes(saved: dict[str, Any], given: dict[str, Any]) -> None:

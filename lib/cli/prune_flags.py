@@ -7,6 +7,7 @@ from . import values as v
 from .flags import (
     add_data_flags,
     add_head_flags,
+    add_latency_flags,
     add_model_flags,
     add_objective_flags,
     add_repeat_flags,
@@ -49,13 +50,14 @@ def add_target_flags(parser: Parser, more_patterns: tuple[str, ...] = (), **spar
 
 def add_pruning_flags(parser: Parser, pretrain_epochs: int | None = 0, exclude: bool = True) -> None:
     """All that every command has. Unset `pretrain_epochs` are for commands that need a trained network."""
-    add = parser.add_argument_group("pruning").add_argument
+    group = parser.add_argument_group("pruning")
+    add = group.add_argument
     if exclude:
         add("--exclude", nargs="+", metavar="NAME", help="leave these layers whole: names, or patterns such as 'fc*'")
     unset = "; unset: 0 with starting weights, else 3" if pretrain_epochs is None else ""
     add("--pretrain-epochs", type=v.natural, default=pretrain_epochs, metavar="N", help=f"dense training first{unset}")
     add("--pretrain-lr", type=v.positive, default=0.05, metavar="LR", help="its peak rate, under SGD and cosine decay")
-    add("--latency-batch-size", type=v.positive_int, default=1, metavar="N", help="for the measured latency")
+    add_latency_flags(group)
     add_model_flags(parser, DEFAULT_MODEL)
     add_head_flags(parser)
     add_objective_flags(parser)

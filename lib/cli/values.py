@@ -92,6 +92,13 @@ def model(text: str) -> str:
     return path(text) if is_user_code(text) else text.lower()
 
 
+def model_or_file(text: str) -> str:
+    """A name has no slash, and no dot before a letter."""
+    if text.startswith("hf:"):
+        return text
+    return path(text) if os.path.exists(text) or re.search(r"[/\\]|\.[a-zA-Z]", text) else model(text)
+
+
 def device(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text.lower()):
         raise ArgumentTypeError(f"{text!r} is not auto, cpu, cuda or cuda:N")

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import distributed, plots
 from ..data.folders import find_pictures
-from ..data.splits import Unreadable
+from ..data.pictures import centre_view
+from ..data.splits import Unreadable, to_float
 from ..errors import UserError, some
 from ..log import say
 from ..models import Detector
@@ -34,6 +36,12 @@ class TestSet:
         paths, truths = [picture.path for picture in pictures], map(wider.truth_of, pictures)
         keys = [str(number) for number in range(len(pictures))]
         return TestSet(dict(zip(keys, paths, strict=True)), dict(zip(keys, truths, strict=True)), test_scale)
+
+    def views(self, count: int, size: int) -> Tensor:
+        """A batch of the pictures' central squares. If there are too few, they come again."""
+        paths = list(self.pictures.values())[:count]
+        read = list(over_pictures(paths, lambda picture: centre_view(picture, size, 1.0), self.unreadable).values())
+        return to_float(torch.stack([read[index % len(read)] for index in range(count)]).permute(0, 3, 1, 2))
 
     def score(self, model: Detector, folder: Path | None = None) -> dict[str, Any]:
         """The APs. A folder gets the prediction files and the curves. All ranks must call it."""

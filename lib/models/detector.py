@@ -26,6 +26,8 @@ class PriorBox:
 
     def __call__(self, height: int, width: int, device: torch.device | str = "cpu") -> Tensor:
         """Rows of centre x, centre y, width and height: by level, then row, column and size. Do not change them."""
+        if torch.compiler.is_exporting():  # the sizes are symbols
+            return self.compute(height, width, torch.device(device))
         return _cached(self, height, width, torch.device(device))
 
     def compute(self, height: int, width: int, device: torch.device) -> Tensor:

@@ -5,6 +5,7 @@ from .candidates import Budget, Candidate, Score, best_of, pareto_front
 from .finetune import FineTuning, SuccessiveHalving
 from .genetic import GeneticSpec, evolve
 from .inherit import InheritedFitness
+from .latency import LatencyBudget
 from .records import SearchRecord
 from .space import SPACES, Space, load_arch, load_space, space_of
 from .strategies import Progressive, Sandwich, Uniform
@@ -19,6 +20,7 @@ __all__ = [
     "FineTuning",
     "GeneticSpec",
     "InheritedFitness",
+    "LatencyBudget",
     "Progressive",
     "Sandwich",
     "Score",

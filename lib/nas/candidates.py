@@ -2,11 +2,12 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..errors import UserError
 from ..log import amount
 from ..models.architecture import Cost
+from .latency import LatencyBudget
 
 __all__ = ["Budget", "Candidate", "Score", "best_of", "pareto_front"]
 
@@ -17,11 +18,23 @@ A = TypeVar("A", bound=Hashable)  # an architecture: a resnet_nas's, or a table'
 class Budget:
     macs: int | None = None
     params: int | None = None
+    latency: LatencyBudget | None = None
 
-    def excess(self, cost: Cost) -> float:
-        """0 within the budget; otherwise by what share it is overspent."""
+    def excess(self, cost: Cost, arch: Any = None) -> float:
+        """0 within the budget; otherwise by what share it is overspent. A latency needs the architecture."""
         limits = ((cost.macs, self.macs), (cost.params, self.params))
-        return sum(max(0, spent - limit) / max(1, limit) for spent, limit in limits if limit is not None)
+        late = self.latency.excess(arch) if self.latency else 0.0
+        return late + sum(max(0, spent - limit) / max(1, limit) for spent, limit in limits if limit is not None)
+
+    def winner(self, candidates: "Sequence[Candidate[Any]]") -> "Candidate[Any]":
+        """The best, among those that are timed within the budget if it has a latency."""
+        if self.latency is None:
+            return best_of(candidates)
+        ranked = {c.arch: c for c in sorted(candidates, key=lambda candidate: candidate.merit, reverse=True)}
+        return ranked[self.latency.first_within(list(ranked))]
+
+    def limits(self) -> dict[str, int | None]:
+        return {"max_macs": self.macs, "max_params": self.params}
 
     def require(self, least: Cost) -> None:
         for name, limit, needed in (("macs", self.macs, least.macs), ("params", self.params, least.params)):

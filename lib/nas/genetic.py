@@ -62,7 +62,7 @@ class _Breeder(Generic[A]):
         self.seen: dict[A, None] = {}  # a set that keeps its order
 
     def excess(self, arch: A) -> float:
-        return self.budget.excess(self.cost(arch))
+        return self.budget.excess(self.cost(arch), arch)
 
     def is_open(self, arch: A) -> bool:
         return arch not in self.seen and not self.excess(arch)

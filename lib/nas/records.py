@@ -31,7 +31,8 @@ class SearchRecord:
     `fingerprint` stands for all that the scores depend on. Each rank scores up to `chunk` candidates between saves.
     """
 
-    def __init__(self, run: Run, fingerprint: str, expected: int, chunk: int) -> None:
+    def __init__(self, run: Run, fingerprint: str, expected: int, chunk: int, budget: Budget) -> None:
+        self.budget = budget
         self.run, self.fingerprint, self.expected, self.chunk = run, fingerprint, expected, chunk
         self.known: dict[tuple[Arch, int], Score] = {}
         self.seconds = 0.0
@@ -43,6 +44,8 @@ class SearchRecord:
             scores = ((arch_from_json(arch), Score(*score)) for arch, *score in saved["scores"])
             self.known, self.seconds = {(arch, score.epochs): score for arch, score in scores}, saved["seconds"]
             say(f"resuming with {len(self.known)} scores on record")
+        if budget.latency:
+            budget.latency.keep_in(run.folder)
         self.progress = Progress(expected, min(expected, len(self.known)), unit="score")
 
     def shared(self, fitness: Fitness, epochs: int = 0) -> Fitness:
@@ -73,7 +76,7 @@ class SearchRecord:
             self.progress.report(f"{', '.join(f'{score.fitness:.2f}%' for score in scores)} after {epochs} epoch(s)")
 
     def follow(self, generations: Iterable[Candidates]) -> Candidate[Arch]:
-        """Run a search, writing each generation down. Returns the best candidate so far."""
+        """Run a search, writing each generation down. Returns the winner so far."""
         for candidates in generations:
             self.candidates = candidates
             best, generation = best_of(self.candidates), len(self.history)
@@ -82,11 +85,12 @@ class SearchRecord:
             self.run.record(self.history, len(self.candidates))
             distributed.on_main(lambda: _write_candidates(self.candidates, self.run.folder / "candidates.csv"))
             self.progress.report(f"generation {generation}  best {best.fitness:.2f}% at {amount(best.macs)} MACs")
-        return best_of(self.candidates)
+        self.winner = self.budget.winner(self.candidates)
+        return self.winner
 
-    def finish(self, model: Classifier, space: Space, budget: Budget, start: Cost, result: dict[str, Any]) -> None:
+    def finish(self, model: Classifier, space: Space, start: Cost, result: dict[str, Any]) -> None:
         """Write the winner's files, and its result with the search's own keys. `start` is the starting model's cost."""
-        winner, folder = best_of(self.candidates), self.run.folder
+        winner, folder, latency = self.winner, self.run.folder, self.budget.latency
         arch = arch_to_json(winner.arch)
         self.progress.close()
 
@@ -100,9 +104,12 @@ class SearchRecord:
         if len(self.known) < self.expected:
             say(f"stopped early: all {len(self.candidates)} architectures within the budget have been scored")
         say(f"winner: {summary(result)}; {winner.macs / start.macs:.0%} of the starting model's MACs")
+        timed = latency.figures(winner.arch) if latency else {}
+        if timed:
+            say(f"it is timed at {timed['latency_ms']:.3g} ms, within {timed['max_latency_ms']:.3g}")
         say(f"architecture: {arch}")
         say(f"model.pt, arch.json, candidates.csv and pareto.png are in {folder}")
-        limits = {"max_macs": budget.macs, "max_params": budget.params, "start_macs": start.macs}
+        limits = self.budget.limits() | {"start_macs": start.macs} | timed
         effort = {"candidates": len(self.candidates), "search_seconds": self.seconds}
         self.run.finish(result | {"arch": arch} | limits | effort)
 

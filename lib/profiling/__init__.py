@@ -1,7 +1,18 @@
 """What a model costs, counted and timed."""
 
 from .counts import count
-from .latency import latencies_ms, time_in_turns
+from .latency import Stopwatch, latencies_ms, time_in_turns, time_models
+from .layers import LayerProfile, profile_layers
 from .throughput import bench_inference, bench_training
 
-__all__ = ["bench_inference", "bench_training", "count", "latencies_ms", "time_in_turns"]
+__all__ = [
+    "LayerProfile",
+    "Stopwatch",
+    "bench_inference",
+    "bench_training",
+    "count",
+    "latencies_ms",
+    "profile_layers",
+    "time_in_turns",
+    "time_models",
+]

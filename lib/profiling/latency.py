@@ -1,39 +1,102 @@
 """Timing several pieces of work in turns, so that a machine's changing speed touches them all alike."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import distributed
+from ..export import OnnxModel, to_onnx
+from ..models import Model
 
-__all__ = ["latencies_ms", "time_in_turns"]
+__all__ = ["Stopwatch", "latencies_ms", "time_in_turns", "time_models"]
 
-WARMUP, LEAST_TURNS, MOST_TURNS = 2, 5, 200
+WARMUP, LEAST_TURNS, MOST_TIMES_A_SECOND = 2, 5, 400
+BURST_MS, BURST_CALLS = 25, 20
 
 
-def time_in_turns(works: Sequence[Callable[[], Any]], device: torch.device, seconds: float = 0.5) -> list[list[float]]:
+def milliseconds(work: Callable[[], Any], device: torch.device) -> float:
+    distributed.synchronize(device)
+    began = time.perf_counter()
+    work()
+    distributed.synchronize(device)
+    return 1000 * (time.perf_counter() - began)
+
+
+def _burst(work: Callable[[], Any], device: torch.device) -> list[float]:
+    """A short call would mostly measure the cold caches and the busy threads that the work before it has left. So it
+    is repeated, and its first time dropped."""
+    times = [milliseconds(work, device)]
+    while sum(times) < BURST_MS and len(times) <= BURST_CALLS:
+        times.append(milliseconds(work, device))
+    return times[1:] or times
+
+
+def time_in_turns(
+    works: Sequence[Callable[[], Any]], device: torch.device, seconds: float = 0.5, bursts: bool = False
+) -> list[list[float]]:
     """Each work's times in milliseconds, after a warm-up. Turns go on for about `seconds`."""
     for work in [*works] * WARMUP:
         work()
     times: list[list[float]] = [[] for _ in works]
     deadline = time.perf_counter() + seconds
-    while len(times[0]) < LEAST_TURNS or (len(times[0]) < MOST_TURNS and time.perf_counter() < deadline):
+    for turn in itertools.count(1):
         for work, own in zip(works, times, strict=True):
-            distributed.synchronize(device)
-            began = time.perf_counter()
-            work()
-            distributed.synchronize(device)
-            own.append(1000 * (time.perf_counter() - began))
+            own += _burst(work, device) if bursts else [milliseconds(work, device)]
+        enough = time.perf_counter() > deadline or min(map(len, times)) >= MOST_TIMES_A_SECOND * seconds
+        if turn >= LEAST_TURNS and enough:
+            break
     return times
 
 
 @torch.no_grad()
+def time_models(models: Sequence[nn.Module], batches: Sequence[Sequence[Tensor]], seconds: float) -> list[list[float]]:
+    """The times of forward passes in eval mode. Each model goes round its own batches."""
+
+    def passes(model: nn.Module, own: Sequence[Tensor]) -> Callable[[], Any]:
+        endless = itertools.cycle(own)
+        return lambda: model(next(endless))
+
+    works = [passes(model.eval(), own) for model, own in zip(models, batches, strict=True)]
+    device = max((own[0].device for own in batches), key=lambda device: device.type != "cpu")
+    return time_in_turns(works, device, seconds, bursts=True)
+
+
 def latencies_ms(models: Sequence[nn.Module], images: Tensor, seconds: float = 0.5) -> list[float]:
-    """The median forward pass of each model in eval mode. All ranks must call it, and get rank 0's figures."""
-    works = [partial(model.eval(), images) for model in models]
-    return distributed.on_main(lambda: [statistics.median(own) for own in time_in_turns(works, images.device, seconds)])
+    """The median forward pass of each model. All ranks must call it, and get rank 0's figures."""
+    return distributed.on_main(
+        lambda: [*map(statistics.median, time_models(models, [[images]] * len(models), seconds))]
+    )
+
+
+class Stopwatch:
+    """The timer of latency budgets, in `pytorch` or in `onnx` Runtime. All ranks must call it, and rank 0 measures.
+
+    A machine's speed drifts, so each model is timed in turns with a reference, as a share of that one's time.
+    """
+
+    def __init__(self, reference: Model, batch_size: int = 1, runtime: str = "pytorch") -> None:
+        images = reference.example(batch_size)
+        self.runtime, self.images = runtime, images.cpu() if runtime == "onnx" else images
+        self.reference = self._in_runtime(reference)
+
+    def _in_runtime(self, model: Model) -> Model:
+        if self.runtime == "pytorch":
+            return model
+        content = distributed.on_main(lambda: to_onnx(model))
+        return OnnxModel(content, model.card) if distributed.is_main() else model
+
+    def start_ms(self) -> float:
+        return latencies_ms([self.reference], self.images, seconds=2)[0]
+
+    def both_ms(self, model: Model, seconds: float = 0.5) -> list[float]:
+        """The reference's time and the model's."""
+        return latencies_ms([self.reference, self._in_runtime(model)], self.images, seconds)
+
+    def share(self, model: Model, seconds: float = 0.5) -> float:
+        before, after = self.both_ms(model, seconds)
+        return after / before

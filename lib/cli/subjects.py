@@ -1,0 +1,163 @@
+"""From profile_model.py's MODEL words to models, each with the images that it is timed, scored and calibrated on."""
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import checkpoint, detection
+from ..data import Data, DataSpec, load_data
+from ..data.loading import IMAGENET_MEAN, IMAGENET_STD
+from ..data.named import FASHION_CLASSES
+from ..data.splits import MemorySplit, Unreadable
+from ..errors import UserError, some
+from ..evaluation import evaluate
+from ..log import say
+from ..models import Model, place, starting_weights
+from ..models.catalogue import torchvision_name
+from ..predict import load_predictor
+from ..seeds import generator
+from ..usercode import is_user_code
+from ..weights import Weights, read_weights
+from . import assemble
+from .parser import Args, pick
+
+__all__ = ["Subject", "load_subjects"]
+
+DETECTOR = "retinaface"
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    model: Model
+    file_bytes: int  # of its model file
+    batches: list[Tensor]
+    real: bool = False  # whether the batches are test images, or noise
+    labels: list[Tensor] | None = None
+    score: Callable[[Any], dict[str, Any]] = lambda model: {}
+    calibration: Sequence[Tensor] = ()
+
+
+def _is_file(word: str) -> bool:
+    return not is_user_code(word) and (os.path.isabs(word) or word.startswith("hf:"))
+
+
+def _short(word: str) -> str:
+    if not os.path.isabs(word):
+        return word
+    path = Path(word).parent if Path(word).name == "model.pt" else Path(word)
+    here = path.is_relative_to(Path.cwd()) and path != Path.cwd()
+    return Path(*(path.relative_to(Path.cwd()).parts[-2:] if here else path.parts[-1:])).as_posix()
+
+
+def _noise(model: Model, args: Args) -> list[Tensor]:
+    shape = model.example(args.batch_size).shape
+    return [torch.rand(shape, generator=generator(args.seed, "noise")).to(model.mean.device)] * args.batches
+
+
+def _stand_in(args: Args, name: str, weights: Weights | None) -> Data:
+    """With no data set, a model is built for the one that it is known for: ImageNet, MNIST or CIFAR-10."""
+    imagenet = torchvision_name(name) is not None
+    channels, size = (3, 224) if imagenet else (1, 28) if name.startswith("lenet") else (3, 32)
+    heads = [len(tensor) for tensor in weights.tensors.values() if tensor.ndim == 2] if weights else []
+    classes = args.num_classes or (heads[-1] if heads else 1000 if imagenet else 10)
+    pixels = torch.randint(256, (16, 32, 32, channels), generator=generator("noise"), dtype=torch.uint8)
+    split = MemorySplit(pixels, torch.zeros(16, dtype=torch.long), args.image_size or size)
+    names, mean, std = [*map(str, range(classes))], IMAGENET_MEAN[:channels], IMAGENET_STD[:channels]
+    return Data("folder" if imagenet else "memory", split, None, split, names, channels, mean, std, True, Unreadable())
+
+
+class _Loader:
+    def __init__(self, args: Args, device: torch.device) -> None:
+        self.args, self.device, self.int8 = args, device, "int8" in (args.export or ())
+        self._data: dict[int | None, Data] = {}
+
+    def data(self, size: int | None) -> Data:
+        if size not in self._data:
+            spec = pick(DataSpec, self.args, dataset=self.args.dataset or "sample", image_size=size)
+            self._data[size] = load_data(spec, self.device)
+        return self._data[size]
+
+    def __call__(self, word: str, name: str) -> Subject:
+        args, weights = self.args, None
+        if _is_file(word):
+            if word.lower().endswith((".onnx", ".pt2")):
+                raise UserError(f"{word} is an export; give its model.pt, and --export to time both")
+            weights = read_weights(word)
+        elif args.pretrained:
+            weights = starting_weights(None, True, word)
+        is_detector = weights.is_detector if weights else word.partition("-")[0] == DETECTOR
+        subject = self.detector(word, weights) if is_detector else self.classifier(word, weights)
+        with tempfile.TemporaryDirectory() as folder:
+            file = checkpoint.model_file(word)
+            if not (weights and weights.card and file.is_file()):
+                checkpoint.save_model(subject.model, file := Path(folder, "model.pt"))
+            return replace(subject, name=name, file_bytes=file.stat().st_size)
+
+    def detector(self, word: str, weights: Weights | None) -> Subject:
+        args, backbone = self.args, None if weights else word.partition("-")[2] or None
+        if backbone not in (None, *detection.BACKBONES):
+            raise UserError(f"there is no model {word!r}; give {some(f'{DETECTOR}-{b}' for b in detection.BACKBONES)}")
+        args.refuse("a detector is scored by --evaluate, and calibrated on --labels", "dataset")
+        model = place(detection.starting_detector(weights, backbone, args.image_size, seed=args.seed), self.device)
+        subject, size = Subject(word, model, 0, _noise(model, args)), model.card.image_size
+        if self.int8:
+            faces = detection.load_faces(pick(detection.FaceSpec, args), size, self.device)
+            subject = replace(subject, calibration=faces.calibration(args.calibration_images or 64, 4))
+        if not args.evaluate:
+            return subject
+        test = detection.load_test_set(args.evaluate, args.ground_truth, args.test_scale, args.limit_eval)
+        batches = test.views(args.batches * args.batch_size, size).to(self.device).split(args.batch_size)
+        return replace(subject, batches=list(batches), real=True, score=test.score)
+
+    def classifier(self, word: str, weights: Weights | None) -> Subject:
+        args = self.args
+        args.refuse("it is for a face detector; a classifier takes --dataset", "labels", "evaluate", "ground_truth")
+        if weights and weights.card:
+            own = args.model if is_user_code(weights.card["name"]) else None
+            model = load_predictor(word, own, self.device, image_size=args.image_size)
+        else:
+            name = (args.model or weights.hints.get("name")) if weights and _is_file(word) else word
+            if name is None:
+                raise UserError(f"{word} does not say which network it belongs to; give --model")
+            data = self.data(args.image_size) if args.dataset else _stand_in(args, name, weights)
+            model = place(assemble.model(args.replace(model=name), data, weights, name), self.device).eval()
+        card = model.card
+        if not args.dataset and not self.int8:
+            return Subject(word, model, 0, _noise(model, args))
+        if not args.dataset and card.classes != FASHION_CLASSES:
+            raise UserError(f"int8 is calibrated on training images; give the --dataset of {word}")
+        data = self.data(card.image_size)
+        if len(data.classes) != len(card.classes):
+            raise UserError(f"{word} has {len(card.classes)} classes and the data {len(data.classes)}; check --dataset")
+        if data.classes != card.classes:
+            say(f"{word} was trained on other class names: {some(card.classes, 3)}")
+        wanted = args.batches * args.batch_size
+        first = list(
+            data.test.subset(torch.randperm(len(data.test), generator=generator("limit"))[:wanted]).batches(64)
+        )
+        if not first:
+            raise UserError("none of the test pictures could be read; check the files")
+        images, labels = (torch.cat(parts) for parts in zip(*first, strict=True))
+        rows = (torch.arange(wanted) % len(images)).split(args.batch_size)
+
+        def score(runner: Model) -> dict[str, Any]:
+            accuracy = evaluate(runner, data.test, args.eval_batch_size)
+            return {"top1": accuracy.top1, "top5": accuracy.top5, "test_images": accuracy.images}
+
+        calibration = data.calibration(args.calibration_images or 512) if self.int8 else ()
+        return Subject(word, model, 0, [images[r] for r in rows], True, [labels[r] for r in rows], score, calibration)
+
+
+def load_subjects(words: Sequence[str], args: Args, device: torch.device) -> list[Subject]:
+    names = args.names or [*map(_short, words)]
+    if len(names) != len(words):
+        raise UserError(f"--names has {len(names)} names for {len(words)} models; give one each")
+    names = [f"{name} #{number}" if names.count(name) > 1 else name for number, name in enumerate(names, 1)]
+    return [*map(_Loader(args, device), words, names)]

@@ -1,0 +1,7 @@
+"""Taking a model away: ONNX, int8 ONNX and torch.export files, each run and compared before it counts."""
+
+from .checked import FILES, Export, export_model
+from .graphs import to_onnx, to_program
+from .runtimes import OnnxModel, ProgramModel
+
+__all__ = ["FILES", "Export", "OnnxModel", "ProgramModel", "export_model", "to_onnx", "to_program"]

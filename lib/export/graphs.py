@@ -1,0 +1,90 @@
+"""A model as a graph: a torch.export program, or ONNX. Both take any batch size, and a detector's any picture size."""
+
+import copy
+import io
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram
+
+from .. import __version__
+from ..errors import UserError, first_line
+from ..masks import drop_masks
+from ..models import Model
+from ..models.base import set_layout
+
+__all__ = ["to_onnx", "to_program"]
+
+OPSET = 18
+TRACED_BATCH, TRACED_PICTURE = 2, (160, 224)  # the tracer takes a size of 1 for a constant, and equal sizes for one
+OUTPUTS = {"classifier": ["logits"], "detector": ["boxes", "scores", "landmarks"]}
+
+
+@contextmanager
+def quietly(what: str) -> Iterator[None]:
+    """The exporters report at length on their own workings. Their failure becomes one line."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    except UserError:
+        raise
+    except Exception as error:  # each stage of each exporter has errors of its own
+        cause = first_line(error.__cause__ or error)[:200]
+        raise UserError(f"cannot {what} ({cause}); the forward pass must be one fixed graph of usual layers") from error
+    finally:
+        logging.disable(level)
+
+
+def metadata(model: Model) -> dict[str, str]:
+    """What a program needs to feed the graph and to read its outputs. Each value is JSON."""
+    card = model.card
+    facts = {"task": model.task, "model": card.name, "classes": card.classes, "image_size": card.image_size}
+    facts |= {"channels": card.channels, "crop_fraction": card.crop_fraction, "netcarve": __version__}
+    return {key: json.dumps(value) for key, value in facts.items()}
+
+
+def to_program(model: Model) -> ExportedProgram:
+    """Of a copy on the CPU, in eval mode."""
+    model = copy.deepcopy(model).cpu().eval().requires_grad_(False)
+    drop_masks(model.net)
+    set_layout(model, channels_last=False)
+    axes = (0, 2, 3) if model.task == "detector" else (0,)
+    example = (
+        torch.rand(TRACED_BATCH, model.card.channels, *TRACED_PICTURE) if axes[1:] else model.example(TRACED_BATCH)
+    )
+    with quietly(f"trace {model.card.name}"):
+        return torch.export.export(model, (example,), dynamic_shapes=(dict.fromkeys(axes, Dim.DYNAMIC),))
+
+
+def to_onnx(model: Model) -> bytes:
+    """The content of one file, with the weights inside."""
+    program = to_program(model)
+    with quietly(f"export {model.card.name} to ONNX"):
+        names: Any = {"input_names": ["images"], "output_names": OUTPUTS[model.task]}
+        exported: Any = torch.onnx.export(program, opset_version=OPSET, dynamo=True, verbose=False, **names)
+        return labelled(exported.model_proto, model).SerializeToString()
+
+
+def labelled(proto: Any, model: Model) -> Any:
+    """With netcarve's metadata in place of the exporter's, whose stack traces outweigh a small model."""
+    graph = proto.graph
+    for part in (proto, graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
+        part.ClearField("metadata_props")
+        part.ClearField("doc_string")
+    graph.ClearField("value_info")
+    for value in (*graph.input, *graph.output):
+        words = ("batch", "channels", "height", "width") if value.name == "images" else ("batch", "priors")
+        for dimension, word in zip(value.type.tensor_type.shape.dim, words, strict=False):
+            if dimension.HasField("dim_param"):
+                dimension.dim_param = word
+    for key, value in metadata(model).items():
+        proto.metadata_props.add(key=key, value=value)
+    return proto

@@ -1,0 +1,120 @@
+"""A budget of milliseconds. A search proposes far more architectures than can be timed, so it steers by a formula
+that is fitted to a few timings, and its winner is then timed itself."""
+
+import json
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from .. import distributed
+from ..errors import UserError
+from ..files import write_json
+from ..log import Progress, say
+from ..models import Classifier, build
+from ..models.architecture import Arch, Skeleton, arch_from_json, arch_to_json, cost
+from ..models.base import set_layout
+from ..profiling import Stopwatch
+from ..seeds import derive_seed
+from .space import Space
+from .supernet import elastic_net
+
+__all__ = ["LatencyBudget"]
+
+FILE = "latency.json"
+CONFIRMING_SECONDS = 2.0
+
+
+def _features(arch: Arch, skeleton: Skeleton) -> list[float]:
+    """What time goes with: a constant, the MACs, each stage's blocks, and the values inside the blocks."""
+    inside = (
+        block.width(planes) / 4**stage
+        for stage, (blocks, planes) in enumerate(zip(arch, skeleton.planes, strict=True))
+        for block in blocks
+    )
+    return [1, cost(arch, skeleton, 1, 256, 1).macs, *map(len, arch), sum(inside)]
+
+
+class LatencyBudget:
+    """Of the architectures in the space of `start`, on a stopwatch whose reference is `start`. All ranks must build it.
+
+    `limit` turns the start's milliseconds into the budget. Every timing is kept in the run folder, so that a search
+    that is `resumed` from there replays itself exactly.
+    """
+
+    def __init__(
+        self,
+        start: Classifier,
+        space: Space,
+        stopwatch: Stopwatch,
+        limit: Callable[[float], float],
+        samples: int = 16,
+        resumed: Path | None = None,
+    ) -> None:
+        from scipy.optimize import nnls
+
+        self.start, self.stopwatch, self.skeleton = start, stopwatch, elastic_net(start).skeleton
+        self.folder: Path | None = None
+        path = resumed and resumed / FILE
+        saved = distributed.on_main(lambda: json.loads(path.read_text()) if path and path.exists() else None)
+        self.start_ms: float = saved["start_ms"] if saved else stopwatch.start_ms()
+        self.most_ms = limit(self.start_ms)
+        self.sampled, self.confirmed = (
+            {arch_from_json(arch): ms for arch, ms in saved[key]} if saved else {} for key in ("sampled", "confirmed")
+        )
+        if not saved:
+            self._sample(space, samples)
+        times = np.array(list(self.sampled.values()))
+        table = np.array([_features(arch, self.skeleton) for arch in self.sampled]) / times[:, None]
+        self._weights = nnls(table / table.max(0), np.ones(len(times)))[0] / table.max(0)
+        error = np.abs(table @ self._weights - 1).mean()
+        say(f"the budget is {self.most_ms:.3g} ms, of {self.start_ms:.3g}; the formula fits its timings to {error:.1%}")
+        # The smallest was timed within the budget, and the search must have somewhere to begin.
+        self._allowed = max(self.most_ms, self.predicted_ms(space.smallest()))
+
+    def _time(self, arch: Arch, seconds: float) -> float:
+        card = replace(self.start.card, options=self.start.card.options | {"arch": arch_to_json(arch)})
+        model = build(card).to(self.start.mean.device).eval()
+        set_layout(model, self.start.channels_last)
+        return self.start_ms * self.stopwatch.share(model, seconds)
+
+    def _sample(self, space: Space, count: int) -> None:
+        rng, progress = random.Random(derive_seed("latency")), Progress(count, unit="timing")
+        for arch in dict.fromkeys([space.smallest(), *(space.sample(rng) for _ in range(count - 1))]):
+            self.sampled[arch] = ms = self._time(arch, 0.5)
+            if arch == space.smallest() and ms > self.most_ms:
+                raise UserError(f"the smallest architecture takes {ms:.3g} ms here; raise --max-latency-ms")
+            progress.advance()
+            progress.report(f"{ms:.3g} ms")
+        progress.close()
+
+    def keep_in(self, folder: Path) -> None:
+        self.folder, parts = folder, {"sampled": self.sampled, "confirmed": self.confirmed}
+        content = {key: [[arch_to_json(arch), ms] for arch, ms in times.items()] for key, times in parts.items()}
+        distributed.on_main(lambda: write_json(folder / FILE, {"start_ms": self.start_ms} | content, indent=None))
+
+    def predicted_ms(self, arch: Arch) -> float:
+        return float(self._weights @ _features(arch, self.skeleton))
+
+    def excess(self, arch: Arch) -> float:
+        return max(0.0, self.predicted_ms(arch) / self._allowed - 1)
+
+    def first_within(self, ranked: Sequence[Arch]) -> Arch:
+        """The first that is timed within the budget. After a miss, only those that promise to be faster are tried."""
+        bar = np.inf
+        for arch in ranked:
+            if (promised := self.predicted_ms(arch)) < bar:
+                if arch not in self.confirmed:
+                    self.confirmed[arch] = self._time(arch, CONFIRMING_SECONDS)
+                    if self.folder:
+                        self.keep_in(self.folder)
+                if self.confirmed[arch] <= self.most_ms:
+                    return arch
+                say(f"passing over a candidate that takes {self.confirmed[arch]:.3g} ms")
+                bar = promised
+        raise UserError(f"no candidate was timed within {self.most_ms:.3g} ms; raise --max-latency-ms or --generations")
+
+    def figures(self, winner: Arch) -> dict[str, float]:
+        return {"latency_ms": self.confirmed[winner], "max_latency_ms": self.most_ms, "start_latency_ms": self.start_ms}

@@ -1,0 +1,6 @@
+# prune.py channels: the README's table. Add the published ResNet-20 as --init, with its --model, --mean and --std.
+dataset: cifar10
+max-macs: 60%
+max-params: 70%
+epochs: 4
+test-curve: false
