@@ -20,7 +20,7 @@ PROCESSES ?= $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_cou
 demo: .venv/.requirements
 	$(BIN)/torchrun --standalone --nproc_per_node=$(PROCESSES) train_supernet.py
 	$(BIN)/python search_ga.py --max-macs 50%
-	$(BIN)/python prune.py channels --init runs/search_ga/latest --max-macs 50%
+	$(BIN)/python prune.py channels --init runs/search_ga/latest --max-macs 50% --width-multiple 8
 	$(BIN)/python profile_model.py runs/train_supernet/latest runs/search_ga/latest runs/prune/latest \
 		--names supernet searched pruned --dataset sample --batch-size 64 --export int8
 

@@ -64,7 +64,12 @@ def flags() -> cli.Parser:
     add("--halving", type=count, default=3, metavar="N", help="the best 1/N train N times as long; 1: all in full")
     add("--rounds", type=count, default=1, metavar="N", help="searches, each from the winner of the one before")
     add("--source-dataset", type=values.dataset, metavar="NAME|DIR", help="each round's winner is trained on this")
-    add("--source-image-size", type=count, metavar="PIXELS", help="unset: the data set's own, or 224 for a folder")
+    add(
+        "--source-image-size",
+        type=values.pixels,
+        metavar="PIXELS",
+        help="unset: the data set's own, or 224 for a folder",
+    )
     add("--source-batch-size", type=count, default=256, metavar="N", help="over all processes")
     add("--source-epochs", type=count, default=10, metavar="N", help="per round")
     add("--source-lr", type=values.positive, default=0.01, metavar="LR", help="the peak learning rate")

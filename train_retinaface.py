@@ -34,7 +34,7 @@ def flags() -> cli.Parser:
     add("--prior-sizes", type=count, nargs="+", metavar="PIXELS", help="finest first; unset: 16 32 64 128 256 512")
     add(
         "--image-size",
-        type=count,
+        type=values.pixels,
         metavar="PIXELS",
         help="of training crops; unset: a model file's, 640, or 840 for resnet50",
     )

@@ -29,7 +29,7 @@ def main() -> None:
         count = 1 if "=" in words[0] else 2
         from_launcher, words = words[:count], words[count:]
     if not words or words[0] in ("-h", "--help"):
-        print(f"{__doc__}\n\nscripts: {', '.join(scripts)}")
+        print(f"{__doc__}\n\nscripts: {', '.join(scripts)}\nto copy one, find it in {PACKAGE}")
         return
     name = words[0]
     if name == "--version":

@@ -23,6 +23,11 @@ __all__ = ["fingerprint", "load_model", "model_file", "save_model"]
 
 FORMAT_VERSION = 1
 KINDS = {"model": "a model file", "training": "a training run's last.pt", "search": "a search's last.pt"}
+PARTS = {
+    "model": ("task", "card", "notes", "state_dict"),
+    "training": ("position", "stepper", "batches"),
+    "search": ("fingerprint", "scores", "seconds"),
+}
 
 
 def write(path: str | Path, kind: str, content: dict[str, Any]) -> None:
@@ -68,11 +73,15 @@ def is_ours(content: Any) -> bool:
 def check(content: Any, kind: str, path: str | Path) -> dict[str, Any]:
     if not is_ours(content):
         raise UserError(f"{path} was not written by netcarve; {KINDS[kind]} is needed")
+    if not isinstance(content.get("format_version"), int) or not isinstance(content.get("kind"), str):
+        raise UserError(f"cannot read {path}: it is damaged")
     if content["format_version"] > FORMAT_VERSION:
         raise UserError(f"{path} has format {content['format_version']}, newer than {FORMAT_VERSION}; update netcarve")
     if content["kind"] != kind:
         mend = "; use the model.pt beside it" if kind == "model" else ""
         raise UserError(f"{path} is {KINDS.get(content['kind'], 'of an unknown kind')}, not {KINDS[kind]}{mend}")
+    if missing := [key for key in PARTS[kind] if key not in content]:
+        raise UserError(f"cannot read {path}: it is damaged, and has no {missing[0]}")
     return content
 
 

@@ -6,6 +6,7 @@ import os
 import platform
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from . import peers
 from .errors import UserError
 
 __all__ = ["alone", "gather", "is_main", "on_main", "rank", "start", "total", "world_size"]
@@ -21,6 +23,7 @@ T = TypeVar("T")
 
 # Flags and Python objects travel over gloo even beside NCCL, so that agreeing on them never waits for a GPU.
 _host_group: Any = None
+_patient_group: Any = None  # for waiting on work of another rank's, which can take hours: a download, a candidate
 _alone = False
 
 
@@ -79,7 +82,7 @@ def _keep_freed_memory() -> None:
 
 def start(device_name: str = "auto") -> torch.device:
     """Join the other processes, if a launcher started any, and return this one's device."""
-    global _host_group
+    global _host_group, _patient_group
     device = _choose_device(device_name)
     several = int(os.environ.get("WORLD_SIZE", "1")) > 1
     if device.type == "cuda":
@@ -91,16 +94,17 @@ def start(device_name: str = "auto") -> torch.device:
             torch.set_num_threads(cores_per_process())
     if several and not dist.is_initialized():
         if device.type == "cuda":
-            dist.init_process_group("nccl", device_id=device)
+            dist.init_process_group("nccl", device_id=device, **peers.meet())
             _host_group = dist.new_group(backend="gloo")
         else:
-            dist.init_process_group("gloo")
+            dist.init_process_group("gloo", **peers.meet())
+        _patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
     return device
 
 
 def finish() -> None:
     if dist.is_initialized():
-        dist.barrier(group=_host_group)
+        dist.barrier(group=_patient_group)
         dist.destroy_process_group()
 
 
@@ -131,7 +135,7 @@ def gather(value: T) -> list[T]:
     """Every rank's value, in rank order, on every rank."""
     values = [value] * world_size()
     if world_size() > 1:
-        dist.all_gather_object(values, value, group=_host_group)
+        dist.all_gather_object(values, value, group=_patient_group)
     return values
 
 
@@ -144,7 +148,7 @@ def on_main(function: Callable[[], T]) -> T:
         except UserError as error:
             outcome = [error]
     if world_size() > 1:
-        dist.broadcast_object_list(outcome, src=0, group=_host_group)
+        dist.broadcast_object_list(outcome, src=0, group=_patient_group)
     if isinstance(outcome[0], UserError):
         raise outcome[0]
     return outcome[0]

@@ -10,6 +10,15 @@ class UserError(ValueError):
     """A mistake that the user can mend. A script prints it as one line and exits with status 2."""
 
 
+class DivergedError(UserError):
+    """Training has left the finite numbers."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory", "not enough memory")  # of PyTorch's allocators
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """'; did you mean X?' for the nearest known word, or nothing."""
     nearest = difflib.get_close_matches(word, list(known), n=1)

@@ -18,6 +18,8 @@ from .errors import UserError, first_line
 
 __all__ = ["atomic", "read_document", "write_csv", "write_json"]
 
+MOST_DEPTH, MOST_VALUES = 32, 1_000_000
+
 
 def read_text(path: str | Path, most_megabytes: int = 1) -> str:
     """The text of a UTF-8 or UTF-16 file, without its byte-order mark."""
@@ -55,8 +57,25 @@ class _TextLoader(yaml.SafeLoader):
         for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def fetch_flow_collection_start(self, TokenClass: Any) -> None:
+        if self.flow_level > MOST_DEPTH:  # the scanner's time grows with the square of the depth
+            raise RecursionError
+        super().fetch_flow_collection_start(TokenClass)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         return _unique(self.construct_pairs(node, deep=True))
+
+
+def _within_limits(document: Any) -> Any:
+    """YAML's aliases let a few lines stand for an endless or a vast document."""
+    level, values = [document], 0
+    for _ in range(MOST_DEPTH + 1):
+        nested = [part.values() if isinstance(part, dict) else part for part in level if isinstance(part, dict | list)]
+        if (values := values + sum(map(len, nested))) > MOST_VALUES:
+            raise ValueError(f"it stands for over {MOST_VALUES:,} values")
+        if not (level := [item for part in nested for item in part]):
+            return document
+    raise RecursionError
 
 
 def read_document(path: str | Path) -> Any:
@@ -65,14 +84,14 @@ def read_document(path: str | Path) -> Any:
     text = re.sub(r"(?m)(^|:)[ \xa0]+", lambda gap: gap[0].replace("\xa0", " "), text)  # as pasted from a web page
     try:
         try:
-            return json.loads(text, object_pairs_hook=_unique)
+            return _within_limits(json.loads(text, object_pairs_hook=_unique))
         except json.JSONDecodeError:
-            return yaml.load(text, _TextLoader)
+            return _within_limits(yaml.load(text, _TextLoader))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path}{line}: not valid YAML or JSON: {error.problem}") from None
     except RecursionError:
-        raise UserError(f"{path} is nested too deeply") from None
+        raise UserError(f"{path} is nested over {MOST_DEPTH} levels deep") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{path}: {first_line(error)}") from None
 

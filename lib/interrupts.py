@@ -3,7 +3,7 @@
 import signal
 import threading
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 __all__: list[str] = []
 
@@ -24,6 +24,10 @@ class StopRequest:
         if self.number == number == signal.SIGINT:
             raise KeyboardInterrupt
         self.number = number
+
+    def exit(self) -> NoReturn:
+        """The number is 0 where only other ranks got the signal."""
+        raise SystemExit(128 + (self.number or signal.SIGTERM))
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 __all__ = ["Progress", "say"]
 
+QUIET_SECONDS = 10
 _file: Path | None = None
 _backlog: list[str] = []  # lines said before the run had a folder
 _silent = False
@@ -66,7 +67,7 @@ class Progress:
 
     def __init__(self, total: int, done: int = 0, unit: str = "step") -> None:
         self._total, self._first, self._done, self._unit = total, done, done, unit
-        self._began = time.monotonic()
+        self._began = self._reported = time.monotonic()
         self._shown = _speaks() and sys.stderr.isatty()
         self._bar = tqdm(
             total=total, initial=done, unit=unit, leave=False, dynamic_ncols=True, smoothing=0, disable=not self._shown
@@ -77,10 +78,17 @@ class Progress:
         self._bar.update(count)
 
     def report(self, text: str) -> None:
-        pace = (time.monotonic() - self._began) / max(1, self._done - self._first)
+        self._reported = time.monotonic()
+        pace = (self._reported - self._began) / max(1, self._done - self._first)
         left = tqdm.format_interval(pace * (self._total - self._done))
         self._bar.set_postfix_str(text, refresh=False)
         say(f"{self._unit} {self._done}/{self._total}  {text}  eta {left}", screen=not self._shown)
+
+    def tick(self, text: str) -> None:
+        """Advance by one, and report if it has been quiet for a while."""
+        self.advance()
+        if time.monotonic() - self._reported > QUIET_SECONDS:
+            self.report(text)
 
     def close(self) -> None:
         self._bar.close()

@@ -3,28 +3,25 @@
 import copy
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import distributed
 from .ema import MovingAverage
-from .errors import UserError
 from .interrupts import StopRequest
 from .log import Progress, say
 from .run import Run
 from .schedulers import Schedule
 from .step import Batch, Method, Objective, Stepper, StepSpec
+from .tally import Position, Row, Tally, training_figures
 
 __all__ = ["Batches", "LoopSpec", "Outcome", "train"]
 
 M = TypeVar("M", bound=nn.Module)
-Row = dict[str, float]
-MOST_SKIPPED_IN_A_ROW = 50  # dynamic loss scaling alone can skip about 16
 
 
 class Batches(Protocol):
@@ -54,18 +51,6 @@ class Outcome(Generic[M]):
     row: Row  # that epoch's figures
     history: list[Row]
     timing: dict[str, float]  # train_seconds and images_per_second, evaluation and saving left out
-
-
-@dataclass
-class _Position:
-    """All that the loop itself must remember. Random state is not part of it: every draw is seeded by the step."""
-
-    step: int = 0
-    seconds: float = 0.0
-    history: list[Row] = field(default_factory=list)
-    best: dict[str, Any] = field(default_factory=dict)
-    sums: Row = field(default_factory=dict)  # over the present epoch
-    skipped_in_a_row: int = 0
 
 
 def by_validation(row: Row) -> float | None:
@@ -99,21 +84,24 @@ def train(
     stepper = Stepper(model, objective, optimizer, schedule, spec, method)
     average = MovingAverage(model, spec.ema) if spec.ema else None
     parts: dict[str, Any] = {"stepper": stepper, "batches": batches} | ({"average": average} if average else {})
-    at = _Position(spec.first_step)
+    at = Position(spec.first_step)
     if (saved := run.load_state("training") if run else None) is not None:
-        at = _Position(**saved["position"])
+        at = Position(**saved["position"])
         for name, part in parts.items():
             part.load_state_dict(saved[name])
         say(f"resuming at step {at.step}")
     del saved
     per_epoch = len(batches)
     end = min(spec.epochs * per_epoch, math.inf if spec.max_steps is None else spec.max_steps)
-    tally = _Tally(at, stepper.device)
+    tally, saved_at = Tally(at, stepper.scaler.is_enabled()), time.monotonic()
 
-    def save() -> None:
-        tally.read()
-        if run:
+    def save(row: Row | None = None) -> None:
+        """Weights that may have diverged never take the place of the last good ones."""
+        nonlocal saved_at
+        if not tally.in_doubt(row) and run:
             run.save_state("training", {"position": vars(at)} | {name: p.state_dict() for name, p in parts.items()})
+            saved_at = time.monotonic()
+        tally.restart_clock()
 
     def finalised() -> M:
         result = copy.deepcopy(model)
@@ -121,15 +109,18 @@ def train(
             result.load_state_dict(average.tensors, strict=False)
         return (method.finalise(result) if method else result).eval()
 
-    def close_epoch() -> None:
+    def close_epoch() -> Row:
         tally.read()
         result = finalised()
         distributed.copy_from_main(result.buffers())  # each rank's BatchNorm has seen other images
-        row = {"epoch": math.ceil(at.step / per_epoch), "step": at.step} | _training_figures(at.sums, batches)
+        row = {"epoch": math.ceil(at.step / per_epoch), "step": at.step} | training_figures(at.sums, batches.batch_size)
         row |= evaluate(result) | {"lr": stepper.peak_rates[0] * schedule(max(0, at.step - 1))}
         row |= method.figures() if method else {}
         merit, record = score(row) if method is None or method.ready else None, at.best.get("score")
-        if record is None or (merit is not None and merit >= record):
+        if at.step > spec.first_step and tally.in_doubt(row):
+            if at.step >= end:
+                raise tally.diverged()
+        elif record is None or (merit is not None and merit >= record):
             weights = {name: tensor.cpu() for name, tensor in _tensors(result).items()}
             at.best = {"score": merit, "row": row, "weights": weights}
             distributed.on_main(lambda: export(result))
@@ -137,9 +128,9 @@ def train(
         at.history, at.sums = [*at.history, row], {}
         if run:
             run.record_epoch(at.history, spec.epochs)
+        return row
 
     progress = Progress(int(end), at.step)
-    saved_at = time.monotonic()
     with StopRequest(listen=run is not None) as stop:
         while at.step < end and not (at.history and until(at.history)):
             model.train()
@@ -154,31 +145,31 @@ def train(
                 progress.advance()
                 if at.step % spec.log_every == 0:
                     tally.read()
-                    progress.report(f"loss {_training_figures(at.sums, batches).get('train_loss', math.nan):.4f}")
+                    so_far = training_figures(at.sums, batches.batch_size)
+                    progress.report(f"loss {so_far.get('train_loss', math.nan):.4f}")
                 if at.step == end or at.step % per_epoch == 0:
                     break
                 overdue = time.monotonic() - saved_at > 60 * spec.save_minutes
                 stopping, overdue = distributed.any_rank(bool(stop.number), overdue)
                 if stopping or overdue:
                     save()
-                    saved_at = time.monotonic()
-                    tally.restart_clock()
-                if stopping and run:
-                    run.stop(f"step {at.step}", stop.number)
+                if stopping:
+                    say(f"stopping at step {at.step}")
+                    stop.exit()
             if at.step % per_epoch:
                 save()  # cut short by max_steps: a resume goes on as if this had not happened
                 break
-            close_epoch()
-            save()
-            saved_at = time.monotonic()
-            if distributed.any_rank(bool(stop.number))[0] and at.step < end and run:
-                run.stop(f"step {at.step}", stop.number)
+            save(close_epoch())
+            if distributed.any_rank(bool(stop.number))[0]:
+                stop.exit()
     progress.close()
     if at.step == spec.first_step:
         save()
     if at.step % per_epoch or not at.history:
         close_epoch()
 
+    if not at.best:
+        raise tally.diverged()
     result = finalised()
     for name, tensor in _tensors(result).items():
         tensor.copy_(at.best["weights"][name])
@@ -192,61 +183,3 @@ def train(
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
     """Unlike a state_dict, these include the masks, which may differ from epoch to epoch."""
     return {name: tensor.detach() for name, tensor in (*model.named_parameters(), *model.named_buffers())}
-
-
-class _Tally:
-    """Collects each step's scalars on the device, and adds them to the position only when they are read."""
-
-    def __init__(self, position: _Position, device: torch.device) -> None:
-        self.position, self.device = position, device
-        self.pending: list[Mapping[str, Tensor]] = []
-        self.restart_clock()
-
-    def restart_clock(self) -> None:
-        self.began = self.step_ended = time.perf_counter()
-        self.waited = 0.0
-
-    def batch_arrived(self) -> None:
-        self.waited += time.perf_counter() - self.step_ended
-
-    def add(self, figures: Mapping[str, Tensor]) -> None:
-        self.pending.append(figures)
-        self.step_ended = time.perf_counter()
-
-    def read(self) -> None:
-        if not self.pending:
-            return
-        at, names = self.position, list(self.pending[0])
-        table = torch.stack([torch.stack([figures[name] for figures in self.pending]) for name in names], dim=1)
-        for values in (distributed.total(table) / distributed.world_size()).tolist():
-            figures = dict(zip(names, values, strict=True))
-            skipped = figures.pop("skipped")
-            at.skipped_in_a_row = at.skipped_in_a_row + 1 if skipped else 0
-            self._count({"skipped": 1} if skipped else figures | {"updates": 1})
-        seconds = time.perf_counter() - self.began
-        self._count({"seconds": seconds, "waited": self.waited})
-        at.seconds += seconds
-        self.pending = []
-        self.restart_clock()
-        if at.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
-            raise UserError(
-                f"training diverged: the last {at.skipped_in_a_row} gradients were not finite; "
-                "lower --lr, or add --warmup-epochs or --clip-grad"
-            )
-
-    def _count(self, figures: Row) -> None:
-        for name, value in figures.items():
-            self.position.sums[name] = self.position.sums.get(name, 0) + value
-
-
-def _training_figures(sums: Row, batches: Batches) -> Row:
-    if not sums:
-        return {}
-    terms = dict(sums)
-    updates, skipped, seconds, waited = (terms.pop(name, 0) for name in ("updates", "skipped", "seconds", "waited"))
-    return {f"train_{name}": total / updates for name, total in terms.items()} | {
-        "skipped_steps": skipped,
-        "seconds": seconds,
-        "images_per_second": (updates + skipped) * batches.batch_size / seconds,
-        "data_wait_percent": 100 * waited / seconds,
-    }

@@ -4,23 +4,20 @@ import json
 import os
 import platform
 import re
-import shlex
 import shutil
-import signal
 import subprocess
-import sys
 import textwrap
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import filelock
 import torch
 import yaml
 
-from . import __version__, checkpoint, distributed, plots
+from . import __version__, checkpoint, distributed, plots, resuming
 from .errors import UserError
 from .files import write_csv, write_json, write_text
 from .log import log_to, say
@@ -28,6 +25,7 @@ from .log import log_to, say
 __all__ = ["Run"]
 
 ROOT = Path(__file__).resolve().parents[1]
+LINGERING_SECONDS = 8  # a killed run's loader workers hold its lock until they notice
 # The settings that can name one of a run's files.
 INPUTS: tuple[str, ...] = (
     "init",
@@ -101,11 +99,13 @@ class Run:
         self._lock: filelock.BaseFileLock | None = None
         self._config = yaml.safe_dump({**settings, "environment": _environment()}, sort_keys=False, allow_unicode=True)
         try:
-            self.folder = distributed.on_main(lambda: self._claim(out, overwrite))
+            self.folder, self.resume = distributed.on_main(lambda: (self._claim(out, overwrite), resume))
         except UserError:
             if self._lock is not None:
                 self._lock.release()
             raise
+        if parent is None:
+            resuming.opened(self.folder, script, self.settings.get("command"))
 
     def _claim(self, out: str | Path | None, overwrite: bool) -> Path:
         try:
@@ -113,7 +113,7 @@ class Run:
             folder.mkdir(parents=True, exist_ok=True)
             self._lock = filelock.FileLock(folder / ".lock")
             with suppress(NotImplementedError):  # some cluster file systems have no locks
-                self._lock.acquire(timeout=0)
+                self._lock.acquire(timeout=LINGERING_SECONDS if self.resume else 0)
         except filelock.Timeout:
             raise UserError(f"another run is writing to {out}; wait for it, or choose another --out") from None
         except OSError as error:
@@ -218,22 +218,6 @@ class Run:
             write_csv(self.folder / "metrics.csv", history)
             plots.curves(history, self.folder / "curves.png")
 
-    def stop(self, position: str, signal_number: int) -> NoReturn:
-        """End a run that was asked to stop, and has saved. The number is 0 where only other ranks got the signal."""
-        if self.parent is not None:
-            self.close()
-            self.parent.stop(f"{position} of {self.folder.name}", signal_number)
-        processes = distributed.world_size()
-        launcher = ["torchrun", f"--nproc_per_node={processes}"] if processes > 1 else ["python"]
-        script = [sys.argv[0]]
-        if __package__ != "lib":  # installed
-            script = ["-m", "netcarve", self.script if Path(sys.argv[0]).parent == ROOT else sys.argv[0]]
-        script += [self.settings["command"]] if "command" in self.settings else []
-        command = shlex.join([*launcher, *script, "--resume", "--out", str(self.folder)])
-        say(f"saved at {position}; continue with: {command}")
-        self.close()
-        sys.exit(128 + (signal_number or signal.SIGTERM))
-
     def finish(self, result: Mapping[str, Any]) -> None:
         """Write result.json and give up the folder."""
         if distributed.is_main():
@@ -245,4 +229,6 @@ class Run:
             self._board.close()
         if self._lock is not None:
             self._lock.release()
+        if self.parent is None:
+            resuming.closed()
         log_to(self.parent.folder / "log.txt" if self.parent and distributed.is_main() else None)

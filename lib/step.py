@@ -153,7 +153,8 @@ class Stepper:
                 with self.parallel.no_sync() if wait else nullcontext():  # type: ignore[operator]
                     with torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not None):
                         loss, scalars = next(losses)
-                    self.scaler.scale(loss * weight if parts > 1 else loss).backward()
+                    # A loss that is not finite can have finite gradients. Its factor, then NaN, spoils them.
+                    self.scaler.scale(loss * (weight + 0 * loss.detach())).backward()
                 for name, value in scalars.items():
                     figures[name] = value.detach().float() * weight + figures.get(name, 0)
         return figures
@@ -167,6 +168,9 @@ class Stepper:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        shapes = [{name: t.shape for name, t in side.items()} for side in (self.model.state_dict(), state["model"])]
+        if shapes[0] != shapes[1]:
+            raise UserError("last.pt is of another network; resume with the --init and --model files as they were")
         self.model.load_state_dict(state["model"])
         load_optimizer_state(self.optimizer, state["optimizer"])
         if state["scaler"]:

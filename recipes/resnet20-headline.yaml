@@ -2,5 +2,6 @@
 dataset: cifar10
 max-macs: 60%
 max-params: 70%
+width-multiple: 8
 epochs: 4
 test-curve: false

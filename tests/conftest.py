@@ -1,8 +1,9 @@
 import os
+import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import SMALL_SUPERNET, run_script
+from helpers import ROOT, SMALL_SUPERNET, make_discs, run_script
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -42,3 +43,16 @@ def lenet_run(tmp_path_factory):
     flags = ("--model", "lenet5", "--batchnorm", "--image-size", 16, "--shift", 0, "--epochs", 2, "--lr", 0.05)
     run_script("train_cifar.py", *flags, "--out", "run", cwd=folder)
     return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def discs(tmp_path_factory):
+    return make_discs(tmp_path_factory.mktemp("discs"))
+
+
+@pytest.fixture(scope="session")
+def stored(tmp_path_factory):
+    """A folder of tiny runs, one of each kind, as format 1 wrote them. Copy a run before you change it."""
+    folder = tmp_path_factory.mktemp("stored")
+    zipfile.ZipFile(ROOT / "tests/stored/format-1.zip").extractall(folder)
+    return folder

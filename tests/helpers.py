@@ -1,23 +1,26 @@
 """Running the scripts as users do, and reading what they write."""
 
 import csv
+import importlib
 import json
 import os
+import random
+import re
 import signal
+import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 
-import prune as prune_script
 from lib import checkpoint
 from lib.data import DataSpec, load_data
 
@@ -26,6 +29,24 @@ CPU = torch.device("cpu")
 SMALL_SUPERNET = ("--limit-train", 256, "--limit-eval", 200, "--batch-size", 64, "--calibration-images", 128)
 SMALL_CLASSIFIER = ("--model", "lenet300", "--limit-train", 512, "--limit-eval", 200, "--epochs", 1, "--lr", 0.02)
 TINY = ("--limit-train", 128, "--limit-eval", 64, "--batch-size", 32, "--image-size", 16, "--no-test-curve")
+EVERY_TECHNIQUE = {
+    "weight_quantization": {
+        "shared_parameters": {"enabled": True, "schedule_offset": 1, "rounding": "stochastic"},
+        "different_groups": {"all": {"params": {"start_bits": 6, "target_bits": 4, "quantization_period": 2}}},
+    },
+    "activation_quantization": {
+        "shared_parameters": {"enabled": True, "schedule_offset": 2, "range_calibration": "static"},
+        "different_groups": {"all": {"params": {"bits": 8}}},
+    },
+    "channel_pruning": {
+        "shared_parameters": {"enabled": True, "schedule_offset": 2, "method": "topk"},
+        "different_groups": {"a": {"params": {"dense_ratio": 0.5}, "modules": ["conv2"], "related_modules": [["fc1"]]}},
+    },
+    "sparse_pruning": {
+        "shared_parameters": {"enabled": True, "schedule_offset": 1},
+        "different_groups": {"a": {"params": {"dense_ratio": 0.5}, "modules": ["fc"]}},
+    },
+}
 
 
 def command(script, *flags, processes=1):
@@ -50,12 +71,31 @@ def refused(script, *flags):
     return line
 
 
-def prune(*words):
-    """prune.py inside this process, which spares the many small cases its start-up. Returns the result."""
+def in_process(script, *words):
+    """A script inside this process, which spares the many small cases its start-up. Returns the result."""
     words = [*map(str, words), *([] if "--out" in words else ["--out", "run", "--overwrite"])]
-    parser, main = prune_script.load(words[0])
-    main(parser.read([*words[1:], "--device", "cpu"]))
+    module = importlib.import_module(script.removesuffix(".py"))
+    parser, main = module.load(words.pop(0)) if script == "prune.py" else (module.flags(), module.main)
+    main(parser.read([*words, "--device", "cpu"]))
     return result(words[words.index("--out") + 1])
+
+
+prune = partial(in_process, "prune.py")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def code_blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+class Trap:
+    def __reduce__(self):
+        return Path.touch, (Path("sprung"),)
 
 
 def kill_tree(process):
@@ -135,3 +175,25 @@ def make_folder(root, counts, colours=((220, 30, 30), (30, 30, 220), (30, 220, 3
         for index in range(count):
             picture(colours[names.index(Path(path).name)], index).save(Path(root, path, f"{index}.png"))
     return Path(root)
+
+
+def make_discs(folder):
+    """A data set whose faces are yellow discs."""
+    rng, lines = random.Random(0), []
+    (folder / "images" / "an event").mkdir(parents=True)
+    for number in range(32):
+        picture, side = Image.new("RGB", (80 + number, 72), (20, 40, 90)), rng.randint(18, 30)
+        x, y = rng.randint(0, 48), rng.randint(0, 40)
+        ImageDraw.Draw(picture).ellipse((x, y, x + side, y + side), fill="yellow")
+        picture.save(folder / "images" / "an event" / f"{number}.PNG")
+        lines += [f"# an event/{number}.PNG", f"{x} {y} {side} {side}" + f" {x + side / 2} {y + side / 2} 0" * 5]
+    (folder / "label.txt").write_text("\n".join(lines))
+    return folder
+
+
+@torch.no_grad()
+def stored_outputs(folder):
+    """A model's outputs for images that no version of any library draws differently."""
+    model = checkpoint.load_model(folder)
+    images = torch.arange(model.example(2).numel()).view_as(model.example(2)) * 37 % 256 / 255
+    return model(images)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, refused, run_script
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import train_cifar
 from lib.cli import values
@@ -53,6 +55,14 @@ def test_typed_flags_win_even_at_their_default_and_may_have_underscores():
         ("optimizer: sdg", "not one of sgd"),
         ("epochs: 1\nlr: [1", "line 2"),
         ("", "holds no settings"),
+        pytest.param("[" * 500_000, "nested over 32 levels", id="deep"),
+        ("lr: &a [*a]", "nested over 32|not valid YAML"),
+        pytest.param(
+            "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(20)),
+            "1,000,000 values",
+            id="vast",
+        ),
+        pytest.param("#" * 2_000_000, "over 1 MB", id="long"),
         ("lr: !!python/object/apply:os.getcwd []", "not valid YAML"),
     ],
 )
@@ -60,6 +70,24 @@ def test_a_wrong_recipe_is_explained(text, message):
     Path("recipe.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         read("--config", "recipe.yaml")
+
+
+KEYS = st.sampled_from(["lr", "epochs", "milestones", "nesterov", "model", "init", "dataset", "device", "space", ""])
+PIECES = st.sampled_from(
+    [*"[]{}:,-#&*!|>'\"%@ \t\n\0", "1e999", "nan", "~", "0x1", "!!binary", "!!int", "!!set", "é", "9" * 400]
+)
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(KEYS, st.lists(PIECES, max_size=5)), max_size=3))
+def test_any_recipe_is_read_or_refused_in_words(tmp_path_factory, lines):
+    path = tmp_path_factory.getbasetemp() / "fuzzed.yaml"
+    path.write_text("\n".join(f"{key}: {''.join(pieces)}" for key, pieces in lines), encoding="utf-8")
+    try:
+        outcome = read("--config", path).settings()
+    except UserError as error:
+        outcome = str(error)
+    assert "fuzzed.yaml" in outcome if isinstance(outcome, str) else json.dumps(outcome, allow_nan=False)
 
 
 @pytest.mark.parametrize(
@@ -110,6 +138,11 @@ SCRIPTS += [f"prune.py {path.stem}" for path in ROOT.glob("prune_commands/*.py")
 
 
 @pytest.mark.parametrize("script", sorted(SCRIPTS))
-def test_each_script_shows_its_defaults_and_refuses_in_one_line(script):
-    assert "(default: auto)" in " ".join(run_script(*script.split(), "--help").stdout.split())
+def test_each_script_shows_its_defaults_and_refuses_in_one_line(script, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    done = run_script(*script.split(), "--help")
+    assert "(default: auto)" in " ".join(done.stdout.split())
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert imported & {"argparse", "torch", "numpy"} == {"argparse"}  # which is what keeps it quick
+    monkeypatch.delenv("PYTHONPROFILEIMPORTTIME")
     assert refused(*script.split(), "--see", 1) == f"{script}: error: unknown argument --see; did you mean --seed?"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, SMALL_SUPERNET, result, run_script, sample_data
+from helpers import ROOT, SMALL_SUPERNET, result, run_script, sample_data, table
 
 from lib.checkpoint import load_model
 from lib.data import BatchSpec, DataSpec, TrainingBatches, load_data
@@ -85,3 +85,27 @@ def test_a_detector_trains_on_every_gpu_and_is_scored_and_pruned(real_data):
     )
     run_script("prune.py", "channels", "--init", "tuned", *data, "--max-macs", "80%", "--out", "pruned", **on_all)
     assert min(result(folder)["ap_easy"] for folder in ("tuned", "pruned")) > 93
+
+
+def test_a_detector_needs_no_real_data_to_train_and_be_exported(discs):
+    flags = ("--labels", discs, "--evaluate", discs, "--image-size", 64)
+    training = ("--batch-size", 8, "--epochs", 30, "--optimizer", "adam", "--lr", 3e-3)
+    run_script("train_retinaface.py", *flags, *training, "--out", "run", cuda=True)
+    run_script("profile_model.py", "run", *flags, "--export", "onnx", "--out", "profile", cuda=True)
+    assert result("profile")["exports"]["onnx"]["ap"] == pytest.approx(result("run")["ap"], abs=1)
+    assert result("run")["ap"] > 50
+
+
+def test_a_profile_has_cuda_times_and_memory(lenet_run):
+    run_script("profile_model.py", lenet_run, "--batch-size", 64, "--export", "int8", "pt2", "--out", "run", cuda=True)
+    convolutions = [row for row in table("run/layers.csv") if row["type"] == "Conv2d"]
+    assert min(float(row[key]) for row in convolutions for key in ("cuda_ms", "memory_bytes")) > 0
+    assert [row["top1"] for row in result("run")["models"]] == pytest.approx([result(lenet_run)["top1"]] * 4, abs=1)
+
+
+@pytest.mark.parametrize("runtime", ["pytorch", "onnx"])
+def test_a_search_by_fine_tuning_meets_a_latency_on_every_gpu(runtime, supernet_run):
+    flags = ("--supernet", supernet_run, "--fitness", "finetune", "--epochs", 1, "--population", 4, "--generations", 1)
+    flags += ("--max-latency-ms", "95%", "--latency-runtime", runtime, "--latency-samples", 4, "--out", "run")
+    run_script("search_ga.py", *flags, processes=torch.cuda.device_count(), cuda=True)
+    assert result("run")["latency_ms"] <= result("run")["max_latency_ms"]

@@ -1,13 +1,12 @@
 """What must hold whatever the number of processes, under real torchrun."""
 
 import json
-import socket
 import subprocess
 import sys
 
 import pytest
 import torch
-from helpers import ROOT, SMALL_CLASSIFIER, environment, result, run_script, sample_data
+from helpers import ROOT, SMALL_CLASSIFIER, environment, free_port, result, run_script, sample_data
 
 from lib.models import ModelSpec, starting_model
 
@@ -49,9 +48,7 @@ def test_evaluation_counts_each_image_once(reports):
 
 
 def test_the_old_launcher_works_and_one_rank_speaks():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     launcher = [sys.executable, "-m", "torch.distributed.launch", "--nproc_per_node=2", f"--master_port={port}"]
     flags = [*map(str, SMALL_CLASSIFIER), "--batch_size=65", "--sync-bn", "--out", "run"]
     done = subprocess.run(

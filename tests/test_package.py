@@ -1,50 +1,102 @@
-"""The wheel, and the launcher inside it."""
+"""Installing with pip, and the launcher."""
 
 import email
 import os
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, SMALL_CLASSIFIER, environment, result
 from packaging.requirements import Requirement
 
+PIP = (sys.executable, "-m", "pip", "-q", "--disable-pip-version-check")
+OFFLINE = ("--no-index", "--no-deps", "--no-build-isolation")
+
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """A folder that holds the unpacked wheel, as site-packages would."""
+    """A folder that a wheel is installed in, as in site-packages."""
     folder = tmp_path_factory.mktemp("wheel")
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
-    zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(folder / "site")
+    subprocess.run([*PIP, "wheel", *OFFLINE, "-w", folder, ROOT], check=True)
+    subprocess.run([*PIP, "install", *OFFLINE, "--target", folder / "site", *folder.glob("*.whl")], check=True)
     return folder / "site"
 
 
-def python(site, *words):
+def run(site, *words):
     env = environment() | {"PYTHONPATH": os.fspath(site)}
-    done = subprocess.run([sys.executable, *map(str, words)], env=env, capture_output=True, text=True, timeout=300)
+    words = [site / "bin/netcarve" if words[0] == "netcarve" else words[0], *words[1:]]
+    done = subprocess.run([*map(str, words)], env=env, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
+def files(site):
+    return {path.relative_to(site) for path in (site / "netcarve").rglob("*") if "__pycache__" not in path.parts}
+
+
 def test_all_lies_in_one_package_that_needs_what_a_checkout_needs(site):
-    assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["netcarve"]
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "netcarve"}
     assert {path.name for path in ROOT.glob("*.py")} == {path.name for path in site.glob("netcarve/[!_]*.py")}
     needs = email.message_from_bytes(next(site.glob("*.dist-info/METADATA")).read_bytes()).get_all("Requires-Dist")
     listed = (ROOT / "requirements.txt").read_text().split()
     assert {Requirement(line.lower()) for line in needs} == {Requirement(line.lower()) for line in listed}
 
 
-def test_a_script_runs_by_name_with_a_recipe_and_a_copy_shares_one_lib(site):
-    recipe = ("--config", "recipes/cifar10-vgg16.yaml", "--dataset", "sample")
-    python(site, "-m", "netcarve", "train_cifar", *recipe, *SMALL_CLASSIFIER, "--out", "run")
-    python(site, "-m", "netcarve", "prune", "compress", "--init", "run", "--epochs", 0, "--out", "quantised")
-    assert result("quantised")["weight_bits"] == 8
-    Path("mine.py").write_text(
-        "from lib.models import Classifier\n"
-        "from netcarve.lib.checkpoint import load_model\n"
-        "model = load_model('run')\n"
-        "print(isinstance(model, Classifier), sum(p.numel() for p in model.parameters()))\n"
+def test_a_git_url_installs_the_same(site):
+    git = [
+        "git",
+        "--git-dir",
+        "clone/.git",
+        "--work-tree",
+        ROOT,
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@invalid",
+    ]
+    subprocess.run(["git", "init", "-q", "clone"], check=True)
+    subprocess.run([*git, "add", ROOT], check=True)
+    subprocess.run([*git, "commit", "-q", "--no-gpg-sign", "-m", "The working tree"], check=True)
+    subprocess.run(
+        [*PIP, "install", *OFFLINE, "--target", "site", f"git+{Path('clone').resolve().as_uri()}"], check=True
     )
-    assert python(site, "-m", "netcarve", "mine.py") == f"True {result('run')['params']}\n"
+    assert files(Path("site")) == files(site)
+    assert "profile_model" in run(Path("site").resolve(), "netcarve", "--help")
+
+
+def test_each_script_runs_by_name_from_another_folder(site, stored, discs):
+    few = ("--limit-train", 64, "--limit-eval", 32, "--batch-size", 32, "--epochs", 1, "--calibration-images", 32)
+    torchrun = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2")
+    run(site, *torchrun, "-m", "netcarve", "train_supernet", *few)
+    run(site, "netcarve", "search_ga", "--population", 2, "--generations", 0)
+    run(site, "netcarve", "prune", "compress", "--init", "runs/search_ga/latest", *few, "--epochs", 0)
+    run(site, "netcarve", "profile_model", "runs/prune/latest", "--seconds", 0.01, "--batches", 1)
+    run(
+        site,
+        "netcarve",
+        "train_retinaface",
+        "--init",
+        stored / "detector",
+        "--evaluate",
+        discs,
+        "--limit-eval",
+        2,
+        "--out",
+        "faces",
+    )
+    assert result("runs/prune/latest")["weight_bits"] == 8
+    assert result("runs/profile_model/latest")["macs"] == result("runs/search_ga/latest")["macs"]
+    assert result("faces")["test_images"] == 2
+
+
+def test_a_copy_runs_with_a_recipe_and_shares_one_lib(site):
+    ending = """
+    from lib.models import Classifier
+    from netcarve.lib.checkpoint import load_model
+    print("one lib:", isinstance(load_model("run"), Classifier))
+"""
+    Path("mine.py").write_text((site / "netcarve/train_cifar.py").read_text() + ending)
+    recipe = ("--config", "recipes/cifar10-vgg16.yaml", "--dataset", "sample")
+    assert run(site, "netcarve", "mine.py", *recipe, *SMALL_CLASSIFIER, "--out", "run").endswith("one lib: True\n")
+    assert Path("runs/mine/latest").resolve() == Path("run").resolve()

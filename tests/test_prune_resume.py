@@ -7,31 +7,13 @@ import signal
 from pathlib import Path
 
 import pytest
-from helpers import TINY, assert_identical, logged, prune, result, run_script, running_until, table
+from helpers import EVERY_TECHNIQUE, TINY, assert_identical, logged, prune, result, run_script, running_until, table
 
 from lib.checkpoint import load_model
 from lib.errors import UserError
 from lib.masks import masks_of
 from lib.step import Stepper
 
-EVERYTHING = {
-    "weight_quantization": {
-        "shared_parameters": {"enabled": True, "schedule_offset": 1, "rounding": "stochastic"},
-        "different_groups": {"all": {"params": {"start_bits": 6, "target_bits": 4, "quantization_period": 2}}},
-    },
-    "activation_quantization": {
-        "shared_parameters": {"enabled": True, "schedule_offset": 2, "range_calibration": "static"},
-        "different_groups": {"all": {"params": {"bits": 8}}},
-    },
-    "channel_pruning": {
-        "shared_parameters": {"enabled": True, "schedule_offset": 2, "method": "topk"},
-        "different_groups": {"a": {"params": {"dense_ratio": 0.5}, "modules": ["conv2"], "related_modules": [["fc1"]]}},
-    },
-    "sparse_pruning": {
-        "shared_parameters": {"enabled": True, "schedule_offset": 1},
-        "different_groups": {"a": {"params": {"dense_ratio": 0.5}, "modules": ["fc"]}},
-    },
-}
 CALIBRATION = ("--calibration-images", 64, "--eval-batch-size", 16)
 # A command, and the steps before which it is cut, counted over all its stages.
 COMMANDS = [
@@ -52,7 +34,7 @@ COMMANDS = [
 
 @pytest.fixture
 def start(lenet_run):
-    Path("ds.json").write_text(json.dumps({"compression_training": EVERYTHING}))
+    Path("ds.json").write_text(json.dumps({"compression_training": EVERY_TECHNIQUE}))
     return ("--init", str(lenet_run), *TINY, "--epochs", 2)
 
 

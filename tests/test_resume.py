@@ -1,8 +1,10 @@
 """Runs that are killed or stopped end with the weights of runs that are not."""
 
 import signal
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from helpers import (
     SMALL_SUPERNET,
@@ -70,11 +72,13 @@ def test_a_run_cut_by_max_steps_goes_on_as_if_it_had_not_been(whole):
     assert_same_end(whole, "cut")
 
 
-def test_sigterm_to_torchrun_saves_though_loader_workers_are_running():
+def test_sigterm_to_every_process_saves_though_loader_workers_are_among_them():
     make_folder("photos", {"a": 200, "b": 200})
     flags = ("--dataset", "photos", "--model", "lenet300", "--image-size", 16, "--batch-size", 4, "--lr", 1e-3)
     flags += ("--workers", 1, "--log-every", 1, "--out", "cut")
     with running_until(logged("cut", "step 3/"), "train_cifar.py", *flags, processes=2) as process:
-        process.terminate()
+        for member in reversed([process, *psutil.Process(process.pid).children(recursive=True)]):  # as SLURM does
+            with suppress(psutil.NoSuchProcess):
+                member.terminate()
         process.wait(60)
-    assert f"saved at step {last_state('cut')['position']['step']};" in Path("output.txt").read_text()
+    assert f"stopping at step {last_state('cut')['position']['step']}\n" in Path("output.txt").read_text()

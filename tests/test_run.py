@@ -37,7 +37,7 @@ def test_two_runs_never_share_a_folder():
     first, second = Run("test", None, {}), Run("test", None, {})
     assert first.folder.resolve() != second.folder.resolve() == Path("runs/test/latest").resolve()
     with pytest.raises(UserError, match="another run is writing"):
-        Run("test", first.folder, {}, resume=True)
+        Run("test", first.folder, {}, overwrite=True)
     first.close()
     second.close()
 
@@ -51,7 +51,7 @@ def test_a_failed_write_leaves_the_previous_checkpoint_whole(monkeypatch):
     monkeypatch.setattr(torch, "save", disk_full)
     with pytest.raises(UserError, match="free some disk space"):
         checkpoint.write("last.pt", "training", {"step": 2})
-    assert checkpoint.read("last.pt", "training")["step"] == 1
+    assert checkpoint.read_tensors("last.pt")["step"] == 1
     assert [path.name for path in Path().iterdir()] == ["last.pt"]
 
 

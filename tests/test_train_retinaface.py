@@ -1,13 +1,12 @@
 """train_retinaface.py, and prune.py on a detector."""
 
 import json
-import random
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import assert_identical, logged, prune, refused, result, run_script, running_until, table
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from lib.checkpoint import load_model
 from lib.detection import detect, load_test_set, score_files, starting_detector
@@ -16,21 +15,6 @@ from lib.masks import masks_of
 from lib.weights import read_weights
 
 SCRIPT = "train_retinaface.py"
-
-
-@pytest.fixture(scope="module")
-def discs(tmp_path_factory):
-    """A data set whose faces are yellow discs."""
-    folder, rng, lines = tmp_path_factory.mktemp("discs"), random.Random(0), []
-    (folder / "images" / "an event").mkdir(parents=True)
-    for number in range(32):
-        picture, side = Image.new("RGB", (80 + number, 72), (20, 40, 90)), rng.randint(18, 30)
-        x, y = rng.randint(0, 48), rng.randint(0, 40)
-        ImageDraw.Draw(picture).ellipse((x, y, x + side, y + side), fill="yellow")
-        picture.save(folder / "images" / "an event" / f"{number}.PNG")
-        lines += [f"# an event/{number}.PNG", f"{x} {y} {side} {side}" + f" {x + side / 2} {y + side / 2} 0" * 5]
-    (folder / "label.txt").write_text("\n".join(lines))
-    return folder
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import assert_identical, randomise_norms, sample_data
+from helpers import Trap, assert_identical, randomise_norms, sample_data
 from safetensors.torch import save_file
 
 from lib import checkpoint
@@ -71,11 +71,6 @@ def test_any_other_mismatch_lists_the_keys(weights):
     torch.save({"stray": weights.pop("fc1.bias"), **weights, "conv2.bias": torch.zeros(3)}, "a.pth")
     with pytest.raises(UserError, match=r"missing: fc1.bias; unexpected: stray; of another shape: conv2.bias"):
         start("a.pth")
-
-
-class Trap:
-    def __reduce__(self):
-        return Path.touch, (Path("sprung"),)
 
 
 def test_pickled_code_is_never_run():

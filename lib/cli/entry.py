@@ -1,41 +1,68 @@
 """Running a script's main function, and turning the ways it can end into exit statuses."""
 
+import errno
 import io
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
-from ..errors import UserError
+from .. import peers, resuming
+from ..errors import UserError, first_line, is_out_of_memory
+from ..log import say
 from .parser import Args, Parser
 
 __all__ = ["launch"]
 
 PEER_GRACE_SECONDS = 10
-# PyTorch's own words for mistakes that show only once a step is tried, and their mends.
-ADVICE = {
-    "CUDA out of memory": "the GPU ran out of memory; raise --accumulate, or lower --batch-size or --eval-batch-size",
-    "Expected more than 1 value per channel": "BatchNorm needs two images per process and pass; raise --batch-size",
-}
+
+
+def _advice(error: Exception) -> str | None:
+    """For a user's mistake, and for those that show only once the work is tried."""
+    if isinstance(error, UserError):
+        return " ".join(str(error).splitlines())
+    if is_out_of_memory(error):
+        return "out of memory; raise --accumulate, or lower --batch-size, --eval-batch-size or --image-size"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"cannot write ({error.strerror}); free some disk space, then --resume"
+    if "Expected more than 1 value per channel" in str(error):
+        return "BatchNorm needs two images per process and pass; raise --batch-size"
+    return None
+
+
+def _stop(number: int, _frame: object) -> NoReturn:
+    """Outside the loop, which saves first, there is nothing to save that a resume does not make again."""
+    raise SystemExit(128 + number)
 
 
 def launch(parser: Parser, main: Callable[[Args], None], argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name must not be able to end a run
+    signal.signal(signal.SIGTERM, _stop)
+    if folder := resuming.earlier_attempt():
+        say(f"restarted by torchrun; resuming {folder}")
+        argv = ["--resume", "--out", folder]
     try:
         main(parser.read(argv))
-    except (ValueError, RuntimeError) as error:
-        advice = (mend for words, mend in ADVICE.items() if words in str(error))
-        message = " ".join(str(error).splitlines()) if isinstance(error, UserError) else next(advice, None)
-        if message is None:
+    except (KeyboardInterrupt, SystemExit) as stop:
+        if resuming.command:
+            say(f"stopped; continue with: {resuming.command}")
+        sys.exit(stop.code if isinstance(stop, SystemExit) else 128 + signal.SIGINT)
+    except Exception as error:
+        advice = _advice(error)
+        first = peers.first_to_fail(advice or f"{type(error).__name__}: {first_line(error)}")
+        if first is False:
+            sys.exit(1)
+        if advice is None:
             raise
-        if os.environ.get("RANK", "0") != "0":
-            # Rank 0 has nearly always met the same mistake, and the launcher ends this process once it has said so.
+        if first is None and os.environ.get("LOCAL_RANK", "0") != "0":
+            # The node's first process has nearly always met the same mistake, and torchrun then ends this one.
             time.sleep(PEER_GRACE_SECONDS)
-        print(f"{parser.prog}: error: {message}", file=sys.stderr, flush=True)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        print(f"{parser.prog}: error: {advice}", file=sys.stderr, flush=True)
         sys.exit(2)
-    except KeyboardInterrupt:
-        sys.exit(130)
     from .. import distributed
 
     distributed.finish()

@@ -46,7 +46,7 @@ def add_data_flags(parser: Parser) -> None:
         metavar="NAME|DIR",
         help=f"{', '.join(v.DATASETS)}, an image folder, or FILE.py:FUNCTION",
     )
-    add("--image-size", type=v.positive_int, metavar="PIXELS", help="unset: the data set's own, or 224 for a folder")
+    add("--image-size", type=v.pixels, metavar="PIXELS", help="unset: the data set's own, or 224 for a folder")
     add("--test-fraction", type=v.fraction, default=0.15, metavar="F", help="test share of a folder with no splits")
     add("--eval-batch-size", type=v.positive_int, default=128, metavar="N", help="per process")
     add_split_flags(group)
@@ -157,7 +157,7 @@ def add_training_flags(parser: Parser) -> None:
     add("--padding", type=str.lower, choices=("zeros", "reflect"), default="zeros", help="what --shift pads with")
     flips = ("auto", "none", "random", "alternate")
     add("--flip", type=str.lower, choices=flips, default="auto", help="auto: random, but none for digits")
-    add("--early-size", type=v.positive_int, metavar="PIXELS", help="train on smaller images for --early-epochs")
+    add("--early-size", type=v.pixels, metavar="PIXELS", help="train on smaller images for --early-epochs")
     add("--early-epochs", type=v.non_negative, default=0.0, metavar="E", help="how long --early-size holds")
     add("--label-smoothing", type=v.fraction, default=0.0, metavar="F", help="weight of the uniform target")
 

@@ -21,7 +21,7 @@ RECIPES = Path(__file__).resolve().parents[2] / "recipes"
 NOT_SETTINGS = {"config", "out", "resume", "overwrite", "local_rank", "script", "given", "changed", "saved"}
 # A resumed run may change these; any other change would make its checkpoint mean something else.
 CHANGEABLE = {
-    *("epochs", "max_steps", "generations", "evaluations", "lr", "clip_grad", "precision", "loss_scale"),
+    *("epochs", "max_steps", "generations", "evaluations", "lr", "clip_grad", "precision", "loss_scale", "accumulate"),
     *("device", "workers", "compile", "data_dir", "eval_batch_size", "log_every", "save_minutes"),
 }
 SWITCH_WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}

@@ -34,13 +34,15 @@ def _number(wanted: str, accepts: Callable[[float], bool]) -> Callable[[str], fl
     return convert
 
 
-def _whole(least: int) -> Callable[[str], int]:
-    check = _number(f"a whole number from {least} up", lambda value: least <= value < 2**53 and value.is_integer())
+def _whole(least: int, most: int | None = None) -> Callable[[str], int]:
+    wanted = f"a whole number from {least} {f'to {most}' if most else 'up'}"
+    check = _number(wanted, lambda value: least <= value <= (most or 2**53 - 1) and value.is_integer())
     return lambda text: int(check(text))
 
 
 natural = _whole(0)
 positive_int = _whole(1)
+pixels = _whole(1, 8192)
 positive = _number("a number above 0", lambda value: value > 0)
 non_negative = _number("a number from 0 up", lambda value: value >= 0)
 finite = _number("a number", lambda value: True)

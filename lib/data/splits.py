@@ -1,7 +1,6 @@
 """A split is a set of labelled images, held on the device or streamed through DataLoader workers."""
 
 import dataclasses
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,12 +10,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from .. import distributed
 from ..errors import UserError
 from ..log import say
 from ..seeds import derive_seed
+from .workers import read_in_workers
 
 __all__ = ["MemorySplit", "Split"]
 
@@ -151,13 +150,6 @@ class _BatchReader:
         return None
 
 
-def leave_process_group(_worker: int) -> None:
-    """torchrun and the terminal signal a whole group, and a worker that died of it would crash the run before it
-    saves. A worker still ends when its parent does."""
-    if hasattr(os, "setpgrp"):
-        os.setpgrp()
-
-
 @dataclass
 class StreamSplit(Split):
     source: Source
@@ -177,16 +169,8 @@ class StreamSplit(Split):
         return self.source.label(int(self.members[index]))
 
     def read(self, batches: Sequence[Tensor], draw: Draw | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-        loader: DataLoader[Any] = DataLoader(
-            _BatchReader(self.source, self.members, draw),  # type: ignore[arg-type]
-            batch_size=None,
-            sampler=[batch.numpy() for batch in batches],
-            num_workers=min(self.workers, len(batches)),
-            pin_memory=self.device.type == "cuda",
-            worker_init_fn=leave_process_group,
-            generator=torch.Generator(),  # or starting a loader would draw from the global one
-        )
-        for images, labels, failures in loader:
+        reader, positions = _BatchReader(self.source, self.members, draw), [batch.numpy() for batch in batches]
+        for images, labels, failures in read_in_workers(reader, positions, self.workers, self.device):
             self.unreadable.add(failures)
             if images is not None:
                 images = images.to(self.device, non_blocking=True)

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from ..data import BatchSpec
 from ..data.batches import check_epoch_length, fit_batch_size, shuffled
 from ..data.pictures import open_picture
-from ..data.splits import Unreadable, UnreadableError, leave_process_group, to_float
+from ..data.splits import Unreadable, UnreadableError, to_float
+from ..data.workers import read_in_workers
 from ..errors import UserError
 from ..seeds import derive_seed, generator
 from .augment import augmented
@@ -78,16 +78,8 @@ class FaceData:
     unreadable: Unreadable = field(default_factory=Unreadable)
 
     def read(self, batches: list[list[int]], seed: int, plain: bool = False) -> Iterator[tuple[Tensor, Faces]]:
-        loader: DataLoader[Any] = DataLoader(
-            _Reader(self.train, self.size, seed, plain),  # type: ignore[arg-type]
-            batch_size=None,
-            sampler=batches,
-            num_workers=min(self.workers, len(batches)),
-            pin_memory=self.device.type == "cuda",
-            worker_init_fn=leave_process_group,
-            generator=torch.Generator(),
-        )
-        for pixels, faces, failures in loader:
+        reader = _Reader(self.train, self.size, seed, plain)
+        for pixels, faces, failures in read_in_workers(reader, batches, self.workers, self.device):
             self.unreadable.add(failures)
             if pixels is None:
                 raise UserError("none of the training pictures could be read; check the files")

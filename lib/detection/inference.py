@@ -73,9 +73,7 @@ def over_pictures(paths: Sequence[Path], work: Callable[[Image.Image], T], unrea
                 unreadable.add({picture.args[0]: picture.args[1]})
             else:
                 done[index] = work(picture)
-            progress.advance()
-            if place % 100 == 0:
-                progress.report("detecting")
+            progress.tick("detecting")
     progress.close()
     unreadable.everywhere()
     found = {index: made for part in distributed.gather(done) for index, made in part.items()}

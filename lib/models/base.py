@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.augment import grey
-from ..errors import UserError, first_line
+from ..errors import UserError, first_line, is_out_of_memory
 from ..log import say
 from ..masks import apply_masks, masks_of
 
@@ -89,6 +89,8 @@ def probe(model: Model, size: int | None = None) -> None:
     try:
         raw = model.eval()(model.example(2, size), raw=True)
     except (RuntimeError, AssertionError) as error:
+        if is_out_of_memory(error):
+            raise
         shape = f"{card.channels}x{size}x{size}"
         raise UserError(f"{card.name} cannot take images of {shape} ({first_line(error)}); change the size") from None
     finally:

@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import distributed
 from ..checkpoint import save_model
 from ..data import Data, TrainingBatches
+from ..errors import DivergedError
 from ..evaluation import evaluate, recalibrate
 from ..log import silence
 from ..loop import LoopSpec, Outcome, train
@@ -81,7 +82,10 @@ class FineTuning:
         """On this rank alone. Nothing is kept but the score, so memory stays flat over any number of candidates."""
         assert self.data.val is not None
         with distributed.alone(), silence():
-            model = self._fit(weights, arch, epochs, None).model
+            try:
+                model = self._fit(weights, arch, epochs, None).model
+            except DivergedError:
+                return Score(0.0, math.inf, epochs)
             # A few steps do not bring the running statistics all the way to the new data.
             recalibrate(model, self.calibration)
             accuracy = evaluate(model, self.data.val, self.eval_batch_size)

@@ -86,8 +86,7 @@ class LatencyBudget:
             self.sampled[arch] = ms = self._time(arch, 0.5)
             if arch == space.smallest() and ms > self.most_ms:
                 raise UserError(f"the smallest architecture takes {ms:.3g} ms here; raise --max-latency-ms")
-            progress.advance()
-            progress.report(f"{ms:.3g} ms")
+            progress.tick(f"{ms:.3g} ms")
         progress.close()
 
     def keep_in(self, folder: Path) -> None:

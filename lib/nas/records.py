@@ -10,7 +10,6 @@ from .. import distributed, plots
 from ..checkpoint import save_model
 from ..errors import UserError
 from ..files import write_csv, write_json
-from ..interrupts import StopRequest
 from ..log import Progress, amount, say
 from ..models import Classifier
 from ..models.architecture import Arch, Cost, arch_from_json, arch_to_json
@@ -55,10 +54,7 @@ class SearchRecord:
             new = sorted({arch for arch in archs if (arch, epochs) not in self.known})  # so a share begins alike
             step = self.chunk * distributed.world_size()
             for start in range(0, len(new), step):
-                with StopRequest() as stop:
-                    self._add(fitness, new[start : start + step], epochs)
-                if distributed.any_rank(bool(stop.number))[0]:
-                    self.run.stop(f"{len(self.known)} scores", stop.number)
+                self._add(fitness, new[start : start + step], epochs)
             return [self.known[arch, epochs] for arch in archs]
 
         return scores

@@ -178,8 +178,7 @@ def error(at: Evidence) -> list[Ranking]:
             for count in {max(1, int(ratio * group.size)) for ratio in TRIAL_RATIOS}
         }
         rankings.append(Ranking(order, calibrate(losses, trials), per_saving=True))
-        progress.advance()
-        progress.report(group.name)
+        progress.tick(group.name)
     progress.close()
     return rankings
 

@@ -56,8 +56,7 @@ def prune_oneshot(original: Model, names: Sequence[str], target: Target, batches
             variances = moments.xx.diagonal(dim1=1, dim2=2)[:, None]
             losses, order = (as_rows(layer, scores[name]) * variances).flatten().sort()
             scores[name] = calibrate(losses, trials)[order.argsort()].view(layer.weight.shape)
-            progress.advance()
-            progress.report(owner)
+            progress.tick(owner)
         progress.close()
     first = distributed.as_on_main(choose(scores, target, previous))  # these fix each layer's count
 

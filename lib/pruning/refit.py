@@ -117,6 +117,5 @@ def refit(
             mean.sub_(shift - (0 if layer.bias is None else layer.bias))
         if mask is not None:
             apply_masks(model.net, {key: mask})
-        progress.advance()
-        progress.report(name)
+        progress.tick(name)
     progress.close()

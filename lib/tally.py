@@ -1,0 +1,97 @@
+"""The loop's position, and the tally of its steps' figures, which also notices divergence."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import distributed
+from .errors import DivergedError
+
+__all__: list[str] = []
+
+Row = dict[str, float]
+DOUBTFUL_SKIPS, SCALER_SKIPS, MOST_SKIPS = 3, 16, 50  # in a row; a loss scale can take 16 to find its level
+
+
+@dataclass
+class Position:
+    """All that the loop itself must remember. Random state is not part of it: every draw is seeded by the step."""
+
+    step: int = 0
+    seconds: float = 0.0
+    history: list[Row] = field(default_factory=list)
+    best: dict[str, Any] = field(default_factory=dict)
+    sums: Row = field(default_factory=dict)  # over the present epoch
+    skipped_in_a_row: int = 0
+
+
+class Tally:
+    """Collects each step's scalars on the device, and adds them to the position only when they are read."""
+
+    def __init__(self, position: Position, loss_scaling: bool) -> None:
+        self.position, self.doubtful_skips = position, DOUBTFUL_SKIPS + SCALER_SKIPS * loss_scaling
+        self.pending: list[Mapping[str, Tensor]] = []
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        self.began = self.step_ended = time.perf_counter()
+        self.waited = 0.0
+
+    def batch_arrived(self) -> None:
+        self.waited += time.perf_counter() - self.step_ended
+
+    def add(self, figures: Mapping[str, Tensor]) -> None:
+        self.pending.append(figures)
+        self.step_ended = time.perf_counter()
+
+    def read(self) -> None:
+        if not self.pending:
+            return
+        at, names = self.position, list(self.pending[0])
+        table = torch.stack([torch.stack([figures[name] for figures in self.pending]) for name in names], dim=1)
+        for values in (distributed.total(table) / distributed.world_size()).tolist():
+            figures = dict(zip(names, values, strict=True))
+            skipped = figures.pop("skipped")
+            at.skipped_in_a_row = at.skipped_in_a_row + 1 if skipped else 0
+            self._count({"skipped": 1} if skipped else figures | {"updates": 1})
+        seconds = time.perf_counter() - self.began
+        self._count({"seconds": seconds, "waited": self.waited})
+        at.seconds += seconds
+        self.pending = []
+        self.restart_clock()
+        if at.skipped_in_a_row >= MOST_SKIPS:
+            raise self.diverged()
+
+    def in_doubt(self, row: Row | None = None) -> bool:
+        """Whether the weights may have diverged, by the latest steps and by the row of their evaluation."""
+        self.read()
+        losses = (value for name, value in (row or {}).items() if name in ("val_loss", "test_loss"))
+        return self.position.skipped_in_a_row >= self.doubtful_skips or not all(map(math.isfinite, losses))
+
+    def diverged(self) -> DivergedError:
+        return DivergedError(
+            f"training diverged by step {self.position.step}, and nothing was saved since; lower --lr or give "
+            "--clip-grad, which a --resume takes too, or start again with --warmup-epochs"
+        )
+
+    def _count(self, figures: Row) -> None:
+        for name, value in figures.items():
+            self.position.sums[name] = self.position.sums.get(name, 0) + value
+
+
+def training_figures(sums: Row, batch_size: int) -> Row:
+    if not sums:
+        return {}
+    terms = dict(sums)
+    updates, skipped, seconds, waited = (terms.pop(name, 0) for name in ("updates", "skipped", "seconds", "waited"))
+    return {f"train_{name}": total / updates for name, total in terms.items()} | {
+        "skipped_steps": skipped,
+        "seconds": seconds,
+        "images_per_second": (updates + skipped) * batch_size / seconds,
+        "data_wait_percent": 100 * waited / seconds,
+    }

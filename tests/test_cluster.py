@@ -1,0 +1,101 @@
+"""Two torchrun agents on loopback stand for two nodes."""
+
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import (
+    ROOT,
+    SMALL_SUPERNET,
+    TINY,
+    assert_identical,
+    environment,
+    free_port,
+    kill_tree,
+    last_state,
+    logged,
+    result,
+    run_script,
+    table,
+)
+
+from lib.checkpoint import load_model
+
+SUPERNET = (*SMALL_SUPERNET, "--epochs", 3, "--log-every", 1, "--save-minutes", 0)
+
+
+@contextmanager
+def nodes(script, *flags, restarts=0):
+    """Each agent has one worker, and writes to node-N.txt."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--max-restarts={restarts}"]
+    launcher += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+    agents, env = [], environment() | {"OMP_NUM_THREADS": "1"}
+    try:
+        for node in (0, 1):
+            with open(f"node-{node}.txt", "w") as output:
+                words = [*launcher, f"--rdzv-conf=is_host={1 - node}", ROOT / script, *map(str, flags)]
+                agents.append(subprocess.Popen(words, env=env, stdout=output, stderr=output))
+        yield agents
+    finally:
+        for agent in agents:
+            kill_tree(agent)
+
+
+def said():
+    return [Path(f"node-{node}.txt").read_text() for node in (0, 1)]
+
+
+def succeed(agents):
+    assert [agent.wait(240) for agent in agents] == [0, 0], "\n".join(said())
+
+
+def test_two_nodes_train_search_and_prune_and_a_killed_worker_changes_nothing():
+    with nodes("train_supernet.py", *SUPERNET, "--out", "whole") as agents:
+        succeed(agents)
+    with nodes("train_supernet.py", *SUPERNET, restarts=2) as agents:
+        while not logged("runs/train_supernet/latest", "step 3/12")():
+            assert all(agent.poll() is None for agent in agents), "\n".join(said())
+            time.sleep(0.01)
+        psutil.Process(agents[1].pid).children()[0].kill()
+        succeed(agents)
+    (folder,) = Path("runs/train_supernet").glob("2*")
+    assert "resuming at step" in (folder / "log.txt").read_text()
+    assert_identical(load_model(folder).state_dict(), load_model("whole").state_dict())
+
+    with nodes("search_ga.py", "--max-macs", "50%", "--population", 4, "--generations", 1) as agents:
+        succeed(agents)
+    assert len(table("runs/search_ga/latest/candidates.csv")) == 8
+    flags = ("--init", "runs/search_ga/latest", *TINY, "--epochs", 1, "--calibration-images", 32, "--importance", "l2")
+    with nodes("prune.py", "channels", *flags, "--out", "pruned") as agents:
+        succeed(agents)
+    assert result("pruned")["macs"] <= result("pruned")["start_macs"] / 2
+
+
+def test_one_ranks_error_ends_all_though_they_are_busy():
+    Path("net.py").write_text(
+        "import os, time, torch\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def __init__(self):\n"
+        "        super().__init__(256, 10)\n"
+        "    def forward(self, x):\n"
+        "        if self.training:\n"
+        "            time.sleep(600) if os.environ['RANK'] == '0' else {}['the missing key']\n"
+        "        return super().forward(x.flatten(1))\n"
+    )
+    with nodes("train_cifar.py", "--model", "net.py:Net", *TINY) as agents:
+        assert [agent.wait(120) for agent in agents] == [1, 1]
+    assert all("KeyError: 'the missing key'" in text for text in said())
+    assert sum("rank 1 failed" in text for text in said()) == 1
+
+
+def test_a_run_resumes_on_another_number_of_processes():
+    flags = ("--model", "lenet300", *TINY, "--epochs", 2, "--lr", 0.02)
+    run_script("train_cifar.py", *flags, "--out", "whole")
+    run_script("train_cifar.py", *flags, "--max-steps", 3, "--out", "cut", processes=2)
+    assert "resuming at step 3" in run_script("train_cifar.py", "--resume", "--max-steps", 8).stdout
+    cut, whole = (last_state(folder)["stepper"]["model"] for folder in ("cut", "whole"))
+    assert max(float((cut[name] - whole[name]).abs().max()) for name in whole) == pytest.approx(0, abs=1e-5)

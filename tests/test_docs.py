@@ -1,0 +1,60 @@
+"""The README's commands run, and the docs' flags and links exist."""
+
+import importlib
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, code_blocks, environment, result, run_script
+
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+# Added to the README's commands, so that they take seconds.
+SHORT = {
+    "train_supernet.py": ("--limit-train", 256, "--limit-eval", 64, "--epochs", 1, "--calibration-images", 64),
+    "search_ga.py": ("--population", 3, "--generations", 1, "--calibration-images", 64),
+    "prune.py": ("--limit-train", 128, "--limit-eval", 64, "--calibration-images", 64),
+    "profile_model.py": ("--limit-eval", 64, "--calibration-images", 16, "--batches", 1, "--seconds", 0.01),
+}
+
+
+def commands(text):
+    """Each line that runs one of the scripts, as its launcher's words, the script and its flags."""
+    for line in text.replace("\\\n", " ").splitlines():
+        words = shlex.split(line, comments=True)
+        for at, word in enumerate(words):
+            if word.endswith(".py") and "/" not in word and (ROOT / word).is_file() and words[0] != "cp":
+                yield words[:at], word, words[at + 1 :]
+                break
+
+
+def test_the_readmes_steps_are_the_demo_and_they_run():
+    steps = list(commands("\n".join(code_blocks("README.md", "bash"))))
+    dry = subprocess.run(["make", "-n", "demo", "PROCESSES=4"], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert [step[1:] for step in steps] == [step[1:] for step in commands(dry.stdout)]
+    for launcher, script, flags in steps:
+        processes = int(launcher[-1].partition("=")[2] or 1)
+        done = run_script(script, *flags, *SHORT[script], processes=processes)
+    rows = result("runs/profile_model/latest")["models"]
+    assert [row["format"] for row in rows] == ["pytorch", "onnx", "int8"] * 3
+    assert rows[0]["macs"] >= 2 * rows[3]["macs"] > 2 * rows[6]["macs"]
+    assert done.stdout.splitlines()[-1].split()[:2] == ["pruned", "int8"]
+    for block in code_blocks("README.md", "python"):
+        subprocess.run([sys.executable, "-c", block], env=environment() | {"PYTHONPATH": str(ROOT)}, check=True)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_pages_commands_parse_and_its_links_lead_somewhere(page):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    inline = re.findall(r"`((?:python )?\w+\.py [^`]*--config [^`]*)`", text)
+    for _, script, flags in commands("\n".join([*code_blocks(page, "bash"), *inline])):
+        module = importlib.import_module(script.removesuffix(".py"))
+        (module.load(flags.pop(0))[0] if script == "prune.py" else module.flags()).read(flags)
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", Path(path).read_text(encoding="utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]

@@ -1,0 +1,106 @@
+"""Exports agree with PyTorch, and run with nothing of netcarve's."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import onnxruntime
+import pytest
+import torch
+from helpers import code_blocks, in_process, result, run_script, sample_data
+from PIL import Image
+from torch import nn
+
+from lib.checkpoint import load_model
+from lib.errors import UserError
+from lib.export import export_model
+from lib.models import Card, Classifier
+from lib.quantise import without_quantisers
+
+QUICK = ("--seconds", 0.01, "--batches", 1)
+
+
+def run_onnx(path, images):
+    return [torch.from_numpy(y) for y in onnxruntime.InferenceSession(path).run(None, {"images": images.numpy()})]
+
+
+@torch.no_grad()
+def assert_agrees(found, model, images, tolerance=1e-4):
+    wanted = model(images)
+    for ours, theirs in zip(found, [wanted] if torch.is_tensor(wanted) else wanted, strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * float(theirs.abs().max()))
+
+
+# The other runs' models are like `init`'s, with masks, or like `channels`', with fewer channels.
+@pytest.mark.parametrize("name", ["cosine", "supernet", "search", "init", "channels", "distill", "compress"])
+def test_each_kind_of_classifier_agrees_at_other_batch_sizes(name, stored):
+    model = load_model(stored / name)
+    images = torch.rand(model.example(7).shape, generator=torch.Generator().manual_seed(0))
+    export_model(model, ["onnx"], Path(), [images])
+    assert_agrees(run_onnx("model.onnx", images[:1]), model, images[:1], 0.02 if name == "compress" else 1e-4)
+    with torch.no_grad():
+        (found,), wanted = run_onnx("model.onnx", images), model(images)
+        errors = (found - wanted).abs().amax(1) / wanted.abs().max()
+        # Now and then a last bit moves a rounded activation to the next level.
+        assert (errors.median() if name == "compress" else errors.max()) < 1e-4
+        if name == "compress":
+            assert (without_quantisers(model)(images) - found).abs().max() > 1e-3 * wanted.abs().max()
+
+
+def test_a_pruned_detector_takes_any_picture_size(stored, discs):
+    flags = ("--labels", discs, "--calibration-images", 8, "--export", "int8", "pt2", *QUICK)
+    assert [*in_process("profile_model.py", stored / "detector", *flags)["exports"]] == ["onnx", "int8", "pt2"]
+    model, program = load_model(stored / "detector"), torch.export.load("run/model.pt2").module()
+    for shape in ((1, 3, 97, 45), (5, 3, 33, 131)):
+        images = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+        assert_agrees(run_onnx("run/model.onnx", images), model, images)
+        assert_agrees(program(images), model, images)
+        assert_agrees(run_onnx("run/model.int8.onnx", images)[:1], model, images, 0.1)
+
+
+def test_int8_keeps_the_accuracy_and_the_docs_example_needs_only_the_file(lenet_run):
+    done = run_script("profile_model.py", "--export", "int8", "pt2", lenet_run, *QUICK, "--out", "run")
+    assert not done.stderr
+    found, exports = result("run"), result("run")["exports"]
+    assert (
+        found["top1"]
+        == exports["onnx"]["top1"]
+        == exports["pt2"]["top1"]
+        == pytest.approx(exports["int8"]["top1"], abs=1)
+    )
+    assert exports["int8"]["file_bytes"] < 0.35 * exports["onnx"]["file_bytes"]
+    assert {path.name for path in Path("run").glob("model.*")} == {"model.onnx", "model.int8.onnx", "model.pt2"}
+    assert b".py" not in Path("run/model.onnx").read_bytes()[-20_000:]
+    facts = onnxruntime.InferenceSession("run/model.int8.onnx").get_modelmeta().custom_metadata_map
+    assert json.loads(facts["classes"]) == sample_data().classes
+
+    Path("run/model.onnx").rename("model.onnx")
+    Image.fromarray(sample_data().test.images[0, :, :, 0].numpy()).resize((40, 56)).save("picture.png")
+    (example,) = (block for block in code_blocks("docs/profile.md", "python") if "onnxruntime" in block)
+    alone = f"import sys; sys.modules.update(torch=None, lib=None, onnx=None)\n{example}"
+    said = subprocess.run([sys.executable, "-c", alone], capture_output=True, text=True, check=True).stdout
+    (predicted,) = in_process("train_cifar.py", "--init", lenet_run, "--predict", "picture.png")["predictions"]
+    name, probability = said.strip().rsplit(" ", 1)
+    assert (name, float(probability)) == (predicted["class"], pytest.approx(predicted["probability"], abs=0.05))
+
+
+class Drifting(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        Drifting.calls += 1
+        return super().forward(x.flatten(1)) + Drifting.calls
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.flatten(1)) * (1 if x.sum() > 0 else 2)
+
+
+@pytest.mark.parametrize(("net", "message"), [(Drifting, "would differ from PyTorch"), (Branching, "cannot trace")])
+def test_an_export_that_is_wrong_is_not_written(net, message):
+    model = Classifier(net(4, 2), Card("own.py:net", ["a", "b"], 2, [0.0], [1.0]))
+    with pytest.raises(UserError, match=message):
+        export_model(model, ["onnx"], Path(), [torch.rand(1, 1, 2, 2)])
+    assert not list(Path().iterdir())
