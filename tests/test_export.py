@@ -56,7 +56,7 @@ def test_a_pruned_detector_takes_any_picture_size(stored, discs):
         images = torch.rand(shape, generator=torch.Generator().manual_seed(0))
         assert_agrees(run_onnx("run/model.onnx", images), model, images)
         assert_agrees(program(images), model, images)
-        assert_agrees(run_onnx("run/model.int8.onnx", images)[:1], model, images, 0.1)
+        assert_agrees(run_onnx("run/model.int8.onnx", images)[:1], lambda x: model(x)[0], images, 0.1)
 
 
 def test_int8_keeps_the_accuracy_and_the_docs_example_needs_only_the_file(lenet_run):

@@ -130,7 +130,8 @@ def test_foreign_weights_and_a_detector_are_profiled(stored, discs):
     torch.save(torchvision.models.shufflenet_v2_x0_5(num_classes=7).state_dict(), "theirs.pth")
     in_process("profile_model.py", "theirs.pth", "--model", "shufflenet_v2_x0_5", "--image-size", 32, *QUICK)
     assert table("run/layers.csv")[0]["output"] == "1x7"
-    found = in_process("profile_model.py", stored / "detector", "--evaluate", discs, "--limit-eval", 2, *QUICK)
+    found = in_process("profile_model.py", stored / "detector", "--evaluate", discs, "--limit-eval", 8, *QUICK)
+    assert found["ap"] > 10
     assert (found["ap"], found["macs"]) == (result(stored / "detector")["ap"], result(stored / "detector")["macs"])
 
 

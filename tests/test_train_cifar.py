@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import SMALL_CLASSIFIER, make_folder, refused, result, run_script, sample_data, table
+from helpers import SMALL_CLASSIFIER, TINY, make_folder, refused, result, run_script, sample_data, table
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lib.checkpoint import load_model
@@ -125,3 +125,8 @@ def test_the_published_resnet20_scores_its_published_accuracy(real_data, process
 
 def test_a_batch_of_one_under_batchnorm_gets_advice():
     assert "raise --batch-size" in refused("train_cifar.py", *SMALL_CLASSIFIER, "--batchnorm", "--batch-size", 1)
+
+
+def test_a_narrow_projection_shortcut_trains_without_crashing_pytorch():
+    run_script("train_cifar.py", "--model", "wrn-10-0.25", *TINY, "--epochs", 2, "--out", "run")
+    assert result("run")["test_loss"] < 3

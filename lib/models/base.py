@@ -123,7 +123,16 @@ def place(model: W, device: torch.device, sync_bn: bool = False, other_size: int
     return model
 
 
+def corrupts_memory(weight: Tensor, stride: tuple[int, ...]) -> bool:
+    """On the CPU, the gradient of a strided, channels-last 1x1 convolution with fewer inputs than a vector register
+    holds is written out of bounds (seen with PyTorch 2.14 and AVX2)."""
+    register = 8 if torch.backends.cpu.get_cpu_capability() == "AVX2" else 16
+    return weight.is_cpu and weight.shape[2:] == (1, 1) and max(stride) > 1 and 1 < weight.shape[1] < register
+
+
 def set_layout(model: Model, channels_last: bool) -> None:
+    convolutions = (module for module in model.modules() if isinstance(module, nn.Conv2d))
+    channels_last = channels_last and not any(corrupts_memory(conv.weight, conv.stride) for conv in convolutions)
     model.channels_last = channels_last
     for weight in model.net.parameters():
         if weight.ndim == 4:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import UserError
 from .architecture import EXPANSION, Arch, Block, Skeleton, arch_from_json
+from .base import corrupts_memory
 
 __all__ = ["ResNetNAS", "resnet_nas"]
 
@@ -31,7 +32,10 @@ def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
 
 
 def _sliced(conv: nn.Conv2d, norm: nn.BatchNorm2d, x: Tensor, outputs: int, kernel: int) -> Tensor:
-    x = F.conv2d(x, leading(conv.weight, (outputs, x.shape[1], kernel, kernel)), None, conv.stride, kernel // 2)
+    weight, stride = leading(conv.weight, (outputs, x.shape[1], kernel, kernel)), conv.stride
+    if corrupts_memory(weight, stride):
+        x, stride = x[:, :, :: stride[0], :: stride[1]], (1, 1)
+    x = F.conv2d(x, weight, None, stride, kernel // 2)
     if isinstance(norm, nn.SyncBatchNorm):  # it has no public functional form
         parts = {name: t[:outputs] for name, t in norm.state_dict(keep_vars=True).items() if t.ndim}
         return torch.func.functional_call(norm, parts, x)

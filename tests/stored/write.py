@@ -22,14 +22,14 @@ DATA = ("--limit-train", 64, "--limit-eval", 32, "--batch-size", 16, "--data-dir
 FROM = ("--init", "classifier", *DATA, "--lr", 0.01)
 FEW = ("--calibration-images", 32)
 SEARCH = ("--supernet", "supernet", "--population", 2, "--generations", 1, "--data-dir", "/data", *FEW)
-FACES = ("--labels", "discs", "--evaluate", "discs", "--limit-eval", 2, *DATA[4:], "--limit-train", 16)
+FACES = ("--labels", "discs", "--evaluate", "discs", "--limit-eval", 8, *DATA[4:], "--limit-train", 16)
 RUNS = {
     "classifier": ("train_cifar.py", "--model", "wrn-10-0.25", "--image-size", 12, "--ema", 0.5, *DATA),
     "cosine": ("train_cifar.py", *FROM, "--head", "cosine", "--optimizer", "muon"),
     "supernet": ("train_supernet.py", "--space", "space.json", "--image-size", 12, *DATA, *FEW),
     "search": ("search_ga.py", *SEARCH, "--max-latency-ms", "300%", "--latency-samples", 3),
     "transfer": ("search_ga.py", *SEARCH, "--fitness", "finetune", "--epochs", 1),
-    "init": ("prune.py", "init", *FROM, "--prune-shortcuts", "--lottery-rounds", 1, "--sparsity", 0.5),
+    "init": ("prune.py", "init", *FROM, "--init", "supernet", "--prune-shortcuts", "--lottery-rounds", 1),
     "gradual": ("prune.py", "gradual", *FROM, "--optimizer", "adamw", "--sparsity", 0.5),
     "rigl": ("prune.py", "sparse", *FROM, "--method", "rigl", "--update-every", 1, "--sparsity", 0.5),
     "deepr": ("prune.py", "sparse", *FROM, "--method", "deepr", "--sparsity", 0.5),
@@ -39,7 +39,7 @@ RUNS = {
     "channels": ("prune.py", "channels", *FROM, *FEW),
     "distill": ("prune.py", "distill", *FROM),
     "compress": ("prune.py", "compress", *FROM, *FEW, "--deepspeed-config", "ds.json", "--epochs", 2),
-    "detector": ("train_retinaface.py", "--init", "narrow", *FACES),
+    "detector": ("train_retinaface.py", "--init", "narrow", *FACES, "--epochs", 100, "--optimizer", "adam", "--lr", 0.02),
 }
 KEPT = (".pt", ".yaml", ".json")
 
