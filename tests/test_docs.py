@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, code_blocks, environment, result, run_script
+from helpers import ROOT, code_blocks, environment, make_folder, result, run_script
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 # Added to the README's commands, so that they take seconds.
@@ -25,7 +25,7 @@ def commands(text):
     for line in text.replace("\\\n", " ").splitlines():
         words = shlex.split(line, comments=True)
         for at, word in enumerate(words):
-            if word.endswith(".py") and "/" not in word and (ROOT / word).is_file() and words[0] != "cp":
+            if word.endswith(".py") and "/" not in word and (ROOT / word).is_file():
                 yield words[:at], word, words[at + 1 :]
                 break
 
@@ -43,6 +43,17 @@ def test_the_readmes_steps_are_the_demo_and_they_run():
     assert done.stdout.splitlines()[-1].split()[:2] == ["pruned", "int8"]
     for block in code_blocks("README.md", "python"):
         subprocess.run([sys.executable, "-c", block], env=environment() | {"PYTHONPATH": str(ROOT)}, check=True)
+
+
+def test_a_copy_prunes_a_network_of_ones_own_by_a_score_of_ones_own():
+    make_folder("photos", {"red": 20, "blue": 20})
+    Path("mine.py").write_text(code_blocks("docs/extending.md", "python")[0])
+    Path("prune_commands").symlink_to(ROOT / "prune_commands")
+    env = environment() | {"PYTHONPATH": str(ROOT)}
+    for line in code_blocks("docs/extending.md", "sh")[0].splitlines():
+        subprocess.run([sys.executable if word == "python" else word for word in line.split()], env=env, check=True)
+    found = result("runs/my_pruning/latest")
+    assert (found["top1"], found["sparsity"]) == (100, pytest.approx(0.8, abs=0.01))
 
 
 @pytest.mark.parametrize("page", PAGES)
