@@ -15,8 +15,13 @@ class DivergedError(UserError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory", "not enough memory")  # of PyTorch's allocators
+    words = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))
+
+
+def is_the_machines(error: BaseException) -> bool:
+    """Whether a forward pass failed for another reason than its network and its images."""
+    return is_out_of_memory(error) or any(words in str(error) for words in ("CUDA error", "CUBLAS_", "CUDNN_"))
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

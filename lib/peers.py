@@ -42,12 +42,13 @@ def meet() -> dict[str, Any]:
     import torch.distributed as dist
 
     store, rank, ranks = next(dist.rendezvous("env://"))
-    _store = dist.PrefixStore(f"netcarve/{_fresh_prefix(store, rank, ranks)}", store)
+    prefix = f"netcarve/{_fresh_prefix(store, rank, ranks)}"
+    _store = dist.PrefixStore(prefix, store.clone())  # a connection of its own, which no wait of the group's blocks
     watcher = threading.Thread(target=_watch, daemon=True)
     watcher.start()
     atexit.register(watcher.join, 2 * WATCH_SECONDS)
     atexit.register(_leaving.set)  # runs first
-    return {"store": dist.PrefixStore("group", _store), "rank": rank, "world_size": ranks}
+    return {"store": dist.PrefixStore(f"{prefix}/group", store), "rank": rank, "world_size": ranks}
 
 
 def _node() -> str:

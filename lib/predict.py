@@ -14,6 +14,7 @@ from .data.folders import find_pictures
 from .data.pictures import centre_view, open_picture
 from .data.splits import Unreadable, UnreadableError, to_float
 from .errors import UserError
+from .evaluation import true_float32
 from .files import write_csv
 from .log import say
 from .models import Card, Classifier, place, restore
@@ -51,6 +52,7 @@ def list_pictures(paths: Sequence[str]) -> list[str]:
 
 
 @torch.no_grad()
+@true_float32()
 def predict(model: Classifier, pictures: Sequence[str], table: Path, batch_size: int) -> dict[str, Any]:
     """Print each picture's class and write the table. All ranks must call it, and they share the pictures."""
     card, unreadable, rows = model.card, Unreadable(), []

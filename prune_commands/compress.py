@@ -64,7 +64,7 @@ def flow(config: "DeepSpeedConfig", typed: cli.Args, job: "Job") -> dict[str, An
             f"the config is fully in force only from step {plan.settled}, and training has {job.training.steps}; "
             "raise --epochs, or lower schedule_offset or quantization_period"
         )
-    groups = pruning.removable(plan, job.model)
+    groups = distributed.on_main(lambda: pruning.removable(plan, job.model))
     job.pretrain()
     if typed.schedule is None:
         job.training = job.training.but(rates=config.rates)

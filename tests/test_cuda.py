@@ -90,7 +90,16 @@ def test_a_detector_trains_on_every_gpu_and_is_scored_and_pruned(real_data):
 def test_a_detector_needs_no_real_data_to_train_and_be_exported(discs):
     flags = ("--labels", discs, "--evaluate", discs, "--image-size", 64)
     training = ("--batch-size", 8, "--epochs", 30, "--optimizer", "adam", "--lr", 3e-3)
-    run_script("train_retinaface.py", *flags, *training, "--out", "run", cuda=True)
+    run_script(
+        "train_retinaface.py",
+        *flags,
+        *training,
+        "--sync-bn",
+        "--out",
+        "run",
+        processes=torch.cuda.device_count(),
+        cuda=True,
+    )
     run_script("profile_model.py", "run", *flags, "--export", "onnx", "--out", "profile", cuda=True)
     assert result("profile")["exports"]["onnx"]["ap"] == pytest.approx(result("run")["ap"], abs=1)
     assert result("run")["ap"] > 50

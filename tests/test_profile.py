@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lib.errors import UserError
 from lib.models import Card, Classifier
-from lib.profiling import latency, profile_layers
+from lib.profiling import count, latency, profile_layers
 from lib.profiling.comparison import Entry, compare
 
 QUICK = ("--seconds", 0.01, "--batches", 2)
@@ -55,6 +55,14 @@ def test_each_layer_has_its_closed_form_and_nothing_is_counted_twice():
     assert rows["block"]["total_cpu_ms"] == pytest.approx(sum(block))
     assert sum(row["self_cpu_ms"] for row in profile.rows) == pytest.approx(rows["(model)"]["total_cpu_ms"])
     assert 0 < rows["(model)"]["total_cpu_ms"] <= profile.profiled_ms
+
+
+def test_attention_counts_its_two_products():
+    layer = nn.TransformerEncoderLayer(64, 4, 16, batch_first=True)
+    model = wrapped(nn.Sequential(nn.Flatten(2), layer, nn.Flatten()))
+    macs = 3 * (4 * 64 * 64 + 2 * 64 * 16) + 2 * 3 * 3 * 64  # three tokens of 64
+    assert sum(row["macs"] for row in profile_layers(model, [model.example()]).rows) == macs
+    assert count(model, model.example())["macs"] == macs
 
 
 def test_the_peak_is_the_weights_a_batch_and_what_is_alive_at_once():

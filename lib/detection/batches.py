@@ -34,7 +34,9 @@ class Faces:
     def of(pictures: Sequence[Tensor], device: torch.device | str = "cpu") -> "Faces":
         counts = [len(faces) for faces in pictures]
         owners = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
-        return Faces(torch.cat(list(pictures)).to(device), owners.to(device), counts)
+        pin = Tensor.pin_memory if torch.device(device).type == "cuda" else Tensor.contiguous  # or the copy would wait
+        rows, owners = (pin(tensor).to(device, non_blocking=True) for tensor in (torch.cat(list(pictures)), owners))
+        return Faces(rows, owners, counts)
 
     def __getitem__(self, pictures: slice) -> "Faces":
         first, last, _ = pictures.indices(len(self.counts))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.augment import grey
-from ..errors import UserError, first_line, is_out_of_memory
+from ..errors import UserError, first_line, is_the_machines
 from ..log import say
 from ..masks import apply_masks, masks_of
 
@@ -89,7 +89,7 @@ def probe(model: Model, size: int | None = None) -> None:
     try:
         raw = model.eval()(model.example(2, size), raw=True)
     except (RuntimeError, AssertionError) as error:
-        if is_out_of_memory(error):
+        if is_the_machines(error):
             raise
         shape = f"{card.channels}x{size}x{size}"
         raise UserError(f"{card.name} cannot take images of {shape} ({first_line(error)}); change the size") from None
@@ -115,7 +115,10 @@ def place(model: W, device: torch.device, sync_bn: bool = False, other_size: int
             say(f"{model.card.name} cannot run channels-last, which is faster; use flatten or reshape in place of view")
             set_layout(model, channels_last=False)
     if sync_bn and device.type == "cuda":
-        masks = masks_of(model.net)
+        plain, masks = (nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward), masks_of(model.net)
+        for norm in (type(module) for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)):
+            if norm.forward not in plain:
+                raise UserError(f"--sync-bn would drop the forward pass of {norm.__name__}; leave the flag out")
         model.net = nn.SyncBatchNorm.convert_sync_batchnorm(model.net)
         apply_masks(model.net, masks)
     elif sync_bn:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 __all__ = ["count"]
@@ -30,6 +31,13 @@ def watching(modules: Iterable[nn.Module], hook: Callable[[Any, Any, Tensor], An
             handle.remove()
 
 
+@contextmanager
+def counting() -> Iterator[FlopCounterMode]:
+    """Attention is run as plain products: the counter does not see the CPU's fused kernels."""
+    with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        yield counter
+
+
 def positions(model: nn.Module, example: Tensor) -> tuple[dict[Layer, int], int]:
     """How often each layer uses each of its weights, in the order that they first run, and the whole model's MACs."""
     uses: dict[Layer, int] = {}
@@ -38,8 +46,8 @@ def positions(model: nn.Module, example: Tensor) -> tuple[dict[Layer, int], int]
         uses[layer] = uses.get(layer, 0) + output.numel() // len(layer.weight)
 
     training = model.training
-    try:  # no_grad would fuse attention unseen
-        with watching(layers_of(model).values(), note), torch.enable_grad(), FlopCounterMode(display=False) as counter:
+    try:
+        with watching(layers_of(model).values(), note), counting() as counter:
             model.eval()(example)
     finally:
         model.train(training)

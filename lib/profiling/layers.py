@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, record_function
-from torch.utils.flop_counter import FlopCounterMode
 
 from ..files import atomic
 from ..models import Model
+from .counts import counting
 from .latency import milliseconds
 
 __all__ = ["LayerProfile", "profile_layers"]
@@ -72,7 +72,7 @@ def _counted(model: Model, images: Tensor) -> Rows:
     """The modules that run, in that order, and then any others that hold parameters."""
     rows: Rows = {}
     running: list[dict[str, Any]] = []
-    modules, counter, booked = _modules(model), FlopCounterMode(display=False), 0
+    modules, booked = _modules(model), 0
 
     def row(name: str) -> dict[str, Any]:
         blank = {"output": "", "params": 0, "nonzero_params": 0, "macs": 0, "calls": 0}
@@ -94,7 +94,7 @@ def _counted(model: Model, images: Tensor) -> Rows:
         book()
         running.pop()["output"] = _shape(output, len(images))
 
-    with _around(model, enter, leave), torch.enable_grad(), counter:  # no_grad would fuse attention unseen
+    with _around(model, enter, leave), counting() as counter:
         model(images[:1])
     for name, parameter in model.net.named_parameters():  # a shared one is listed once
         owner = row(name.rpartition(".")[0] or ("net" if "net" in modules and modules["net"] is model.net else WHOLE))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import distributed
 from ..errors import UserError, first_line, some
 from ..log import say
 from ..models import Model
@@ -91,7 +92,11 @@ def _passing(groups: Sequence[Group], check: Check) -> list[Group]:
 
 def find_groups(model: Model, exclude: Sequence[str] | None = None) -> tuple[list[Group], list[str]]:
     """The groups that are safe to prune, and the names of those that are not. A frozen or excluded layer keeps its
-    outputs."""
+    outputs. All ranks must call it, and get rank 0's."""
+    return distributed.on_main(lambda: _find_groups(model, exclude))
+
+
+def _find_groups(model: Model, exclude: Sequence[str] | None) -> tuple[list[Group], list[str]]:
     layers = layers_of(model.net)
     spared = matching(layers, exclude) | {name for name, layer in layers.items() if not layer.weight.requires_grad}
     found = [(g, known) for g, known in _from_graph(model) if g.inputs and g.size > 1 and not spared & g.outputs.keys()]

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from .. import distributed
 from ..data import Split
 from ..errors import UserError, some
+from ..evaluation import true_float32
 from ..log import Progress
 from ..models import Model
 from ..models.edits import Norm
@@ -83,6 +84,7 @@ def bn(at: Evidence) -> list[Ranking]:
     return [Ranking.of(_summed(at, group, scale) / count) for group, count in zip(at.groups, counts, strict=True)]
 
 
+@true_float32()
 def taylor(at: Evidence) -> list[Ranking]:
     """The squared slope of the loss in a gate on the channel, summed over the batches."""
     assert at.labelled is not None
@@ -161,6 +163,7 @@ def _greedy(size: int, readers: Sequence[_Reader]) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
+@true_float32()
 def error(at: Evidence) -> list[Ranking]:
     """How far the network's outputs would move, after the layers that read the channel are refitted."""
     net, norms = at.model.net, following_norms(at.model)

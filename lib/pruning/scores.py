@@ -115,6 +115,9 @@ class Pruner:
     @true_float32()
     def scores(self, model: Model, names: Sequence[str], examples: Split, *key: int | float) -> dict[str, Tensor]:
         model = without_quantisers(model).train(self.score_train_mode)
+        for norm in model.modules() if self.score_train_mode else ():
+            if isinstance(norm, nn.SyncBatchNorm):  # it has no second derivative, and all ranks see the same batches
+                norm.eval().running_mean = norm.running_var = None
         weights = [model.net.get_parameter(name) for name in names]
         seed_torch(weights[0].device, self.seed, "scores", repr(key))
         found = self.check()(Scoring(model, weights, examples, self.eval_batch_size))

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..errors import is_the_machines
+from ..evaluation import true_float32
 from ..models import Model
 from ..models.base import set_layout
 from ..models.edits import Norm, widths_of
@@ -102,15 +104,20 @@ class Check:
         self.images, self.tolerance = torch.rand(example.shape, generator=rng).to(example), 1e-7
         try:
             self.model(self.images, raw=True)
-        except RuntimeError:  # a forward pass that insists on float32
+        except RuntimeError as error:  # a forward pass that insists on float32
+            if is_the_machines(error):
+                raise
             self.model, self.images, self.tolerance = self.model.float(), self.images.float(), 1e-3
 
     @torch.no_grad()
+    @true_float32()
     def __call__(self, groups: Sequence[Group], kept: Kept) -> bool:
         wanted = masked(self.model, groups, kept)(self.images, raw=True)
         try:
             got = pack(self.model, groups, kept)(self.images, raw=True)
-        except (RuntimeError, IndexError, AssertionError, ValueError):
+        except (RuntimeError, IndexError, AssertionError, ValueError) as error:
+            if is_the_machines(error):
+                raise
             return False
         return got.shape == wanted.shape and bool((got - wanted).abs().max() <= self.tolerance * wanted.abs().max())
 

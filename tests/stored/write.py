@@ -39,7 +39,18 @@ RUNS = {
     "channels": ("prune.py", "channels", *FROM, *FEW),
     "distill": ("prune.py", "distill", *FROM),
     "compress": ("prune.py", "compress", *FROM, *FEW, "--deepspeed-config", "ds.json", "--epochs", 2),
-    "detector": ("train_retinaface.py", "--init", "narrow", *FACES, "--epochs", 100, "--optimizer", "adam", "--lr", 0.02),
+    "detector": (
+        "train_retinaface.py",
+        "--init",
+        "narrow",
+        *FACES,
+        "--epochs",
+        100,
+        "--optimizer",
+        "adam",
+        "--lr",
+        0.02,
+    ),
 }
 KEPT = (".pt", ".yaml", ".json")
 
