@@ -111,7 +111,11 @@ def profile(args: cli.Args, device: "torch.device") -> None:
 
 
 def main(args: cli.Args) -> None:
+    if not args.models and not args.init and args.model:
+        args.models = [args.model]
     if not args.models and not args.init:
+        if args.names:
+            raise UserError("--names has taken all the words after it; put the models first")
         raise UserError("give a model file, a run folder such as runs/prune/latest, or a name such as resnet20")
     from lib import distributed
 

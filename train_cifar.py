@@ -67,7 +67,7 @@ def experiment(args: cli.Args, device: "torch.device", open_run: Callable[[], "R
     from lib.checkpoint import save_model
     from lib.cli import assemble
     from lib.data import BatchSpec, DataSpec, TrainingBatches, load_data
-    from lib.evaluation import evaluate, with_tta
+    from lib.evaluation import evaluate, figures_on, with_tta
     from lib.loop import LoopSpec, train
     from lib.masks import masks_of
     from lib.models import starting_weights
@@ -96,15 +96,9 @@ def experiment(args: cli.Args, device: "torch.device", open_run: Callable[[], "R
     if args.bench:
         return assemble.bench(args, run, model, objective, batches, optimizer, schedule, spec, method)
 
-    def validate(model: "Classifier") -> dict[str, float]:
-        # The test figures are for the curves alone: the loop chooses by val_top1, or else takes the last epoch.
-        splits = {"val_": data.val, "test_": data.test if args.test_curve else None}
-        splits["clean_train_"] = data.train if args.evaluate_train else None
-        row: dict[str, float] = {}
-        for prefix, split in splits.items():
-            row |= evaluate(model, split, args.eval_batch_size).figures(prefix) if split else {}
-        return row
-
+    # The test figures are for the curves alone: the loop chooses by val_top1, or else takes the last epoch.
+    splits = {"val_": data.val, "test_": data.test if args.test_curve else None}
+    splits["clean_train_"] = data.train if args.evaluate_train else None
     reports.write_graph(model, run)
     outcome = train(
         model,
@@ -114,7 +108,7 @@ def experiment(args: cli.Args, device: "torch.device", open_run: Callable[[], "R
         schedule,
         spec,
         run,
-        evaluate=validate,
+        evaluate=lambda model: figures_on(model, splits, args.eval_batch_size),
         export=lambda model: save_model(model, run.folder / "model.pt"),
         method=method,
     )

@@ -56,7 +56,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=4, help="for each command")
     parser.add_argument("--seed", type=int, default=0)
-    args, kills, wrong = parser.parse_args(), 0, []
+    args, kills, wrong = parser.parse_args(), 0, list[str]()
     rng = random.Random(args.seed)
     with tempfile.TemporaryDirectory() as folder:
         for name, processes, line in RUNS:

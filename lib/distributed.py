@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from . import peers
 from .errors import UserError
 
-__all__ = ["alone", "gather", "is_main", "on_main", "rank", "start", "total", "world_size"]
+__all__ = ["alone", "as_on_main", "gather", "is_main", "on_main", "rank", "start", "total", "world_size"]
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-__all__ = ["UserError"]
+__all__ = ["UserError", "some", "suggest"]
 
 
 class UserError(ValueError):

@@ -1,6 +1,6 @@
 """Accuracy over a split, with each image counted once however many ranks share the work."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from . import distributed
 from .data import Split
 from .errors import UserError
 
-__all__ = ["Accuracy", "evaluate", "recalibrate", "with_tta"]
+__all__ = ["Accuracy", "evaluate", "figures_on", "recalibrate", "with_tta"]
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,12 @@ def evaluate(
         raise UserError("none of the pictures to evaluate on could be read; check the files")
     confusion = sums[4:].long().view(confusion_classes, confusion_classes) if confusion_classes else None
     return Accuracy(int(count), loss / count, 100 * first / count, 100 * first_five / count, confusion)
+
+
+def figures_on(model: nn.Module, splits: Mapping[str, Split | None], batch_size: int = 128) -> dict[str, float]:
+    """Loss and accuracies on each split that there is, under its prefix, such as `val_`."""
+    scored = (evaluate(model, split, batch_size).figures(prefix) for prefix, split in splits.items() if split)
+    return {key: value for figures in scored for key, value in figures.items()}
 
 
 def with_tta(model: Callable[[Tensor], Tensor], flips: bool = True) -> Callable[[Tensor], Tensor]:

@@ -8,7 +8,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -36,6 +36,14 @@ def read_text(path: str | Path, most_megabytes: int = 1) -> str:
         return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def script_of(settings: Path) -> str | None:
+    """The script that a recipe or a config.yaml names in its first line, as in `# prune.py channels: ...`."""
+    with suppress(UserError):
+        if found := re.match(r"# (.+?\.py)\b[ \w]*:", read_text(settings)):
+            return found[1]
+    return None
 
 
 def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:

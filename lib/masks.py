@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-__all__ = ["apply_masks", "masks_of"]
+__all__ = ["Masks", "apply_masks", "drop_masks", "masks_of"]
 
 Masks = dict[str, Tensor]  # by the parameter's name; True is kept
 SUFFIX = "_kept"

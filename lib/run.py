@@ -3,8 +3,6 @@
 import json
 import os
 import platform
-import re
-import shutil
 import subprocess
 import textwrap
 import time
@@ -18,34 +16,19 @@ import torch
 import yaml
 
 from . import __version__, checkpoint, distributed, plots, resuming
-from .errors import UserError
-from .files import write_csv, write_json, write_text
+from .errors import UserError, some
+from .files import script_of, write_csv, write_json, write_text
 from .log import log_to, say
+from .run_files import delete_run, held_in
 
 __all__ = ["Run"]
 
 ROOT = Path(__file__).resolve().parents[1]
 LINGERING_SECONDS = 8  # a killed run's loader workers hold its lock until they notice
 # The settings that can name one of a run's files.
-INPUTS: tuple[str, ...] = (
-    "init",
-    "supernet",
-    "arch",
-    "space",
-    "teacher",
-    "masks-from",
-    "backbone-init",
-    "predictions",
-    "detect",
-)
-INPUTS += ("models",)
-# --overwrite deletes these names and leaves whatever else the user keeps in the folder.
-RUN_FILES = re.compile(
-    r"config\.yaml|log\.txt|tb|(last|model|start|stop|pruned|features)\.pt"
-    r"|model\.(onnx|int8\.onnx|pt2)|(result|arch|space|detections|trace|latency)\.json|(models|layers)\.(csv|png)"
-    r"|(metrics|candidates|confusion|predictions|repeats|regret|batches|sweep|speedup|sensitivity|widths|phases)\.csv"
-    r"|(curves|pareto|confusion|repeats|regret|density|sweep|features|sensitivity|widths|batch|precision-recall)\.png"
-    r"|(seed|source|round|phase|model)-\d+|winner|pretrain|rewind|admm|sizes|epochs|predictions|drawn|\w+-(sparsity|compression)-[\d.e-]+|\w+-pruned"
+INPUTS = (
+    *("init", "supernet", "arch", "space", "teacher", "masks-from"),
+    *("backbone-init", "predictions", "detect", "models"),
 )
 
 
@@ -97,7 +80,8 @@ class Run:
         self.settings = dict(settings)
         self._board: Any = None
         self._lock: filelock.BaseFileLock | None = None
-        self._config = yaml.safe_dump({**settings, "environment": _environment()}, sort_keys=False, allow_unicode=True)
+        self._config = f"# {script}.py: the settings of this run\n"
+        self._config += yaml.safe_dump({**settings, "environment": _environment()}, sort_keys=False, allow_unicode=True)
         try:
             self.folder, self.resume = distributed.on_main(lambda: (self._claim(out, overwrite), resume))
         except UserError:
@@ -118,17 +102,7 @@ class Run:
             raise UserError(f"another run is writing to {out}; wait for it, or choose another --out") from None
         except OSError as error:
             raise UserError(f"cannot write to {out or 'runs'}: {error.strerror}; choose another --out") from None
-        # A shell may have made log.txt already, to send the output there.
-        held = [path.name for path in folder.iterdir() if RUN_FILES.fullmatch(path.name) and path.name != "log.txt"]
-        if not self.resume:
-            self._spare_inputs([folder / name for name in held])
-        if overwrite:
-            for path in (folder / name for name in (*held, "log.txt")):
-                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
-        elif held and not self.resume:
-            raise UserError(f"{folder} already holds a run; add --resume or --overwrite, or choose another --out")
-        elif "model.pt" in held and "last.pt" not in held and ("result.json" in held or "config.yaml" not in held):
-            raise UserError(f"{folder} holds a model.pt but no last.pt to resume from; choose another --out")
+        self._make_room(folder, overwrite)
         write_text(folder / "config.yaml", self._config)
         log_to(folder / "log.txt")
         if self.parent is None:
@@ -136,6 +110,23 @@ class Run:
             if not self.aside:
                 self._point_latest_at(folder)
         return folder
+
+    def _make_room(self, folder: Path, overwrite: bool) -> None:
+        # A shell may have made log.txt already, to send the output there.
+        held = {path.name: path for path in held_in(folder) if path.name != "log.txt"}
+        owner = script_of(folder / "config.yaml")
+        if not self.resume:
+            self._spare_inputs(list(held.values()))
+        elif "model.pt" in held and "last.pt" not in held and ("result.json" in held or owner is None):
+            raise UserError(f"{folder} holds a model.pt but no last.pt to resume from; choose another --out")
+        if held and owner is None and self.parent is None and not (self.resume and "last.pt" in held):
+            raise UserError(f"{folder} is no run folder, and its {some(held, 3)} could be lost; choose another --out")
+        if overwrite:
+            delete_run(folder)
+        elif held and not self.resume:
+            if owner not in (None, f"{self.script}.py"):
+                raise UserError(f"{folder} already holds a run of {owner}; choose another --out")
+            raise UserError(f"{folder} already holds a run; add --resume or --overwrite, or choose another --out")
 
     def _spare_inputs(self, held: Sequence[Path]) -> None:
         for key in INPUTS:

@@ -6,7 +6,7 @@ from typing import Any
 
 from .checkpoint import save_model
 from .data import Data
-from .evaluation import evaluate
+from .evaluation import figures_on
 from .loop import LoopSpec, Outcome, train
 from .models import Model
 from .optim import OptimizerSpec, build_optimizer
@@ -52,10 +52,8 @@ class Training:
 
     def validate(self, model: Model) -> dict[str, float]:
         """The test figures are for the curves alone."""
-        row: dict[str, float] = {}
-        for prefix, split in (("val_", self.data.val), ("test_", self.data.test if self.test_curve else None)):
-            row |= evaluate(model, split, self.eval_batch_size).figures(prefix) if split else {}
-        return row
+        splits = {"val_": self.data.val, "test_": self.data.test if self.test_curve else None}
+        return figures_on(model, splits, self.eval_batch_size)
 
     def fit(self, model: Model, method: Method, run: Run, **hooks: Callable[..., Any]) -> Outcome[Model]:
         """Train the model in place, under a method that is not attached yet. `hooks` are the loop's."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from .errors import UserError, suggest
 
-__all__: list[str] = []
+__all__ = ["is_user_code"]
 
 
 def is_user_code(name: str) -> bool:

@@ -39,7 +39,7 @@ def flags() -> cli.Parser:
     return parser
 
 
-def by_batchnorm(job: "Job", sparsity: float) -> tuple[list[str], "Target"]:
+def by_batchnorm(job: "Job", sparsity: float | None) -> tuple[list[str], "Target"]:
     """`bn_filter` prunes BatchNorm scales, one by one."""
     from lib.models.edits import Norm
 
@@ -56,7 +56,7 @@ def flow(job: "Job") -> dict[str, Any]:
 
     args, net = job.args, job.model.net
     only_look = args.stage == "verify" and args.sparsity is None and not args.ratios and ":" not in args.pattern
-    sparsity = 1 if only_look else 0.9 if args.sparsity is None else args.sparsity
+    sparsity = None if only_look else 0.9 if args.sparsity is None else args.sparsity
     if args.progressive:
         every = pruning.select(net, pruning.Selection())
         apply_masks(net, {name: weight != 0 for name, weight in every.items() if not weight.all()} | masks_of(net))

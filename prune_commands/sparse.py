@@ -79,7 +79,7 @@ def first_masks(job: "Job") -> tuple["Masks", "Target"]:
         return choose(noise, target, masks_of(net)), target
 
     args.refuse("the masks are given", "ratios", "allocation", "min_density")
-    names, target = job.target(1.0, exclude=exclude, linear_sparsity=None)  # any number of zeros will do
+    names, target = job.target(None, exclude=exclude, linear_sparsity=None)
     tensors, masks = net.state_dict(), masks_of(net)
     if args.masks_from:
         args.refuse("--masks-from gives the masks", "start_masks")

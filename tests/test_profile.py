@@ -138,6 +138,8 @@ def test_foreign_weights_and_a_detector_are_profiled(stored, discs):
     torch.save(torchvision.models.shufflenet_v2_x0_5(num_classes=7).state_dict(), "theirs.pth")
     in_process("profile_model.py", "theirs.pth", "--model", "shufflenet_v2_x0_5", "--image-size", 32, *QUICK)
     assert table("run/layers.csv")[0]["output"] == "1x7"
+    with pytest.raises(UserError, match="has 7 classes and the data 10"):
+        in_process("profile_model.py", "theirs.pth", "--model", "shufflenet_v2_x0_5", "--dataset", "sample")
     found = in_process("profile_model.py", stored / "detector", "--evaluate", discs, "--limit-eval", 8, *QUICK)
     assert found["ap"] > 10
     assert (found["ap"], found["macs"]) == (result(stored / "detector")["ap"], result(stored / "detector")["macs"])
@@ -153,6 +155,9 @@ def test_foreign_weights_and_a_detector_are_profiled(stored, discs):
         (("resnet20", "--export", "onx"), "did you mean onnx"),
         (("--export", "onnx", "int8", "resnet20"), "give the --dataset of resnet20"),
         (("resnet20", "--names", "a", "b"), "2 names for 1 models"),
+        (("--names", "a", "resnet20"), "put the models first"),
+        (("resnet20", "--config", "cifar10-vgg16"), "the file is for train_cifar.py"),
+        (("--model", "lenet5", "--export", "pt2,int8"), "give the --dataset of lenet5"),
         (("retinaface", "--dataset", "sample"), "scored by --evaluate"),
     ],
 )

@@ -216,3 +216,12 @@ def test_a_wrong_or_missing_command_is_explained():
     assert refused("prune.py", "chanels") == "prune.py: error: chanels is no command; did you mean channels?"
     assert "start with one of init" in refused("prune.py", "--local-rank=0", "--sparsity", 0.5)
     assert all(path.stem in run_script("prune.py").stdout for path in ROOT.glob("prune_commands/*.py"))
+
+
+def test_a_model_of_other_data_is_not_pruned_on_the_sample_by_default(lenet_run):
+    content = torch.load(lenet_run / "model.pt")
+    content["card"]["classes"] = list("abcdefghij")
+    torch.save(content, "other.pt")
+    with pytest.raises(UserError, match="give its --dataset"):
+        prune("gradual", "--init", "other.pt", *TINY, "--epochs", 0)
+    assert prune("gradual", "--init", "other.pt", *TINY, "--epochs", 0, "--dataset", "sample")["sparsity"] > 0.8

@@ -94,3 +94,27 @@ def test_a_finished_run_that_goes_on_no_longer_looks_finished():
     run.save_state("training", {})
     run.close()
     assert not Path("run/result.json").exists()
+
+
+def test_overwriting_spares_a_folder_that_is_no_runs_and_what_else_an_inner_folder_holds():
+    Path("papers/model-2024").mkdir(parents=True)
+    Path("papers/model-2024/result.json").write_text("mine")
+    for how in ({}, {"overwrite": True}, {"resume": True}):
+        with pytest.raises(UserError, match="is no run folder"):
+            Run("test", "papers", {}, **how)
+
+    run = Run("test", "run", {})
+    for name in ("seed-0", "seed-1"):
+        run.inner(name).finish({})
+    run.close()
+    Run("other", "run/model-1", {}).finish({})
+    Path("run/seed-1/notes.txt").write_text("mine")
+    with pytest.raises(UserError, match=r"holds a run of test\.py; choose another"):
+        Run("other", "run", {})
+    Run("test", "run", {}, overwrite=True).close()
+    assert {path.as_posix() for path in Path().glob("*/*/[nr]*")} == {
+        "papers/model-2024/result.json",
+        "run/seed-1/notes.txt",
+        "run/model-1/result.json",
+    }
+    assert not Path("run/seed-0").exists()

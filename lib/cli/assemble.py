@@ -33,6 +33,13 @@ def run_opener(args: Args, aside: bool = False) -> Callable[[], Run]:
 
 def model(args: Args, data: Data, weights: Weights | None, default: str) -> Classifier:
     """On the CPU."""
+    if (
+        weights
+        and weights.card
+        and weights.card["classes"] != data.classes
+        and "dataset" not in (*args.given, *args.saved)
+    ):
+        raise UserError(f"{weights.source} was not trained on the bundled sample; give its --dataset")
     name, options = args.model, model_options(args) | head_options(args)
     if args.arch:
         arch, space = nas.load_arch(args.arch, args.space, weights)

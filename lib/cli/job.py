@@ -105,16 +105,16 @@ class Job:
         return other
 
     def target(
-        self, sparsity: float, allocation: str | None = None, **changes: Any
+        self, sparsity: float | None, allocation: str | None = None, **changes: Any
     ) -> tuple[list[str], pruning.Target]:
-        """The names of the tensors to prune, and how far. `changes` override flags."""
+        """The names of the tensors to prune, and how far. With no sparsity, any will do. `changes` override flags."""
         args, net = self.args.replace(**changes), self.model.net
         pattern, ratios = pruning.Pattern(args.pattern), None
         if pattern.n_of_m:
             reason = f"{pattern.name} fixes every layer's sparsity"
             args.refuse(reason, "linear_sparsity", "ratios", "min_density", "allocation")
             fixed = 1 - pattern.n_of_m[0] / pattern.n_of_m[1]
-            if args.changed & {"sparsity", "compression"} and sparsity < 1 and abs(sparsity - fixed) > 1e-3:
+            if args.changed & {"sparsity", "compression"} and sparsity is not None and abs(sparsity - fixed) > 1e-3:
                 raise UserError(f"--pattern {pattern.name} has sparsity {fixed:.4g}; leave out the other sparsity")
         selection = pick(pruning.Selection, args)
         if args.ratios:
@@ -127,6 +127,7 @@ class Job:
             say("the last layer stays dense, since its filters are the classes")
             selection = replace(selection, dense_classifier=True)
         allocation = args.allocation or allocation or ("global" if pattern.name == "weight" else "uniform")
+        sparsity = 1.0 if sparsity is None else sparsity  # which no model has passed already
         target = pruning.Target(sparsity, allocation, pattern, args.linear_sparsity, ratios, args.min_density)
         tensors = pruning.select(net, selection)
         if unselected := [name for name in ratios or () if name not in tensors]:

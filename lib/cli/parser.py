@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from ..errors import UserError, suggest
-from ..files import read_document
+from ..files import read_document, script_of
 from ..log import say
 
 __all__ = ["Args", "Parser", "find_recipe", "pick"]
@@ -134,7 +134,7 @@ class Parser(argparse.ArgumentParser):
         flag, choices = "", None
         for word in argv:
             if choices and (words[-1] == flag or word.lower() in choices):
-                words[len(words) - (words[-1] == flag) :] = [f"{flag}={word}"]
+                words[len(words) - (words[-1] == flag) :] = [f"{flag}={part}" for part in word.split(",") if part]
                 continue
             action = self._option_string_actions.get(word)
             flag, choices = word, action.choices if isinstance(action, argparse._ExtendAction) else None
@@ -154,6 +154,8 @@ class Parser(argparse.ArgumentParser):
                 continue
             if dest not in actions:
                 hint = suggest(key, (name.replace("_", "-") for name in actions))
+                if (owner := script_of(path)) not in (None, f"{self.script}.py"):
+                    hint = f"; the file is for {owner}"
                 raise UserError(f"{path}: {self.prog} has no setting {key!r}{hint}")
             if dest in settings:
                 raise UserError(f"{path}: {key} is given twice")

@@ -30,6 +30,8 @@ from .parser import Args, pick
 __all__ = ["Subject", "load_subjects"]
 
 DETECTOR = "retinaface"
+HEADS = ("fc.weight", "linear.weight", "head.weight", "heads.head.weight")  # a safetensors file sorts its keys
+FOR_BUILDING = ("mean", "std", "head", "batchnorm", "shortcut", "widths", "arch", "num_classes", "pretrained")
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,18 @@ def _noise(model: Model, args: Args) -> list[Tensor]:
     return [torch.rand(shape, generator=generator(args.seed, "noise")).to(model.mean.device)] * args.batches
 
 
+def _classes(weights: Weights | None) -> int | None:
+    """By the last layer."""
+    layers = [tensor for tensor in weights.tensors.values() if tensor.ndim > 1] if weights else []
+    heads = [weights.tensors[key] for key in HEADS if key in weights.tensors] if weights else []
+    return len((heads or layers)[-1]) if layers else None
+
+
 def _stand_in(args: Args, name: str, weights: Weights | None) -> Data:
     """With no data set, a model is built for the one that it is known for: ImageNet, MNIST or CIFAR-10."""
     imagenet = torchvision_name(name) is not None
     channels, size = (3, 224) if imagenet else (1, 28) if name.startswith("lenet") else (3, 32)
-    heads = [len(tensor) for tensor in weights.tensors.values() if tensor.ndim == 2] if weights else []
-    classes = args.num_classes or (heads[-1] if heads else 1000 if imagenet else 10)
+    classes = _classes(weights) or args.num_classes or (1000 if imagenet else 10)
     pixels = torch.randint(256, (16, 32, 32, channels), generator=generator("noise"), dtype=torch.uint8)
     split = MemorySplit(pixels, torch.zeros(16, dtype=torch.long), args.image_size or size)
     names, mean, std = [*map(str, range(classes))], IMAGENET_MEAN[:channels], IMAGENET_STD[:channels]
@@ -76,6 +84,7 @@ def _stand_in(args: Args, name: str, weights: Weights | None) -> Data:
 class _Loader:
     def __init__(self, args: Args, device: torch.device) -> None:
         self.args, self.device, self.int8 = args, device, "int8" in (args.export or ())
+        self.built = False  # whether some model was built from the flags
         self._data: dict[int | None, Data] = {}
 
     def data(self, size: int | None) -> Data:
@@ -127,6 +136,11 @@ class _Loader:
             if name is None:
                 raise UserError(f"{word} does not say which network it belongs to; give --model")
             data = self.data(args.image_size) if args.dataset else _stand_in(args, name, weights)
+            if _classes(weights) not in (None, len(data.classes)):
+                raise UserError(
+                    f"{word} has {_classes(weights)} classes and the data {len(data.classes)}; check --dataset"
+                )
+            self.built = True
             model = place(assemble.model(args.replace(model=name), data, weights, name), self.device).eval()
         card = model.card
         if not args.dataset and not self.int8:
@@ -160,4 +174,10 @@ def load_subjects(words: Sequence[str], args: Args, device: torch.device) -> lis
     if len(names) != len(words):
         raise UserError(f"--names has {len(names)} names for {len(words)} models; give one each")
     names = [f"{name} #{number}" if names.count(name) > 1 else name for number, name in enumerate(names, 1)]
-    return [*map(_Loader(args, device), words, names)]
+    if args.dataset:
+        args.refuse("--dataset gives the classes", "num_classes")
+    loader = _Loader(args, device)
+    subjects = [*map(loader, words, names)]
+    if not loader.built:
+        args.refuse("these models bring their own settings", *FOR_BUILDING)
+    return subjects

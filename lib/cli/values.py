@@ -10,13 +10,22 @@ from ..usercode import is_user_code
 
 __all__ = [
     "budget",
+    "compression",
+    "dataset",
+    "duration",
     "fraction",
+    "model",
+    "model_or_file",
     "natural",
     "non_negative",
     "path",
+    "path_or",
+    "pixels",
     "positive",
     "positive_int",
     "resolve_budget",
+    "resolve_duration",
+    "share",
     "space",
 ]
 

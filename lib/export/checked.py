@@ -75,6 +75,8 @@ def export_model(
         raise UserError(
             f"{card.name} has outputs that are not finite, so there is nothing to export; check its training"
         )
+    if not any(output.any() for output in wanted):
+        say(f"warning: all outputs of {card.name} are zero, so comparing its exports with them proves little")
     tolerance = _tolerance(model, images, wanted)
 
     def checked(kind: str, content: bytes, load: Callable[[], Model]) -> Export:

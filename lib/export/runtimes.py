@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..data.augment import grey
 from ..models import Card, Model
 
-__all__ = ["OnnxModel", "ProgramModel"]
+__all__ = ["OnnxModel", "ProgramModel", "as_traced"]
 
 
 def as_traced(images: Tensor, card: Card) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..errors import UserError
 from ..quantise import InputQuantiser
 
-__all__: list[str] = []
+__all__ = ["Norm"]
 
 Norm = nn.modules.batchnorm._BatchNorm
 

@@ -109,7 +109,7 @@ def _load(model: Classifier, weights: Weights, supernet: bool) -> bool:
         old, new = len(tensors[weight]), len(own[weight])
         kinds = {card.get("head", "linear") for card in (model.card.options, (weights.card or {}).get("options", {}))}
         if old != new or len(kinds) > 1:
-            say(f"the head {head} is replaced by a new one for {new} classes; the old one had {old}")
+            say(f"the head (layer {head}) is replaced by a new one for {new} classes; the old one had {old}")
             tensors.pop(bias, None)
             tensors |= {key: own[key] for key in (weight, bias) if key in own}
         elif weights.card and weights.card["classes"] != model.card.classes:

@@ -70,7 +70,9 @@ class LatencyBudget:
         table = np.array([_features(arch, self.skeleton) for arch in self.sampled]) / times[:, None]
         self._weights = nnls(table / table.max(0), np.ones(len(times)))[0] / table.max(0)
         error = np.abs(table @ self._weights - 1).mean()
-        say(f"the budget is {self.most_ms:.3g} ms, of {self.start_ms:.3g}; the formula fits its timings to {error:.1%}")
+        say(f"the budget is {self.most_ms:.3g} ms, of {self.start_ms:.3g}")
+        if len(times) > len(self._weights):  # with fewer, it can fit anything
+            say(f"the formula that steers the search is {error:.1%} off its timings, on average")
         # The smallest was timed within the budget, and the search must have somewhere to begin.
         self._allowed = max(self.most_ms, self.predicted_ms(space.smallest()))
 

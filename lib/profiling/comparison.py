@@ -56,7 +56,7 @@ def compare(entries: Sequence[Entry], seconds: float) -> list[str]:
     for at, dense in zip(sparse, times[len(entries) :], strict=True):
         row = entries[at].row
         row["zeros_speedup"] = gain = statistics.median(dense) / row["latency_ms"]
-        verdict = "speed" if gain >= LEAST_GAIN else "no speed. Dense kernels do not skip them; try prune.py channels"
+        verdict = "speed" if gain >= LEAST_GAIN else "no speed, since dense kernels do not skip them"
         remarks.append(
             f"{row['model']} is {row['sparsity']:.0%} zeros, and {gain:.2f}x as fast as with them filled in: "
             f"the zeros brought {verdict}"

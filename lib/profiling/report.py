@@ -24,6 +24,10 @@ def _time(ms: float) -> str:
     return f"{ms:.3f}" if ms < 10 else f"{ms:.1f}"
 
 
+def _ratio(ratio: float) -> str:
+    return f"{ratio:.2f}x" if ratio >= 0.05 else f"{ratio:.2g}x"
+
+
 def _say_table(rows: Rows, columns: Columns, words: int, screen: bool = True) -> None:
     """The first `words` columns are set left. A column with nothing to say is left out."""
     columns = {key: column for key, column in columns.items() if any(row.get(key) for row in rows)}
@@ -46,13 +50,15 @@ def say_layers(rows: Rows, screen: bool = True) -> None:
 
 def say_comparison(rows: Rows) -> None:
     columns: Columns = {"model": ("model", str), "format": ("format", str)}
+    if len({row["image_size"] for row in rows}) > 1:
+        columns["image_size"] = ("pixels", str)
     columns |= {key: (heading, "{:.2f}".format) for key, heading in ACCURACIES.items()}
     columns |= {"params": ("params", amount), "macs": ("MACs", amount), "file_bytes": ("file", _size)}
     columns |= {"peak_memory_bytes": ("memory", _size), "latency_ms": ("median ms", _time)}
     columns |= {"latency_p90_ms": ("p90", _time), "latency_std_ms": ("deviation", _time)}
     columns |= {"images_per_second": ("images/s", amount)}
     if len(rows) > 1:
-        columns |= {"size_ratio": ("size", "{:.2f}x".format), "speedup": ("speed", "{:.2f}x".format)}
+        columns |= {"size_ratio": ("size", _ratio), "speedup": ("speed", _ratio)}
     _say_table(rows, columns, 2)
 
 

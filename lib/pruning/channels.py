@@ -18,7 +18,7 @@ from .importance import Ranking
 from .refit import refit
 from .surgery import Check, Group, Kept, pack, survivors
 
-__all__ = ["checked_pack", "remove_channels", "scan_sensitivity"]
+__all__ = ["checked_pack", "remove_channels", "scan_sensitivity", "write_sensitivity", "write_widths"]
 
 Row = dict[str, Any]
 

@@ -14,7 +14,7 @@ from ..masks import masks_of
 from ..models import Model
 from ..profiling.counts import Layer, positions
 
-__all__ = ["layer_rows", "write_density"]
+__all__ = ["layer_rows", "say_density", "write_density"]
 
 Row = dict[str, Any]
 
