@@ -18,7 +18,7 @@ from lib.files import read_document, write_json
 from lib.models.architecture import Arch, Block
 
 RECIPE = ROOT / "recipes" / "transfer-short.yaml"
-SEARCH_ONLY = ("max-macs", "population", "generations", "children", "halving", "val-fraction", "calibration-images")
+SEARCH_ONLY = ("max-macs", "population", "generations", "halving", "val-fraction", "calibration-images")
 
 
 def resnet50(scale: float) -> Arch:

@@ -15,6 +15,11 @@ ROOT = Path(__file__).resolve().parents[1]
 command: str | None = None  # that resumes the run which is open
 
 
+def latest(script: str) -> Path:
+    """The link to the script's newest run."""
+    return Path("runs", script, "latest")
+
+
 def _note() -> Path | None:
     """A file for this command line, in the folder that torchrun keeps for all attempts of one launch."""
     attempt = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent

@@ -32,10 +32,6 @@ INPUTS = (
 )
 
 
-def latest(script: str) -> Path:
-    return Path("runs", script, "latest")
-
-
 def _environment() -> dict[str, Any]:
     commit = None
     if (ROOT / ".git").exists():
@@ -139,7 +135,7 @@ class Run:
                     raise UserError(f"--out holds this run's own --{key}, which would be lost; choose another --out")
 
     def _point_latest_at(self, folder: Path) -> None:
-        link = latest(self.script)
+        link = resuming.latest(self.script)
         with suppress(OSError):  # a convenience, which a read-only directory or a system without links goes without
             link.parent.mkdir(parents=True, exist_ok=True)
             target = folder.resolve()

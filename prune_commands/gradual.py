@@ -22,7 +22,7 @@ def flags() -> cli.Parser:
     add("--prunings", type=values.positive_int, default=20, metavar="N", help="how many times")
     add("--start-epoch", type=values.non_negative, metavar="E", help="epochs before the first; unset: a tenth of all")
     add("--prune-every", type=values.positive, metavar="E", help="in epochs; unset: to end 60%% of the way on")
-    add("--ramp", type=str.lower, choices=("cubic", "geometric"), default="cubic", help="how the sparsity rises")
+    add("--ramp", type=str.lower, choices=values.RAMPS, default="cubic", help="how the sparsity rises")
     cli.add_target_flags(parser)
     cli.add_face_flags(parser)
     cli.add_pruning_flags(parser)

@@ -32,7 +32,7 @@ def flags() -> cli.Parser:
     add("--compression", type=values.compression, nargs="+", metavar="C", help="for --sparsity: the density is 10^-C")
     add("--control", action=Switch, default=False, help="add an unpruned run to the sweep")
     add("--prune-rounds", type=count, metavar="K", help="score and prune K times; unset: 100 for synflow, else 1")
-    add("--ramp", type=str.lower, choices=("exponential", "linear"), default="exponential", help="density over rounds")
+    add("--ramp", type=str.lower, choices=values.RAMPS, default="exponential", help="density over the rounds")
     add("--examples-per-class", type=count, default=10, metavar="N", help="for snip and grasp")
     add("--score-train-mode", action=Switch, default=False, help="score with batch statistics and dropout")
     add("--reinitialise", action=Switch, default=False, help="ablation: new random weights under the mask")

@@ -1,4 +1,4 @@
-# train_cifar.py: cifar10-airbench's full-width network, by Keller Jordan, for about 94% on CIFAR-10.
+# train_cifar.py: cifar10-airbench's full-width network, by Keller Jordan, for about 94% on CIFAR-10 with --tta.
 dataset: cifar10
 model: fastnet
 widths: [64, 256, 256]

@@ -1,4 +1,4 @@
-"""The command line that all scripts share. Only `assemble`, `job` and `jobs` import torch, so --help is quick."""
+"""The command line that all scripts share. What is imported here needs no PyTorch, so --help is quick."""
 
 from . import values
 from .entry import launch

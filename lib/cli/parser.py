@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeVar
 from ..errors import UserError, suggest
 from ..files import read_document, script_of
 from ..log import say
+from ..resuming import latest
 
 __all__ = ["Args", "Parser", "find_recipe", "pick"]
 
@@ -107,9 +108,8 @@ class Parser(argparse.ArgumentParser):
         if given.get("resume"):
             if given.get("overwrite"):
                 raise UserError("--resume keeps a run and --overwrite deletes it; give one of them")
-            latest = Path("runs", self.script, "latest")
-            if not given.get("out") and latest.is_dir():
-                given["out"] = str(latest.resolve())
+            if not given.get("out") and latest(self.script).is_dir():
+                given["out"] = str(latest(self.script).resolve())
             if given.get("out") and Path(given["out"], "config.yaml").is_file():
                 saved = self._recipe(Path(given["out"], "config.yaml"))
                 _check_changes(saved, given)

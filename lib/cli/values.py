@@ -9,6 +9,7 @@ from collections.abc import Callable
 from ..usercode import is_user_code
 
 __all__ = [
+    "RAMPS",
     "budget",
     "compression",
     "dataset",
@@ -94,6 +95,7 @@ def path_or(*names: str) -> Callable[[str], str]:
     return convert
 
 
+RAMPS = ("cubic", "linear", "exponential", "geometric")  # the papers call the last one by both names
 DATASETS = ("sample", "mnist", "fashion-mnist", "cifar10", "cifar100")
 dataset = path_or(*DATASETS)
 space = path_or("tiny", "cifar", "resnet50")

@@ -86,6 +86,15 @@ def _limit(split: Split, most: int | None, seed: int) -> Split:
     return split.subset(torch.randperm(len(split), generator=generator(seed, "limit"))[:most].sort().values)
 
 
+def hold_out(count: int, fraction: float, seed: int) -> tuple[Tensor, Tensor]:
+    """The indices for training and for validation, in a seeded order."""
+    order = torch.randperm(count, generator=generator(seed, "validation split"))
+    held = max(1, round(fraction * count)) if fraction else 0
+    if held >= count:
+        raise UserError(f"--val-fraction {fraction} leaves no training images; lower it")
+    return order[held:], order[:held]
+
+
 def load_data(spec: DataSpec, device: torch.device) -> Data:
     """All ranks must call it. The splits depend on the spec alone."""
     unreadable = Unreadable()
@@ -121,11 +130,8 @@ def load_data(spec: DataSpec, device: torch.device) -> Data:
 
     train, val = splits["train"], splits.get("val")
     if val is None and spec.val_fraction:
-        order = torch.randperm(len(train), generator=generator(spec.split_seed, "validation split"))
-        held = max(1, round(spec.val_fraction * len(train)))
-        if held >= len(train):
-            raise UserError(f"--val-fraction {spec.val_fraction} leaves no training images; lower it")
-        train, val = train.subset(order[held:].sort().values), train.subset(order[:held].sort().values)
+        kept, held = hold_out(len(train), spec.val_fraction, spec.split_seed)
+        train, val = train.subset(kept.sort().values), train.subset(held.sort().values)
     val = _limit(val, spec.limit_eval, spec.split_seed) if val else None
     train, test = (
         _limit(train, spec.limit_train, spec.split_seed),

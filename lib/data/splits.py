@@ -3,7 +3,7 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -157,7 +157,7 @@ class StreamSplit(Split):
     device: torch.device
     workers: int
     unreadable: Unreadable
-    members: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    members: np.ndarray
 
     def __len__(self) -> int:
         return len(self.members)

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from .. import distributed
+from ..data.loading import hold_out
 from ..errors import UserError
-from ..seeds import generator
 from .batches import FaceData
 from .labels import read_labels
 
@@ -39,11 +39,8 @@ def load_faces(spec: FaceSpec, size: int, device: torch.device) -> FaceData:
     pictures = distributed.on_main(
         lambda: [picture for file in spec.labels or [str(usual)] for picture in read_labels(file)]
     )
-    order = torch.randperm(len(pictures), generator=generator(spec.split_seed, "validation split")).tolist()
-    held = max(1, round(spec.val_fraction * len(pictures))) if spec.val_fraction else 0
-    if held >= len(pictures):
-        raise UserError(f"--val-fraction {spec.val_fraction} leaves no training pictures; lower it")
-    parts = order[held:][: spec.limit_train], order[:held][: spec.limit_eval]
+    kept, held = hold_out(len(pictures), spec.val_fraction, spec.split_seed)
+    parts = kept[: spec.limit_train].tolist(), held[: spec.limit_eval].tolist()
     train, val = ([pictures[index] for index in sorted(part)] for part in parts)
     spare = distributed.cores_per_process() - (device.type == "cpu")  # on a CPU, training needs a core too
     return FaceData(train, val, size, device, min(8, spare) if spec.workers is None else spec.workers)

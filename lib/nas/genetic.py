@@ -38,7 +38,7 @@ class Searchable(Protocol[A]):
 @dataclass(frozen=True)
 class GeneticSpec:
     population: int = 32
-    generations: int = 6  # of children, after the first population
+    generations: int = 4  # of children, after the first population
     children: int | None = None  # per generation; None is as many as the population
     evaluations: int | None = None  # takes the place of `generations`
     crossover: float = 0.5  # the share of children that have two parents

@@ -31,7 +31,7 @@ class Sandwich:
     space: Space
     seed: int = 0
     label_smoothing: float = 0.0
-    random_subnets: int = 2
+    random_subnets: int = 1
 
     @property
     def passes(self) -> int:
