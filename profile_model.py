@@ -54,7 +54,6 @@ def examine(subject: "Subject", args: cli.Args, folder: Path, alone: bool) -> "l
 
     model, card = subject.model, subject.model.card
     say(f"{subject.name}: {card.name}, at {card.channels}x{card.image_size}x{card.image_size}")
-    folder.mkdir(exist_ok=True)
     layers, cost = profile_layers(model, subject.batches, folder / "trace.json"), count(model, model.example())
     report.say_layers(layers.rows, screen=alone)
     write_csv(folder / "layers.csv", layers.rows)
@@ -88,7 +87,7 @@ def profile(args: cli.Args, device: "torch.device") -> None:
         torch.set_num_threads(args.threads)
     subjects = load_subjects([*([args.init] if args.init else []), *(args.models or [])], args, device)
     run, alone = assemble.run_opener(args)(), len(subjects) == 1
-    folders = [run.folder if alone else run.folder / f"model-{number + 1}" for number in range(len(subjects))]
+    folders = [run.folder if alone else run.subfolder(f"model-{number + 1}") for number in range(len(subjects))]
     groups = [examine(subject, args, folder, alone) for subject, folder in zip(subjects, folders, strict=True)]
 
     entries = [entry for group in groups for entry in group]

@@ -175,6 +175,7 @@ def by_finetuning(args: cli.Args, spec: "nas.GeneticSpec", device: "torch.device
     from lib.schedulers import ScheduleSpec
     from lib.weights import read_weights
 
+    args.hold("it would outdate the scores", "epochs", "max_steps", "lr", "clip_grad", "generations", "evaluations")
     weights = read_weights(args.init or args.supernet)
     space, origin = nas.space_of(weights, args.space)
     start = first_arch(args, space) or (origin if origin in space and not weights.is_supernet else None)
@@ -204,8 +205,7 @@ def by_finetuning(args: cli.Args, spec: "nas.GeneticSpec", device: "torch.device
 
     halving = nas.SuccessiveHalving(args.epochs, args.halving)
     trainings = args.rounds * sum(count for size in spec.sizes() for count, _ in halving.rungs(size))
-    recipe = [args.epochs, args.max_steps, args.lr, args.clip_grad, spec.sizes()]  # what a resume could change
-    record = nas.SearchRecord(run_opener(args)(), f"{fingerprint(whole)} {recipe}", trainings, 1, budget)
+    record = nas.SearchRecord(run_opener(args)(), fingerprint(whole), trainings, 1, budget)
     say(f"searching from {weights.source}; {data.describe()}")
     model, result = nas.transfer_search(
         weights, space, cost, budget, spec, halving, target, record, start, args.rounds, source

@@ -93,12 +93,12 @@ def train(
     del saved
     per_epoch = len(batches)
     end = min(spec.epochs * per_epoch, math.inf if spec.max_steps is None else spec.max_steps)
-    tally, saved_at = Tally(at, stepper.scaler.is_enabled()), time.monotonic()
+    tally, saved_at = Tally(at, stepper, spec.first_step), time.monotonic()
 
-    def save(row: Row | None = None) -> None:
+    def save(evaluated: bool = False) -> None:
         """Weights that may have diverged never take the place of the last good ones."""
         nonlocal saved_at
-        if not tally.in_doubt(row) and run:
+        if not tally.in_doubt(evaluated) and run:
             run.save_state("training", {"position": vars(at)} | {name: p.state_dict() for name, p in parts.items()})
             saved_at = time.monotonic()
         tally.restart_clock()
@@ -109,7 +109,7 @@ def train(
             result.load_state_dict(average.tensors, strict=False)
         return (method.finalise(result) if method else result).eval()
 
-    def close_epoch() -> Row:
+    def close_epoch() -> None:
         tally.read()
         result = finalised()
         distributed.copy_from_main(result.buffers())  # each rank's BatchNorm has seen other images
@@ -117,18 +117,17 @@ def train(
         row |= evaluate(result) | {"lr": stepper.peak_rates[0] * schedule(max(0, at.step - 1))}
         row |= method.figures() if method else {}
         merit, record = score(row) if method is None or method.ready else None, at.best.get("score")
-        if at.step > spec.first_step and tally.in_doubt(row):
-            if at.step >= end:
+        at.history, at.sums = [*at.history, row], {}
+        if tally.in_doubt(evaluated=True):
+            if at.step >= end or until(at.history):
                 raise tally.diverged()
         elif record is None or (merit is not None and merit >= record):
             weights = {name: tensor.cpu() for name, tensor in _tensors(result).items()}
             at.best = {"score": merit, "row": row, "weights": weights}
             distributed.on_main(lambda: export(result))
         distributed.on_main(lambda: each_epoch(result, row))
-        at.history, at.sums = [*at.history, row], {}
         if run:
             run.record_epoch(at.history, spec.epochs)
-        return row
 
     progress = Progress(int(end), at.step)
     with StopRequest(listen=run is not None) as stop:
@@ -156,10 +155,9 @@ def train(
                 if stopping:
                     say(f"stopping at step {at.step}")
                     stop.exit()
-            if at.step % per_epoch:
-                save()  # cut short by max_steps: a resume goes on as if this had not happened
-                break
-            save(close_epoch())
+            if whole_epoch := at.step % per_epoch == 0:
+                close_epoch()
+            save(evaluated=whole_epoch)  # if max_steps has cut it short, a resume goes on as if that had not happened
             if distributed.any_rank(bool(stop.number))[0]:
                 stop.exit()
     progress.close()
@@ -168,8 +166,6 @@ def train(
     if at.step % per_epoch or not at.history:
         close_epoch()
 
-    if not at.best:
-        raise tally.diverged()
     result = finalised()
     for name, tensor in _tensors(result).items():
         tensor.copy_(at.best["weights"][name])

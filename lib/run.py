@@ -17,13 +17,13 @@ import yaml
 
 from . import __version__, checkpoint, distributed, plots, resuming
 from .errors import UserError, some
-from .files import script_of, write_csv, write_json, write_text
+from .files import write_csv, write_json, write_text
 from .log import log_to, say
-from .run_files import delete_run, held_in
+from .resuming import ROOT
+from .run_files import delete_run, header, held_in, owner_of
 
 __all__ = ["Run"]
 
-ROOT = Path(__file__).resolve().parents[1]
 LINGERING_SECONDS = 8  # a killed run's loader workers hold its lock until they notice
 # The settings that can name one of a run's files.
 INPUTS = (
@@ -76,7 +76,7 @@ class Run:
         self.settings = dict(settings)
         self._board: Any = None
         self._lock: filelock.BaseFileLock | None = None
-        self._config = f"# {script}.py: the settings of this run\n"
+        self._config = header(f"{script}.py")
         self._config += yaml.safe_dump({**settings, "environment": _environment()}, sort_keys=False, allow_unicode=True)
         try:
             self.folder, self.resume = distributed.on_main(lambda: (self._claim(out, overwrite), resume))
@@ -110,7 +110,7 @@ class Run:
     def _make_room(self, folder: Path, overwrite: bool) -> None:
         # A shell may have made log.txt already, to send the output there.
         held = {path.name: path for path in held_in(folder) if path.name != "log.txt"}
-        owner = script_of(folder / "config.yaml")
+        owner = owner_of(folder)
         if not self.resume:
             self._spare_inputs(list(held.values()))
         elif "model.pt" in held and "last.pt" not in held and ("result.json" in held or owner is None):
@@ -149,6 +149,11 @@ class Run:
     def inner(self, name: str, **changes: Any) -> "Run":
         """One of several results, in a subfolder, with some settings of its own."""
         return Run(self.script, self.folder / name, self.settings | changes, resume=self.resume, parent=self)
+
+    def subfolder(self, name: str) -> Path:
+        """For one of several results that are worked out together, and share this run's log."""
+        self.inner(name).close()
+        return self.folder / name
 
     def finished(self, name: str) -> dict[str, Any] | None:
         """The result of an inner run, if this one is resumed and that one is done."""

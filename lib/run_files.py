@@ -4,7 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
-from .files import script_of
+from .files import read_text, script_of
 
 __all__: list[str] = []
 
@@ -21,21 +21,39 @@ INNER_RUNS = re.compile(
 )
 
 
+def header(script: str) -> str:
+    """config.yaml's first line."""
+    return f"# {script}: the settings of this run\n"
+
+
+def owner_of(folder: Path) -> str | None:
+    """The script whose run the folder holds, if any."""
+    script = script_of(folder / "config.yaml")
+    return script if script and read_text(folder / "config.yaml").startswith(header(script).strip()) else None
+
+
 def held_in(folder: Path) -> list[Path]:
     """What has a name that a run may write."""
-    paths = sorted(folder.iterdir())
-    return [p for p in paths if FILES.fullmatch(p.name) or p.name in OUTPUT_FOLDERS or INNER_RUNS.fullmatch(p.name)]
+
+    def is_runs(path: Path) -> bool:
+        return bool(
+            path.name in OUTPUT_FOLDERS or INNER_RUNS.fullmatch(path.name)
+            if path.is_dir()
+            else FILES.fullmatch(path.name)
+        )
+
+    return sorted(filter(is_runs, folder.iterdir()))
 
 
 def delete_run(folder: Path) -> None:
-    """An inner folder stays if it holds anything else, or another script's run."""
-    owner = script_of(folder / "config.yaml")
+    """An inner folder stays if it is no run of the same script, or holds anything else."""
+    owner = owner_of(folder)
     for path in held_in(folder):
         if path.is_symlink() or not path.is_dir():
             path.unlink()
         elif path.name in OUTPUT_FOLDERS:
             shutil.rmtree(path)
-        elif script_of(path / "config.yaml") in (owner, None):
+        elif owner and owner_of(path) == owner:
             delete_run(path)
             (path / ".lock").unlink(missing_ok=True)
             if not any(path.iterdir()):

@@ -7,15 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import distributed
 from .errors import DivergedError
+from .step import Stepper
 
 __all__: list[str] = []
 
 Row = dict[str, float]
 DOUBTFUL_SKIPS, SCALER_SKIPS, MOST_SKIPS = 3, 16, 50  # in a row; a loss scale can take 16 to find its level
+LARGEST_WEIGHT = 1e8
 
 
 @dataclass
@@ -33,8 +35,9 @@ class Position:
 class Tally:
     """Collects each step's scalars on the device, and adds them to the position only when they are read."""
 
-    def __init__(self, position: Position, loss_scaling: bool) -> None:
-        self.position, self.doubtful_skips = position, DOUBTFUL_SKIPS + SCALER_SKIPS * loss_scaling
+    def __init__(self, position: Position, stepper: Stepper, first_step: int) -> None:
+        self.position, self.weights, self.first_step = position, stepper.parameters, first_step
+        self.doubtful_skips = DOUBTFUL_SKIPS + SCALER_SKIPS * stepper.scaler.is_enabled()
         self.pending: list[Mapping[str, Tensor]] = []
         self.restart_clock()
 
@@ -67,16 +70,21 @@ class Tally:
         if at.skipped_in_a_row >= MOST_SKIPS:
             raise self.diverged()
 
-    def in_doubt(self, row: Row | None = None) -> bool:
-        """Whether the weights may have diverged, by the latest steps and by the row of their evaluation."""
+    def in_doubt(self, evaluated: bool) -> bool:
+        """Whether the weights may have diverged. Unless they have just been `evaluated`, one skipped step is enough."""
         self.read()
-        losses = (value for name, value in (row or {}).items() if name in ("val_loss", "test_loss"))
-        return self.position.skipped_in_a_row >= self.doubtful_skips or not all(map(math.isfinite, losses))
+        at, row = self.position, self.position.history[-1] if self.position.history else {}
+        if at.step == self.first_step:
+            return False
+        skips = min(self.doubtful_skips, at.step - self.first_step) if evaluated else 1
+        largest = float(nn.utils.get_total_norm([weight.detach() for weight in self.weights], math.inf))
+        finite = math.isfinite(row.get("val_loss", row.get("test_loss", 0)))
+        return at.skipped_in_a_row >= skips or not (finite and largest < LARGEST_WEIGHT)
 
     def diverged(self) -> DivergedError:
         return DivergedError(
-            f"training diverged by step {self.position.step}, and nothing was saved since; lower --lr or give "
-            "--clip-grad, which a --resume takes too, or start again with --warmup-epochs"
+            f"training diverged by step {self.position.step}, and nothing was saved since; lower --lr, or the stage's "
+            "own rate, or give --clip-grad, all of which a --resume takes; or start again with --warmup-epochs"
         )
 
     def _count(self, figures: Row) -> None:

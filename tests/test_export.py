@@ -71,7 +71,7 @@ def test_int8_keeps_the_accuracy_and_the_docs_example_needs_only_the_file(lenet_
     )
     assert exports["int8"]["file_bytes"] < 0.35 * exports["onnx"]["file_bytes"]
     assert {path.name for path in Path("run").glob("model.*")} == {"model.onnx", "model.int8.onnx", "model.pt2"}
-    assert b".py" not in Path("run/model.onnx").read_bytes()[-20_000:]
+    assert b"lib/models" not in Path("run/model.onnx").read_bytes()  # as in the exporter's stack traces
     facts = onnxruntime.InferenceSession("run/model.int8.onnx").get_modelmeta().custom_metadata_map
     assert json.loads(facts["classes"]) == sample_data().classes
 

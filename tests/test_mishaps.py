@@ -60,8 +60,9 @@ def test_a_write_that_fails_midway_leaves_the_checkpoint_whole(trained):
     assert not list(Path("run").glob(".*.partial"))
 
 
-def test_divergence_stops_with_advice_and_keeps_the_last_good_checkpoint(trained):
-    line = refused("train_cifar.py", "--resume", "--out", "run", "--epochs", 4, "--lr", 1e30)
+@pytest.mark.parametrize("flags", [(), ("--max-steps", 5, "--save-minutes", 0)])
+def test_divergence_stops_with_advice_and_keeps_the_last_good_checkpoint(trained, flags):
+    line = refused("train_cifar.py", "--resume", "--out", "run", "--epochs", 4, "--lr", 1e30, *flags)
     assert "diverged" in line
     assert "lower --lr" in line
     assert {name: Path("run", name).read_bytes() for name in trained} == trained

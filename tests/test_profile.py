@@ -157,7 +157,7 @@ def test_foreign_weights_and_a_detector_are_profiled(stored, discs):
         (("resnet20", "--names", "a", "b"), "2 names for 1 models"),
         (("--names", "a", "resnet20"), "put the models first"),
         (("resnet20", "--config", "cifar10-vgg16"), "the file is for train_cifar.py"),
-        (("--model", "lenet5", "--export", "pt2,int8"), "give the --dataset of lenet5"),
+        (("--model", "lenet5", "--export", "onnx", "pt2,int8"), "give the --dataset of lenet5"),
         (("retinaface", "--dataset", "sample"), "scored by --evaluate"),
     ],
 )

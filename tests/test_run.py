@@ -99,6 +99,7 @@ def test_a_finished_run_that_goes_on_no_longer_looks_finished():
 def test_overwriting_spares_a_folder_that_is_no_runs_and_what_else_an_inner_folder_holds():
     Path("papers/model-2024").mkdir(parents=True)
     Path("papers/model-2024/result.json").write_text("mine")
+    Path("papers/config.yaml").write_text("# test.py: my recipe\n")
     for how in ({}, {"overwrite": True}, {"resume": True}):
         with pytest.raises(UserError, match="is no run folder"):
             Run("test", "papers", {}, **how)
@@ -108,6 +109,8 @@ def test_overwriting_spares_a_folder_that_is_no_runs_and_what_else_an_inner_fold
         run.inner(name).finish({})
     run.close()
     Run("other", "run/model-1", {}).finish({})
+    Path("run/my-pruned").mkdir()
+    Path("run/my-pruned/result.json").write_text("mine")
     Path("run/seed-1/notes.txt").write_text("mine")
     with pytest.raises(UserError, match=r"holds a run of test\.py; choose another"):
         Run("other", "run", {})
@@ -115,6 +118,7 @@ def test_overwriting_spares_a_folder_that_is_no_runs_and_what_else_an_inner_fold
     assert {path.as_posix() for path in Path().glob("*/*/[nr]*")} == {
         "papers/model-2024/result.json",
         "run/seed-1/notes.txt",
+        "run/my-pruned/result.json",
         "run/model-1/result.json",
     }
     assert not Path("run/seed-0").exists()

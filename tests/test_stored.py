@@ -10,6 +10,7 @@ import yaml
 from helpers import ROOT, in_process, last_state, make_discs, result, run_script, stored_outputs
 
 from lib.checkpoint import FORMAT_VERSION, load_model
+from lib.errors import UserError
 from lib.masks import masks_of
 
 NAMES = zipfile.ZipFile(ROOT / "tests/stored/format-1.zip").namelist()
@@ -43,6 +44,13 @@ def test_a_stored_model_gives_its_outputs_and_its_run_resumes(name, stored):
     assert before.keys() <= after.keys()
     assert after["train_seconds"] == before["train_seconds"]  # so nothing was trained again
     torch.testing.assert_close(stored_outputs(name), wanted, **close)
+
+
+def test_a_refused_resume_leaves_the_settings_as_they_were(stored):
+    shutil.copytree(stored, ".", dirs_exist_ok=True)
+    with pytest.raises(UserError, match="another --lr"):
+        in_process("search_ga.py", "--resume", "--out", "transfer", "--lr", 0.5)
+    assert Path("transfer/config.yaml").read_text() == (stored / "transfer/config.yaml").read_text()
 
 
 def test_a_stored_run_trains_on(stored):

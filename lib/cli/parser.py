@@ -23,6 +23,7 @@ NOT_SETTINGS = {"config", "out", "resume", "overwrite", "local_rank", "script", 
 # A resumed run may change these; any other change would make its checkpoint mean something else.
 CHANGEABLE = {
     *("epochs", "max_steps", "generations", "evaluations", "lr", "clip_grad", "precision", "loss_scale", "accumulate"),
+    *("pretrain_lr", "source_lr"),
     *("device", "workers", "compile", "data_dir", "eval_batch_size", "log_every", "save_minutes"),
 }
 SWITCH_WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -133,8 +134,9 @@ class Parser(argparse.ArgumentParser):
         words: list[str] = []
         flag, choices = "", None
         for word in argv:
-            if choices and (words[-1] == flag or word.lower() in choices):
-                words[len(words) - (words[-1] == flag) :] = [f"{flag}={part}" for part in word.split(",") if part]
+            parts = [part for part in word.split(",") if part and not word.startswith("-")]
+            if choices and parts and (words[-1] == flag or all(part.lower() in choices for part in parts)):
+                words[len(words) - (words[-1] == flag) :] = [f"{flag}={part}" for part in parts]
                 continue
             action = self._option_string_actions.get(word)
             flag, choices = word, action.choices if isinstance(action, argparse._ExtendAction) else None

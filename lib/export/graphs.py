@@ -13,7 +13,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from .. import __version__
-from ..errors import UserError, first_line
+from ..errors import UserError, first_line, is_out_of_memory
 from ..masks import drop_masks
 from ..models import Model
 from ..models.base import set_layout
@@ -34,9 +34,9 @@ def quietly(what: str) -> Iterator[None]:
         with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             warnings.simplefilter("ignore")
             yield
-    except UserError:
-        raise
     except Exception as error:  # each stage of each exporter has errors of its own
+        if isinstance(error, UserError | OSError) or is_out_of_memory(error):
+            raise
         cause = first_line(error.__cause__ or error)[:200]
         raise UserError(f"cannot {what} ({cause}); the forward pass must be one fixed graph of usual layers") from error
     finally:

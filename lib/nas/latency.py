@@ -24,7 +24,7 @@ from .supernet import elastic_net
 __all__ = ["LatencyBudget"]
 
 FILE = "latency.json"
-CONFIRMING_SECONDS = 2.0
+CONFIRMING_SECONDS, LAST_TRIES = 2.0, 8
 
 
 def _features(arch: Arch, skeleton: Skeleton) -> list[float]:
@@ -102,20 +102,27 @@ class LatencyBudget:
     def excess(self, arch: Arch) -> float:
         return max(0.0, self.predicted_ms(arch) / self._allowed - 1)
 
+    def _is_within(self, arch: Arch) -> bool:
+        if arch not in self.confirmed:
+            self.confirmed[arch] = self._time(arch, CONFIRMING_SECONDS)
+            if self.confirmed[arch] > self.most_ms:
+                say(f"passing over a candidate that takes {self.confirmed[arch]:.3g} ms")
+            if self.folder:
+                self.keep_in(self.folder)
+        return self.confirmed[arch] <= self.most_ms
+
     def first_within(self, ranked: Sequence[Arch]) -> Arch:
-        """The first that is timed within the budget. After a miss, only those that promise to be faster are tried."""
+        """The first that is timed within the budget. After a miss, those that promise to be faster are tried, and last
+        of all the fastest few, in case the miss was noise."""
         bar = np.inf
         for arch in ranked:
-            if (promised := self.predicted_ms(arch)) < bar:
-                if arch not in self.confirmed:
-                    self.confirmed[arch] = self._time(arch, CONFIRMING_SECONDS)
-                    if self.folder:
-                        self.keep_in(self.folder)
-                if self.confirmed[arch] <= self.most_ms:
+            if self.predicted_ms(arch) < bar:
+                if self._is_within(arch):
                     return arch
-                say(f"passing over a candidate that takes {self.confirmed[arch]:.3g} ms")
-                bar = promised
-        raise UserError(f"no candidate was timed within {self.most_ms:.3g} ms; raise --max-latency-ms or --generations")
+                bar = self.predicted_ms(arch)
+        for arch in filter(self._is_within, sorted(ranked, key=self.predicted_ms)[:LAST_TRIES]):
+            return arch
+        raise UserError(f"no candidate was timed within {self.most_ms:.3g} ms; search again with a larger budget")
 
     def figures(self, winner: Arch) -> dict[str, float]:
         return {"latency_ms": self.confirmed[winner], "max_latency_ms": self.most_ms, "start_latency_ms": self.start_ms}

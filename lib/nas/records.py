@@ -39,7 +39,7 @@ class SearchRecord:
         self.history: list[dict[str, float]] = []
         if (saved := run.load_state("search")) is not None:
             if saved["fingerprint"] != fingerprint:
-                raise UserError("the weights or the settings have changed since this search began; start a new one")
+                raise UserError("the starting weights have changed since this search began; start a new one")
             scores = ((arch_from_json(arch), Score(*score)) for arch, *score in saved["scores"])
             self.known, self.seconds = {(arch, score.epochs): score for arch, score in scores}, saved["seconds"]
             say(f"resuming with {len(self.known)} scores on record")
