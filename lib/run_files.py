@@ -36,11 +36,9 @@ def held_in(folder: Path) -> list[Path]:
     """What has a name that a run may write."""
 
     def is_runs(path: Path) -> bool:
-        return bool(
-            path.name in OUTPUT_FOLDERS or INNER_RUNS.fullmatch(path.name)
-            if path.is_dir()
-            else FILES.fullmatch(path.name)
-        )
+        if path.is_dir():
+            return path.name in OUTPUT_FOLDERS or bool(INNER_RUNS.fullmatch(path.name))
+        return bool(FILES.fullmatch(path.name))
 
     return sorted(filter(is_runs, folder.iterdir()))
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CPU, assert_identical, sample_data
+from helpers import CPU, assert_identical, last_state, sample_data
 
 from lib.data import BatchSpec, TrainingBatches
 from lib.errors import UserError
@@ -99,6 +99,45 @@ def test_a_non_finite_step_leaves_weights_momentum_and_batchnorm_as_they_were(me
 def test_lasting_divergence_stops_with_advice():
     with pytest.raises(UserError, match=r"diverged.*lower --lr"):
         fit(network("lenet300"), Poisoned(range(2, 100)), epochs=20)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"hooks": {"until": lambda rows: len(rows) == 3}}, {"max_steps": 7, "save_minutes": 0}],
+    ids=["ended by a hook", "cut inside an epoch"],
+)
+def test_training_that_ends_in_doubt_keeps_the_last_good_checkpoint(settings):
+    with pytest.raises(UserError, match="diverged"):
+        fit(network("lenet300"), Poisoned(range(4, 100)), out="run", epochs=9, **settings)
+    assert last_state("run")["position"]["step"] == 4
+
+
+def test_nothing_is_saved_after_an_evaluation_that_is_not_finite():
+    losses = iter([1.0, torch.nan, torch.nan])
+    with pytest.raises(UserError, match="diverged"):
+        fit(
+            network("lenet300"),
+            out="run",
+            epochs=3,
+            save_minutes=0,
+            hooks={"evaluate": lambda _: {"val_loss": next(losses)}},
+        )
+    assert last_state("run")["position"]["step"] == 7
+
+
+def test_one_bad_last_step_is_no_divergence():
+    assert fit(network("lenet300"), Poisoned({3}), out="run").row["skipped_steps"] == 1
+    assert last_state("run")["position"]["step"] == 4
+
+
+class InfiniteLoss(Classification):
+    def __call__(self, model, batch, step):
+        for loss, figures in super().__call__(model, batch, step):
+            yield loss + (torch.inf if step == 1 else 0), figures
+
+
+def test_a_loss_that_is_not_finite_is_skipped_though_its_gradients_are():
+    assert_close(fit(network(), InfiniteLoss()).model, fit(network(), Poisoned({1})).model)
 
 
 def test_the_moving_average_follows_its_recurrence():
