@@ -63,6 +63,21 @@ def _noise(model: Model, args: Args) -> list[Tensor]:
     return [torch.rand(shape, generator=generator(args.seed, "noise")).to(model.mean.device)] * args.batches
 
 
+def _test_batches(data: Data, count: int, size: int) -> tuple[list[Tensor], list[Tensor]]:
+    """Seeded test images and their labels. If there are too few, they come again."""
+    chosen = data.test.subset(torch.randperm(len(data.test), generator=generator("limit"))[: count * size])
+    if not (read := list(chosen.batches(64))):
+        raise UserError("none of the test pictures could be read; check the files")
+    images, labels = (torch.cat(parts) for parts in zip(*read, strict=True))
+    batches = (torch.arange(count * size) % len(images)).split(size)
+    return [images[rows] for rows in batches], [labels[rows] for rows in batches]
+
+
+def _require_classes(word: str, classes: int | None, data: Data) -> None:
+    if classes not in (None, len(data.classes)):
+        raise UserError(f"{word} has {classes} classes and the data {len(data.classes)}; check --dataset")
+
+
 def _classes(weights: Weights | None) -> int | None:
     """By the last layer."""
     layers = [tensor for tensor in weights.tensors.values() if tensor.ndim > 1] if weights else []
@@ -136,10 +151,7 @@ class _Loader:
             if name is None:
                 raise UserError(f"{word} does not say which network it belongs to; give --model")
             data = self.data(args.image_size) if args.dataset else _stand_in(args, name, weights)
-            if _classes(weights) not in (None, len(data.classes)):
-                raise UserError(
-                    f"{word} has {_classes(weights)} classes and the data {len(data.classes)}; check --dataset"
-                )
+            _require_classes(word, _classes(weights), data)
             self.built = True
             model = place(assemble.model(args.replace(model=name), data, weights, name), self.device).eval()
         card = model.card
@@ -148,25 +160,17 @@ class _Loader:
         if not args.dataset and card.classes != FASHION_CLASSES:
             raise UserError(f"int8 is calibrated on training images; give the --dataset of {word}")
         data = self.data(card.image_size)
-        if len(data.classes) != len(card.classes):
-            raise UserError(f"{word} has {len(card.classes)} classes and the data {len(data.classes)}; check --dataset")
+        _require_classes(word, len(card.classes), data)
         if data.classes != card.classes:
             say(f"{word} was trained on other class names: {some(card.classes, 3)}")
-        wanted = args.batches * args.batch_size
-        first = list(
-            data.test.subset(torch.randperm(len(data.test), generator=generator("limit"))[:wanted]).batches(64)
-        )
-        if not first:
-            raise UserError("none of the test pictures could be read; check the files")
-        images, labels = (torch.cat(parts) for parts in zip(*first, strict=True))
-        rows = (torch.arange(wanted) % len(images)).split(args.batch_size)
+        batches, labels = _test_batches(data, args.batches, args.batch_size)
 
         def score(runner: Model) -> dict[str, Any]:
             accuracy = evaluate(runner, data.test, args.eval_batch_size)
             return {"top1": accuracy.top1, "top5": accuracy.top5, "test_images": accuracy.images}
 
         calibration = data.calibration(args.calibration_images or 512) if self.int8 else ()
-        return Subject(word, model, 0, [images[r] for r in rows], True, [labels[r] for r in rows], score, calibration)
+        return Subject(word, model, 0, batches, True, labels, score, calibration)
 
 
 def load_subjects(words: Sequence[str], args: Args, device: torch.device) -> list[Subject]:
