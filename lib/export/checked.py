@@ -55,10 +55,14 @@ def _tolerance(model: Model, images: Tensor, wanted: Sequence[Tensor]) -> float:
     to a few times what a nudge of its weights does in PyTorch itself."""
     if not model.card.edits.get("quantisers"):
         return TOLERANCE
-    nudged, draws = copy.deepcopy(model), generator("nudge")
-    for weight in nudged.parameters():
-        weight.mul_(1 + NUDGE * torch.randn(weight.shape, generator=draws))
-    return max(TOLERANCE, 4 * _error(_outputs(nudged, images), wanted))
+
+    def moved(nudge: float) -> float:
+        nudged, draws = copy.deepcopy(model), generator("nudge")
+        for weight in nudged.parameters():
+            weight.mul_(1 + nudge * torch.randn(weight.shape, generator=draws))
+        return _error(_outputs(nudged, images), wanted)
+
+    return max(TOLERANCE, 4 * moved(NUDGE), 4 * moved(-NUDGE))  # one of the two crosses a level that is near
 
 
 @torch.no_grad()
