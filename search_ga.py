@@ -89,9 +89,12 @@ def budget_of(args: cli.Args, whole: "Cost") -> "nas.Budget":
     return Budget(macs, params)
 
 
-def search_budget(args: cli.Args, start: "Classifier", space: "nas.Space", origin: "Arch") -> "nas.Budget":
-    """`start` is the network of the `origin`, on its device."""
+def search_budget(
+    args: cli.Args, start: "Classifier", space: "nas.Space", origin: "Arch", device: "torch.device"
+) -> "nas.Budget":
+    """`start` is the network of the `origin`. It moves to the device only if it is to be timed."""
     from lib import nas
+    from lib.models import place
     from lib.profiling import Stopwatch
 
     cost = nas.cost_formula(start)
@@ -99,7 +102,7 @@ def search_budget(args: cli.Args, start: "Classifier", space: "nas.Space", origi
     budget.require(cost(space.smallest()))
     if not args.max_latency_ms:
         return budget
-    stopwatch = Stopwatch(start, args.latency_batch_size, args.latency_runtime)
+    stopwatch = Stopwatch(place(start, device), args.latency_batch_size, args.latency_runtime)
     limit, resumed = partial(values.resolve_duration, args.max_latency_ms), Path(args.out) if args.saved else None
     return replace(budget, latency=nas.LatencyBudget(start, space, stopwatch, limit, args.latency_samples, resumed))
 
@@ -149,7 +152,7 @@ def by_inheritance(args: cli.Args, spec: "nas.GeneticSpec", device: "torch.devic
         )
     calibration = data.calibration(args.calibration_images)
     inherited = nas.InheritedFitness(place(supernet, device), calibration, data.val, args.eval_batch_size)
-    budget = search_budget(args, supernet, space, space.largest())
+    budget = search_budget(args, supernet, space, space.largest(), device)
 
     run = run_opener(args)()
     record = nas.SearchRecord(run, fingerprint(supernet), sum(spec.sizes()), min(64, inherited.group_size), budget)
@@ -169,7 +172,7 @@ def by_finetuning(args: cli.Args, spec: "nas.GeneticSpec", device: "torch.device
     from lib.cli.assemble import run_opener
     from lib.data import BatchSpec, DataSpec, TrainingBatches, load_data
     from lib.loop import LoopSpec
-    from lib.models import ModelSpec, place
+    from lib.models import ModelSpec
     from lib.objectives import Classification
     from lib.optim import OptimizerSpec
     from lib.schedulers import ScheduleSpec
@@ -201,7 +204,7 @@ def by_finetuning(args: cli.Args, spec: "nas.GeneticSpec", device: "torch.device
         flags = args.replace(**own, val_fraction=0.0)
         source = tuning(flags, load_data(cli.pick(DataSpec, flags), device), {}, "source_batch_size" not in args.given)
     whole = target.start(weights, origin)
-    cost, budget = nas.cost_formula(whole), search_budget(args, place(whole, device), space, origin)
+    cost, budget = nas.cost_formula(whole), search_budget(args, whole, space, origin, device)
 
     halving = nas.SuccessiveHalving(args.epochs, args.halving)
     trainings = args.rounds * sum(count for size in spec.sizes() for count, _ in halving.rungs(size))

@@ -4,7 +4,6 @@ that is fitted to a few timings, and its winner is then timed itself."""
 import json
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,7 @@ from ..models.base import set_layout
 from ..profiling import Stopwatch
 from ..seeds import derive_seed
 from .space import Space
-from .supernet import elastic_net
+from .supernet import card_of, elastic_net
 
 __all__ = ["LatencyBudget"]
 
@@ -77,8 +76,7 @@ class LatencyBudget:
         self._allowed = max(self.most_ms, self.predicted_ms(space.smallest()))
 
     def _time(self, arch: Arch, seconds: float) -> float:
-        card = replace(self.start.card, options=self.start.card.options | {"arch": arch_to_json(arch)})
-        model = build(card).to(self.start.mean.device).eval()
+        model = build(card_of(self.start, arch)).to(self.start.mean.device).eval()
         set_layout(model, self.start.channels_last)
         return self.start_ms * self.stopwatch.share(model, seconds)
 

@@ -11,7 +11,7 @@ from .. import checkpoint
 from ..data import DataSpec
 from ..errors import UserError
 from ..log import say
-from ..models import Classifier, ResNetNAS, build, restore
+from ..models import Card, Classifier, ResNetNAS, build, restore
 from ..models.architecture import Arch, Cost, arch_to_json, cost
 from ..models.elastic import leading
 from .space import Space, space_from_json
@@ -27,9 +27,14 @@ def elastic_net(model: Classifier) -> ResNetNAS:
     return model.net
 
 
+def card_of(supernet: Classifier, arch: Arch) -> Card:
+    """The card of the same model with another architecture."""
+    return dataclasses.replace(supernet.card, options=supernet.card.options | {"arch": arch_to_json(arch)})
+
+
 def extract(supernet: Classifier, arch: Arch) -> Classifier:
     """A standalone copy of a subnet, in eval mode. Its BatchNorm statistics need `recalibrate` before use."""
-    card = dataclasses.replace(supernet.card, options=supernet.card.options | {"arch": arch_to_json(arch)})
+    card = card_of(supernet, arch)
     with torch.device("meta"):  # nothing is initialised only to be overwritten
         net = build(card).net
     whole = supernet.net.state_dict()

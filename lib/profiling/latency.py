@@ -87,8 +87,9 @@ class Stopwatch:
     def _in_runtime(self, model: Model) -> Model:
         if self.runtime == "pytorch":
             return model
-        content = distributed.on_main(lambda: to_onnx(model))
-        return OnnxModel(content, model.card) if distributed.is_main() else model
+        made: list[Model] = []  # stays on rank 0; the others wait, and hear of a failure
+        distributed.on_main(lambda: made.append(OnnxModel(to_onnx(model), model.card)))
+        return made[0] if made else model
 
     def start_ms(self) -> float:
         return latencies_ms([self.reference], self.images, seconds=2)[0]

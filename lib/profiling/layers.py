@@ -37,10 +37,9 @@ class LayerProfile:
 
 
 def _modules(model: Model) -> dict[str, nn.Module]:
-    named = dict(model.net.named_modules())
     if next(model.net.children(), None) is None:
         return {WHOLE: model, "net": model.net}
-    return {WHOLE: model} | {name: module for name, module in named.items() if name}
+    return {WHOLE: model} | {name: module for name, module in model.net.named_modules() if name}
 
 
 @contextmanager
@@ -96,8 +95,9 @@ def _counted(model: Model, images: Tensor) -> Rows:
 
     with _around(model, enter, leave), counting() as counter:
         model(images[:1])
+    root = "net" if modules.get("net") is model.net else WHOLE
     for name, parameter in model.net.named_parameters():  # a shared one is listed once
-        owner = row(name.rpartition(".")[0] or ("net" if "net" in modules and modules["net"] is model.net else WHOLE))
+        owner = row(name.rpartition(".")[0] or root)
         owner["params"] += parameter.numel()
         owner["nonzero_params"] += int(parameter.count_nonzero())
     return rows
