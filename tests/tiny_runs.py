@@ -1,22 +1,16 @@
-"""A tiny run of every script and command: python tests/released/tiny_runs.py CHECKOUT SCRIPTS FOLDER
-
-It runs the scripts of the folder SCRIPTS on the `lib` of CHECKOUT, and writes their runs and `outputs.json` to FOLDER.
-outputs.json beside this file has the keys and files of release 0.1 (commit e150967), and never changes.
-"""
+"""The command line of a tiny run of every script and command, and the files that those read."""
 
 import json
-import os
 import runpy
-import sys
 from pathlib import Path
 
 DATA = "--limit-train 64 --limit-eval 32 --batch-size 16 --epochs 1"
 FROM = f"--init classifier {DATA} --lr 0.01"
 FEW = "--calibration-images 32"
 SEARCH = f"search_ga.py --supernet supernet --population 2 --generations 1 {FEW}"
-FACES = "--labels discs --evaluate discs --limit-eval 4 --limit-train 8 --batch-size 4 --epochs 1 --workers 0"
-ALL, LENET = "--val-fraction 0", "--model lenet300 --shift 4"  # release 0.1's defaults, which are no longer today's
-CHEAP = "--importance l2 --repair batchnorm --calibration-images 4"
+FACES = "--labels discs --evaluate other-discs --limit-eval 4 --limit-train 8 --batch-size 4 --epochs 1 --workers 0"
+ALL, LENET = "--val-fraction 0", "--model lenet300 --shift 4"
+CHEAP = "--importance l2 --repair batchnorm --calibration-images 8"
 QUICK = "--seconds 0.01 --batches 1"
 # By the name of its folder, each run's command line. Later runs start from earlier ones.
 RUNS = {
@@ -71,12 +65,13 @@ def write_inputs():
     }
     for name, document in documents.items():
         Path(name).write_text(json.dumps(document))
-    Path("discs/images/event").mkdir(parents=True)
-    for number in range(10):
-        picture = Image.new("RGB", (80, 72), "navy")
-        ImageDraw.Draw(picture).ellipse((4 * number, 20, 4 * number + 24, 44), fill="yellow")
-        picture.save(f"discs/images/event/{number}.png")
-    Path("discs/label.txt").write_text("".join(f"# event/{n}.png\n{4 * n} 20 24 24\n" for n in range(10)))
+    for folder, colour in (("discs", "navy"), ("other-discs", "blue")):
+        Path(folder, "images/event").mkdir(parents=True)
+        for number in range(10):
+            picture = Image.new("RGB", (80, 72), colour)
+            ImageDraw.Draw(picture).ellipse((4 * number, 20, 4 * number + 24, 44), fill="yellow")
+            picture.save(f"{folder}/images/event/{number}.png")
+        Path(folder, "label.txt").write_text("".join(f"# event/{n}.png\n{4 * n} 20 24 24\n" for n in range(10)))
 
 
 def run(name, scripts, runs=RUNS, device="cpu"):
@@ -85,27 +80,3 @@ def run(name, scripts, runs=RUNS, device="cpu"):
     script = f"prune_commands/{words.pop(0)}.py" if script == "prune.py" else script
     module = runpy.run_path(str(scripts / script))
     module["main"](module["flags"]().read([*words, "--out", name, "--device", device]))
-
-
-def outputs(name):
-    """The files of a run, each with the keys of a result or the columns of a table."""
-
-    def keys(path):
-        if path.name == "result.json":
-            return sorted(json.loads(path.read_text()))
-        return sorted(path.read_text().splitlines()[0].split(",")) if path.suffix == ".csv" else []
-
-    paths = sorted(path for path in Path(name).rglob("[!.]*") if path.is_file() and "tb" not in path.parts)
-    return {path.as_posix(): keys(path) for path in paths}
-
-
-if __name__ == "__main__":
-    checkout, scripts, folder = (Path(word).resolve() for word in sys.argv[1:])
-    sys.path.insert(0, str(checkout))
-    folder.mkdir(parents=True)
-    os.chdir(folder)
-    write_inputs()
-    for name in RUNS:
-        run(name, scripts)
-    lines = (f"{json.dumps(path)}: {json.dumps(keys)}" for name in RUNS for path, keys in outputs(name).items())
-    Path("outputs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
