@@ -79,21 +79,23 @@ def jitter(images: Tensor, brightness: Tensor, contrast: Tensor, saturation: Ten
 
 def blur(images: Tensor, sigma: Tensor) -> Tensor:
     """Apply a Gaussian blur over a tenth of the side, but never beyond three of the largest sigma."""
-    count, channels, size, _ = images.shape
-    radius = min(6, max(1, size // 20))
+    count, channels, height, width = images.shape
+    radius = min(6, max(1, min(height, width) // 20))
     kernel = (-0.5 * (torch.arange(-radius, radius + 1, device=images.device) / sigma[:, None]) ** 2).softmax(1)
     kernel = kernel.repeat_interleave(channels, dim=0)
-    planes = F.pad(images, [radius] * 4, mode="reflect").reshape(1, count * channels, *[size + 2 * radius] * 2)
+    planes = F.pad(images, [radius] * 4, mode="reflect").reshape(1, count * channels, height + 2 * radius, -1)
     planes = F.conv2d(planes, kernel[:, None, :, None], groups=count * channels)
     return F.conv2d(planes, kernel[:, None, None, :], groups=count * channels).reshape(images.shape)
 
 
 def cutout(images: Tensor, noise: Tensor) -> Tensor:
     """Blacken one square of a third of the side in each image."""
-    size = images.shape[-1]
-    distance = torch.arange(size, device=images.device) - (noise[:, :2, None] * (size - size // 3 + 1)).long()
-    hit = (distance >= 0) & (distance < size // 3)
-    return images.masked_fill(hit[:, 0, None, :, None] & hit[:, 1, None, None, :], 0)
+    size = min(images.shape[2:])
+    hits = []
+    for side, length in enumerate(images.shape[2:]):
+        distance = torch.arange(length, device=images.device) - (noise[:, side, None] * (length - size // 3 + 1)).long()
+        hits.append((distance >= 0) & (distance < size // 3))
+    return images.masked_fill(hits[0][:, None, :, None] & hits[1][:, None, None, :], 0)
 
 
 def colour_and_cutout(images: Tensor, noise: Tensor) -> Tensor:

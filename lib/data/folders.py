@@ -11,9 +11,10 @@ from ..utils import UserError, format_list, log, owner_of, suggest, warn
 from .classes import match_classes
 from .listing import Listing
 
-# HEIC needs a Pillow plug-in. It is listed so that such pictures are named as unreadable, not passed over in silence.
-EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-EXTENSIONS_OF_PLUGINS = (".avif", ".heic", ".heif")
+EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".pnm"),
+    *(".avif", ".heic", ".heif", ".hif", ".jp2", ".tga", ".jxl"),  # Pillow reads JPEG XL only with a plug-in
+)
 SPLIT_WORDS = {"train": "train(ing)?|trn", "val": "val(id(ation)?)?|dev|eval(uation)?", "test": "test(ing)?|tst"}
 
 
@@ -23,7 +24,7 @@ def _hidden(name: str) -> bool:
 
 def is_picture(name: str) -> bool:
     """Return whether a file of this name is taken for a picture."""
-    return name.lower().endswith(EXTENSIONS + EXTENSIONS_OF_PLUGINS) and not _hidden(name)
+    return name.lower().endswith(EXTENSIONS) and not _hidden(name)
 
 
 def _holds_only_runs(folder: Path) -> bool:
@@ -47,8 +48,8 @@ def subfolders(folder: Path) -> dict[str, Path]:
     return dict(sorted(named.items()))
 
 
-def _data_folders(folder: Path) -> dict[str, Path]:
-    """The subfolders that may be splits or classes. What else looks like data is named."""
+def data_folders(folder: Path) -> dict[str, Path]:
+    """Return the subfolders that may be splits or classes. What else looks like data is named."""
     if loose := sorted(filter(is_picture, os.listdir(folder))):
         warn(f"the pictures directly in {folder} belong to no class, and are not used: {format_list(loose, 3)}")
     found = subfolders(folder)
@@ -84,7 +85,7 @@ def split_named(name: str) -> str | None:
 
 def split_folders(root: Path) -> dict[str, Path]:
     """Return the folders `train`, `val` and `test` that the root has. It has none if its folders are classes."""
-    inside = _data_folders(root)
+    inside = data_folders(root)
     named = {path: split for name, path in inside.items() if (split := split_named(name))}
     # A name alone proves little: `train`, `bullet_train` and `test_tube` are classes of ImageNet and its like.
     nested = {path: split for path, split in named.items() if subfolders(path)}
@@ -105,14 +106,14 @@ def split_folders(root: Path) -> dict[str, Path]:
     return {split: path / path.name if [*subfolders(path)] == [path.name] else path for split, path in folders.items()}
 
 
-def class_folders(folder: Path) -> dict[str, Path]:
-    """Return the folders of the classes, by their names."""
-    found = _data_folders(folder)
-    inner = {tuple(subfolders(path)) for path in islice(found.values(), 8)}
-    if len(found) > 1 and len(inner) == 1 and len(names := inner.pop()) > 1:
-        taken = f"{format_list(found, 3)} are taken for the classes of {folder}"
-        warn(f"{taken}, though each has the folders {format_list(names, 3)}; splits are called train, val and test")
-    return found
+def _refuse_unnamed_splits(root: Path, folders: Mapping[str, Path]) -> None:
+    """Folders that all have the same subfolders may as well be splits, whose subfolders are the classes."""
+    inner = {tuple(subfolders(path)) for path in islice(folders.values(), 8)}
+    if len(folders) > 1 and len(inner) == 1 and len(names := inner.pop()) > 1:
+        raise UserError(
+            f"the classes of {root} may be {format_list(folders, 3)}, or the folders {format_list(names, 3)} in each "
+            "of them; put the class folders into train/, and any others into val/ or test/"
+        )
 
 
 def list_classes(folders: Mapping[str, Path], classes: Sequence[str], every_class: bool) -> Listing:
@@ -120,6 +121,8 @@ def list_classes(folders: Mapping[str, Path], classes: Sequence[str], every_clas
     parts = []
     for path, label in zip(folders.values(), match_classes([*folders], classes), strict=True):
         pictures = find_pictures(path)
+        if not pictures and (others := [name for name in os.listdir(path) if not _hidden(name)]):
+            raise UserError(f"the class folder {path} holds no pictures of a known kind, only {format_list(others, 3)}")
         if every_class and not pictures:
             raise UserError(f"the class folder {path} holds no pictures; fill it or remove it")
         if label is not None:
@@ -133,7 +136,10 @@ def list_classes(folders: Mapping[str, Path], classes: Sequence[str], every_clas
 
 def scan(root: Path) -> tuple[list[str], dict[str, Listing]]:
     """Return an image folder's class names, and its listings: `train`, and perhaps `val` and `test`."""
-    splits = {split: class_folders(path) for split, path in (split_folders(root) or {"train": root}).items()}
+    named = split_folders(root)
+    splits = {split: data_folders(path) for split, path in (named or {"train": root}).items()}
+    if not named:
+        _refuse_unnamed_splits(root, splits["train"])
     classes = list(splits["train"])
     if len(classes) < 2:
         found = format_list(classes) or "none"

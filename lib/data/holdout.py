@@ -1,8 +1,8 @@
 """Which pictures are held out for validation or testing.
 
 By the rule `name`, a picture's side depends on its name and the seed alone, so adding or removing other pictures never
-moves it. By the rule `order`, it depends on its place in a shuffled list: that suits data sets which never change, and
-release 0.1 split folders so too.
+moves it. By the rule `content`, which new models use, all copies of a picture also go by one name. By the rule `order`,
+it depends on its place in a shuffled list, which suits data sets that never change.
 """
 
 import math

@@ -1,7 +1,7 @@
 """Where the pictures of a split lie, in files of their own or inside shards, and reading them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from .pictures import open_picture
-from .splits import UnreadableError, ViewSampling
+from .splits import UNREADABLE, UnreadableError, ViewSampling
 from .views import View
 
 WHOLE_FILE = -1  # as a picture's `size`
@@ -23,6 +23,7 @@ class Listing:
     name_starts: np.ndarray  # in the path
     labels: np.ndarray
     spans: np.ndarray  # the picture's offset and size in its shard
+    ids: np.ndarray  # of content.py, once the pictures have been read
 
     @staticmethod
     def of(holder: str | Path, names: Sequence[str], labels: Sequence[int], spans: Sequence = ()) -> "Listing":
@@ -30,7 +31,8 @@ class Listing:
         prefix = os.fsencode(os.path.join(holder, ""))
         paths = np.array([prefix + os.fsencode(name) for name in names], bytes)
         places = np.array(spans or [(0, WHOLE_FILE)] * len(names), np.int64).reshape(-1, 2)
-        return Listing(paths, np.full(len(names), len(prefix), np.int16), np.array(labels, np.int64), places)
+        starts, ids = np.full(len(names), len(prefix), np.int16), np.full(len(names), UNREADABLE, np.int64)
+        return Listing(paths, starts, np.array(labels, np.int64), places, ids)
 
     @staticmethod
     def joined(parts: Sequence["Listing"]) -> "Listing":
@@ -51,6 +53,11 @@ class Listing:
         pairs = zip(self.paths, self.name_starts, strict=True)
         return [os.fsdecode(path[start:]).replace(os.sep, "/") for path, start in pairs]
 
+    def files(self) -> Iterator[bytes]:
+        """Yield the path of each picture's own file, or of its shard."""
+        for path, start, size in zip(self.paths, self.name_starts.tolist(), self.spans[:, 1].tolist(), strict=True):
+            yield bytes(path) if size == WHOLE_FILE else path[: start - 1]
+
     def content(self, index: int) -> bytes:
         """Return a picture's bytes. Raises UnreadableError."""
         path, (offset, size) = bytes(self.paths[index]), self.spans[index]
@@ -66,7 +73,7 @@ class FolderSource:
     """The pictures of one split of an image folder. `labels` has the model's label for each of the folder's."""
 
     def __init__(self, listing: Listing, labels: Sequence[int], view: View) -> None:
-        self.listing, self.paths, self.view = listing, listing.paths, view
+        self.listing, self.paths, self.ids, self.view = listing, listing.paths, listing.ids, view
         self.labels = np.array(labels)[listing.labels]
 
     def __len__(self) -> int:
@@ -74,6 +81,9 @@ class FolderSource:
 
     def label(self, index: int) -> int:
         return int(self.labels[index])
+
+    def label_bytes(self, indices: np.ndarray) -> bytes:
+        return self.labels[indices].tobytes()
 
     def load(self, index: int, draw: ViewSampling | None) -> tuple[Tensor, int]:
         picture = open_picture(os.fsdecode(self.paths[index]), self.listing.content(index))

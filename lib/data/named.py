@@ -8,8 +8,10 @@ import numpy as np
 
 from .. import distributed
 from ..utils import UserError, first_line, log
+from .content import id_of
 
 Arrays = dict[str, tuple[np.ndarray, np.ndarray]]  # images and labels of `train` and `test`
+SAMPLE = Path(__file__).with_name("sample") / "fashion.npz"
 
 FASHION_CLASSES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag"]
 FASHION_CLASSES += ["Ankle boot"]
@@ -90,7 +92,7 @@ def _through_torchvision(name: str, root: Path) -> tuple[list[str], Arrays]:
 def load_named(name: str, root: Path) -> tuple[list[str], Arrays]:
     """Return a named set's class names and arrays. A set that is missing under `root` is downloaded."""
     if name == "sample":
-        with np.load(Path(__file__).with_name("sample") / "fashion.npz") as file:
+        with np.load(SAMPLE) as file:
             return FASHION_CLASSES, {s: (file[f"{s}_images"], file[f"{s}_labels"]) for s in ("train", "test")}
     if name == "cifar10" and (folder := root / "cifar-10-batches-bin").is_dir():
         train = _cifar_binary([folder / f"data_batch_{number}.bin" for number in range(1, 6)], 1)
@@ -100,3 +102,11 @@ def load_named(name: str, root: Path) -> tuple[list[str], Arrays]:
         classes = names.read_text("utf-8-sig").split() if names.is_file() else [str(label) for label in range(100)]
         return classes, {split: _cifar_binary([folder / f"{split}.bin"], 2) for split in ("train", "test")}
     return _through_torchvision(name, root)
+
+
+def named_ids(name: str, split: str, count: int) -> np.ndarray:
+    """Return the ids of a named set's images. Such a set never changes, so an image is known by its place in it."""
+    if name != "sample":
+        return id_of(f"{name} {split}".encode()) + np.arange(count)
+    with np.load(SAMPLE) as file:
+        return id_of(f"fashion-mnist {split}".encode()) + file[f"{split}_places"].astype(np.int64)

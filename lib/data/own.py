@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from ..utils import UserError, format_list, load_function, log
 from .classes import match_classes, unmatched
+from .content import file_ids, id_of
 from .pictures import to_rgb
 from .splits import ViewSampling
 
@@ -31,8 +33,8 @@ def _class_index(label: Any, reference: str) -> int:
 class OwnSource:
     """One of the user's PyTorch data sets, with its transforms seeded for each image."""
 
-    def __init__(self, dataset: Any, labels: list[int], reference: str) -> None:
-        self.dataset, self.reference = dataset, reference
+    def __init__(self, dataset: Any, labels: list[int], reference: str, ids: np.ndarray) -> None:
+        self.dataset, self.reference, self.ids = dataset, reference, ids
         self.labels = labels  # the model's label for each of this data set's
 
     def __len__(self) -> int:
@@ -40,6 +42,10 @@ class OwnSource:
 
     def label(self, index: int) -> int:
         return self.load(index, None)[1]
+
+    def label_bytes(self, indices: np.ndarray) -> bytes:
+        """Of a few images, since each must be loaded."""
+        return repr([self.label(index) for index in indices[:: max(1, len(indices) // 32)].tolist()]).encode()
 
     def load(self, index: int, draw: ViewSampling | None) -> tuple[Tensor, int]:
         seed = draw.seed if draw else index  # the user's transforms draw from the global generators
@@ -57,6 +63,25 @@ class OwnSource:
         return (image[None] if image.ndim == 2 else image).movedim(0, -1), self.labels[label]
 
 
+def _ids(dataset: Any, bases: list[Any]) -> np.ndarray:
+    """By content where the data set shows it before its transforms, and else by place. `bases` are those met so far."""
+    from torchvision.datasets import DatasetFolder
+
+    if isinstance(dataset, Subset):
+        return _ids(dataset.dataset, bases)[np.asarray(dataset.indices)]
+    if isinstance(dataset, ConcatDataset):
+        return np.concatenate([_ids(part, bases) for part in dataset.datasets])
+    if isinstance(dataset, DatasetFolder) and len(dataset.samples) == len(dataset):
+        return file_ids([path for path, _ in dataset.samples])
+    images = dataset.tensors[0] if isinstance(dataset, TensorDataset) else getattr(dataset, "data", None)
+    if isinstance(images, Tensor | np.ndarray) and images.ndim > 2 and len(images) == len(dataset):
+        return np.array([id_of(np.asarray(image).tobytes()) for image in images], np.int64)
+    if not any(dataset is base for base in bases):
+        bases.append(dataset)
+    number = next(number for number, base in enumerate(bases) if base is dataset)
+    return id_of(f"{type(dataset).__name__} {number} {len(dataset)}".encode()) + np.arange(len(dataset))
+
+
 def _class_names(dataset: Any) -> list[str] | None:
     while not hasattr(dataset, "classes") and hasattr(dataset, "dataset"):  # a Subset
         dataset = dataset.dataset
@@ -72,12 +97,12 @@ def _unnamed_classes(dataset: Any, reference: str, known: Sequence[str] | None) 
     return [str(label) for label in range(count)]
 
 
-def _source(dataset: Any, classes: list[str], by_name: bool, reference: str) -> OwnSource:
+def _source(dataset: Any, classes: list[str], by_name: bool, reference: str, ids: np.ndarray) -> OwnSource:
     """A test set that lacks a class, such as a smaller ImageFolder, numbers the others differently."""
     names = (_class_names(dataset) if by_name else None) or classes
     if new := unmatched(names, classes):
         raise UserError(f"the training set of {reference} lacks classes that its other sets have: {format_list(new)}")
-    return OwnSource(dataset, [label or 0 for label in match_classes(names, classes)], reference)
+    return OwnSource(dataset, [label or 0 for label in match_classes(names, classes)], reference, ids)
 
 
 def load_own(
@@ -96,8 +121,10 @@ def load_own(
     names = ("train", "test") if len(datasets) == 2 else ("train", "val", "test")
     named = _class_names(datasets[0])
     classes = named or _unnamed_classes(datasets[0], reference, known)
+    bases: list[Any] = []
     sources = {
-        name: _source(dataset, classes, bool(named), reference) for name, dataset in zip(names, datasets, strict=True)
+        name: _source(dataset, classes, bool(named), reference, _ids(dataset, bases))
+        for name, dataset in zip(names, datasets, strict=True)
     }
     for name, source in sources.items():
         images = [source.load(index, None)[0] for index in range(min(16, len(source)))]

@@ -3,12 +3,27 @@
 import io
 import warnings
 from pathlib import Path
+from typing import IO
 
 import numpy as np
+import pillow_heif
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ..utils import first_line
 from .splits import UnreadableError
+
+pillow_heif.register_heif_opener()
+
+
+def is_known_format(file: IO[bytes]) -> bool:
+    """Return whether a file's header is that of a picture which can be read. It decodes no pixels."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            Image.open(file).close()
+    except Exception:  # each of Pillow's decoders has its own ways to fail
+        return False
+    return True
 
 
 def _to_eight_bits(picture: Image.Image) -> Image.Image:

@@ -1,34 +1,45 @@
 """Finding the splits and classes of a folder of WebDataset shards."""
 
+import os
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from ..utils import UserError, format_list, log, read_text, warn
-from .folders import each_picture, split_named, subfolders
+from .folders import each_picture, split_named
 from .listing import Listing
-from .tar_index import read_indexes
+from .tar_index import NO_LABEL, Sample, read_indexes
 
 EXTENSIONS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.zst", ".tar.bz2")  # the compressed ones, to be refused
 CLASS_FILE = "classes.txt"
 MOST_NUMBERED_CLASSES = 100_000
+MAX_DEPTH = 8  # of the folders around a shard, which also ends a link that leads back
 
 
-def _shards_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("[!.]*") if path.name.lower().endswith(EXTENSIONS) and not path.is_dir())
+def _shards_under(root: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(root, followlinks=True):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        if len(Path(parent).relative_to(root).parts) == MAX_DEPTH:
+            folders.clear()
+        yield from (
+            Path(parent, name) for name in sorted(files) if name.lower().endswith(EXTENSIONS) and name[0] != "."
+        )
+
+
+def _split_of(shard: Path, root: Path) -> str | None:
+    """The split in the shard's name, or else in that of the nearest folder around it."""
+    return next(filter(None, map(split_named, reversed(shard.relative_to(root).parts))), None)
 
 
 def find_shards(root: Path) -> dict[str, list[Path]]:
     """Return the shards of each split. An image folder has none, even if its archives still lie in it."""
-    folders = subfolders(root).values()
-    named = {shard: split_named(shard.name) for shard in _shards_in(root)}
-    named |= {shard: split_named(folder.name) for folder in folders for shard in _shards_in(folder)}
-    if not named or any(Path(picture).parent != root for picture in each_picture(root)):
+    if any(Path(picture).parent != root for picture in each_picture(root)):
         return {}
-    if not any(named.values()):
+    named = {shard: _split_of(shard, root) for shard in _shards_under(root)}
+    if named and not any(named.values()):
         return {"train": [*named]}
     if unused := [str(shard.relative_to(root)) for shard, split in named.items() if not split]:
         warn(f"these shards of {root} are named after no split, and are not used: {format_list(unused, 3)}")
@@ -54,27 +65,42 @@ def _class_names(root: Path, labels: Collection[str], known: Sequence[str] | Non
     return [str(number) for number in range(count)]
 
 
+def _listing(shard: Path, samples: Sequence[Sample], labels: Sequence[int]) -> Listing:
+    return Listing.of(shard, [sample[0] for sample in samples], labels, [sample[1:3] for sample in samples])
+
+
 def scan_shards(
     root: Path, splits: Mapping[str, Sequence[Path]], workers: int, known: Sequence[str] | None
 ) -> tuple[list[str], dict[str, Listing]]:
     """Return the class names, and the listing of each split. The first split's labels give the classes.
 
-    Numbers that no class file names stand for the `known` classes, if there are as many of those.
+    Numbers that no class file names stand for the `known` classes, if there are as many of those. Samples
+    with no label are left out, and so is a split that has no others. If no sample has one, there are no classes.
     """
     written: dict[str, int] = {}  # each label, numbered as it comes
     found_in: dict[str, Path] = {}
-    listings, classes = {}, None
+    listings: dict[str, Listing] = {}
+    classes = None
     for split, shards in splits.items():
-        parts = []
-        for samples, shard in zip(read_indexes(shards, workers), shards, strict=True):
-            labels = [written.setdefault(label, len(written)) for *_, label in samples]
-            found_in |= {label: shard for *_, label in samples if label not in found_in}
-            parts.append(Listing.of(shard, [row[0] for row in samples], labels, [row[1:3] for row in samples]))
-        listings[split] = Listing.joined(parts)
-        if not listings[split]:
+        indexes = list(read_indexes(shards, workers))
+        labels = {label for samples in indexes for *_, label in samples}
+        if not labels:
             raise UserError(f"the {split} shards of {root} hold no samples; fill them or remove them")
-        classes = classes or _class_names(root, written, known)
-
+        if labels == {NO_LABEL} and not listings:
+            parts = [
+                _listing(shard, samples, [0] * len(samples)) for shard, samples in zip(shards, indexes, strict=True)
+            ]
+            return [], {split: Listing.joined(parts)}
+        parts = []
+        for samples, shard in zip(indexes, shards, strict=True):
+            samples = [sample for sample in samples if sample[-1] != NO_LABEL]
+            found_in |= {label: shard for *_, label in samples if label not in found_in}
+            parts.append(_listing(shard, samples, [written.setdefault(label, len(written)) for *_, label in samples]))
+        if unlabelled := sum(map(len, indexes)) - sum(map(len, parts)):
+            log(f"{unlabelled} samples of the {split} shards have no label, and are left out")
+        if labels != {NO_LABEL}:
+            listings[split] = Listing.joined(parts)
+            classes = classes or _class_names(root, written, known)
     classes = classes or []
     by_name, numbers = {name: number for number, name in enumerate(classes)}, []
     for label in written:

@@ -1,5 +1,6 @@
 """A split is a set of labelled images, held on the device or streamed through DataLoader workers."""
 
+import copy
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -11,9 +12,20 @@ import torch
 from torch import Tensor
 
 from .. import distributed
-from ..utils import UserError, derive_seed, generator, log
+from ..utils import UserError, derive_seed, format_list, generator, log
 from .views import View
 from .workers import read_in_workers
+
+UNREADABLE = -1  # in place of a picture's id
+STRAY_PICTURES, STRAY_SHARE = 3, 0.01  # so many of a split's pictures may be unreadable, or this share if that is more
+
+
+def refuse_unreadable(names: Sequence[str], total: int) -> None:
+    """Raise a UserError if more than a stray one of `total` pictures cannot be read: a figure would leave them out."""
+    if len(names) > max(STRAY_PICTURES, STRAY_SHARE * total):
+        raise UserError(
+            f"{len(names)} of {total} pictures cannot be read: {format_list(names, 3)}; mend or remove them"
+        )
 
 
 def to_float(images: Tensor) -> Tensor:
@@ -35,6 +47,8 @@ class Split(ABC):
     device: torch.device
     size: int
     view: View | None = None  # of the images that `read` yields; None only resizes them
+    ids: np.ndarray  # a number for each image, which its copies share
+    metric: str | None = "top1"  # `agreement` if its labels are a model's answers; None if it may not be scored
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -46,6 +60,14 @@ class Split(ABC):
     @abstractmethod
     def label(self, index: int) -> int:
         """Return one image's label."""
+
+    @abstractmethod
+    def label_bytes(self) -> bytes:
+        """Return the data set's own labels, to be digested."""
+
+    @abstractmethod
+    def with_answers(self, answers: Tensor) -> "Split":
+        """Return the same images, with a model's answers in place of their labels."""
 
     @abstractmethod
     def read(self, batches: Sequence[Tensor], draw: ViewSampling | None = None) -> Iterator[tuple[Tensor, Tensor]]:
@@ -76,18 +98,32 @@ class Split(ABC):
 class MemorySplit(Split):
     """uint8 NHWC images on the training device. A batch is then one indexing, and comes out channels-last."""
 
-    def __init__(self, images: Tensor, labels: Tensor, size: int, view: View | None = None) -> None:
+    def __init__(
+        self, images: Tensor, labels: Tensor, size: int, view: View | None = None, ids: np.ndarray | None = None
+    ) -> None:
         self.images, self.labels, self.size, self.view, self.device = images, labels, size, view, images.device
+        self.own_labels = labels
+        self.ids = np.arange(len(labels)) if ids is None else ids
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def subset(self, indices: Tensor) -> "MemorySplit":
-        indices = indices.to(self.device)
-        return MemorySplit(self.images[indices], self.labels[indices], self.size, self.view)
+        part, rows = copy.copy(self), indices.to(self.device)
+        part.images, part.labels, part.own_labels = self.images[rows], self.labels[rows], self.own_labels[rows]
+        part.ids = self.ids[indices.cpu().numpy()]
+        return part
 
     def label(self, index: int) -> int:
         return int(self.labels[index])
+
+    def label_bytes(self) -> bytes:
+        return self.own_labels.cpu().numpy().tobytes()
+
+    def with_answers(self, answers: Tensor) -> "MemorySplit":
+        answered = copy.copy(self)
+        answered.labels, answered.metric = answers.to(self.device), "agreement"
+        return answered
 
     def read(self, batches: Sequence[Tensor], draw: ViewSampling | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         if batches:
@@ -102,9 +138,13 @@ class UnreadableError(Exception):
 class Source(Protocol):
     """Images that are read one at a time."""
 
+    ids: np.ndarray
+
     def __len__(self) -> int: ...
 
     def label(self, index: int) -> int: ...
+
+    def label_bytes(self, indices: np.ndarray) -> bytes: ...
 
     def load(self, index: int, draw: ViewSampling | None) -> tuple[Tensor, int]:
         """An HWC image and its label. Here the draw's seed is this image's own."""
@@ -136,6 +176,7 @@ class _BatchReader:
     source: Source
     members: np.ndarray  # the split's indices into the source
     draw: ViewSampling | None
+    answers: np.ndarray | None
 
     def __getitem__(self, positions: np.ndarray) -> tuple[Any, Any, dict[str, str]]:
         failures: dict[str, str] = {}
@@ -150,7 +191,8 @@ class _BatchReader:
             index = int(self.members[(position + offset) % len(self.members)])
             draw = self.draw and ViewSampling(derive_seed(self.draw.seed, index), self.draw.min_area)
             try:
-                return self.source.load(index, draw)
+                image, label = self.source.load(index, draw)
+                return image, label if self.answers is None else int(self.answers[index])
             except UnreadableError as error:
                 failures[error.args[0]] = error.args[1]
         return None
@@ -166,6 +208,12 @@ class StreamSplit(Split):
     workers: int
     unreadable: Unreadable
     members: np.ndarray
+    view: View | None = None
+    metric: str | None = "top1"
+    answers: np.ndarray | None = None  # by the source's index: labels in place of its own
+
+    def __post_init__(self) -> None:
+        self.ids = self.source.ids[self.members]
 
     def __len__(self) -> int:
         return len(self.members)
@@ -174,12 +222,24 @@ class StreamSplit(Split):
         return dataclasses.replace(self, members=self.members[indices.numpy()])
 
     def label(self, index: int) -> int:
-        return self.source.label(int(self.members[index]))
+        member = int(self.members[index])
+        return self.source.label(member) if self.answers is None else int(self.answers[member])
+
+    def label_bytes(self) -> bytes:
+        return self.source.label_bytes(self.members)
+
+    def with_answers(self, answers: Tensor) -> "StreamSplit":
+        by_source = np.zeros(len(self.source), np.int64)
+        by_source[self.members] = answers.cpu().numpy()
+        return dataclasses.replace(self, answers=by_source, metric="agreement")
 
     def read(self, batches: Sequence[Tensor], draw: ViewSampling | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-        reader, positions = _BatchReader(self.source, self.members, draw), [batch.numpy() for batch in batches]
+        reader = _BatchReader(self.source, self.members, draw, self.answers)
+        positions, lost = [batch.numpy() for batch in batches], dict[str, str]()
         for images, labels, failures in read_in_workers(reader, positions, self.workers, self.device):
             self.unreadable.add(failures)
+            lost |= failures
+            refuse_unreadable(list(lost), len(self))
             if images is not None:
                 images = images.to(self.device, non_blocking=True)
                 yield images.permute(0, 3, 1, 2), labels.to(self.device, non_blocking=True)

@@ -21,6 +21,8 @@ from .folders import is_picture
 from .workers import read_in_workers
 
 Sample = tuple[str, int, int, str]  # the picture's name, offset and size, and the label as it is written
+NO_LABEL = "-1"  # as the Hub's data sets write it; JSON's null means the same
+INDEX_VERSION = 2
 COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")  # how gzip, bzip2, xz and zstd begin
 
 
@@ -47,7 +49,8 @@ def _label(file: IO[bytes], key: str, members: Sequence[tarfile.TarInfo]) -> str
     file.seek(member.offset_data)
     try:
         text: Any = file.read(member.size).decode("utf-8-sig")
-        label = str(text if ".cls" in by_extension else json.loads(text)["label"]).strip()
+        written = text if ".cls" in by_extension else json.loads(text)["label"]
+        label = NO_LABEL if written is None else str(written).strip()
     except (ValueError, KeyError, TypeError):
         label = ""
     if not label or not label.isprintable():
@@ -75,7 +78,7 @@ def _read_index(shard: Path) -> list[Sample]:
 def _cached_index(shard: Path) -> list[Sample]:
     """Reading every header of ImageNet from a cluster's disk takes minutes, so it is done once."""
     status = shard.stat()
-    identity = repr((shard.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    identity = repr((INDEX_VERSION, shard.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     cache = Path(torch.hub.get_dir(), "netcarve-shards", f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json")
     with suppress(OSError, ValueError):
         return json.loads(cache.read_bytes())

@@ -5,14 +5,14 @@ from .drawing import detect_and_draw, draw_batch
 from .evaluator import DetectorEvaluator
 from .inference import detect
 from .labels import LabelledPicture, read_labels
-from .loading import FaceSpec, load_faces
+from .loading import FaceSpec, learnt_faces, load_faces
 from .loss import Detection, MultiBoxLoss, match
 from ..models import PriorBox, RetinaFace
 from .scoring import TestSet, describe_scores, load_test_set, score_files
-from .starting import BACKBONES, crop_size, record_split, starting_detector
+from .starting import BACKBONES, crop_size, starting_detector
 
 __all__ = [
     "BACKBONES", "Detection", "DetectorEvaluator", "FaceBatches", "FaceData", "FaceSpec", "Faces", "LabelledPicture",
     "MultiBoxLoss", "PriorBox", "RetinaFace", "TestSet", "describe_scores", "detect", "detect_and_draw", "draw_batch",
-    "load_faces", "load_test_set", "match", "read_labels", "record_split", "score_files", "starting_detector",
+    "load_faces", "load_test_set", "match", "read_labels", "score_files", "starting_detector",
 ]

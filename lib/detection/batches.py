@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +19,7 @@ from ..data import (
     fit_batch_size,
     open_picture,
     read_in_workers,
+    refuse_unreadable,
     shuffled,
     to_float,
 )
@@ -89,13 +89,15 @@ class FaceData:
     device: torch.device
     workers: int = 0
     unreadable: Unreadable = field(default_factory=Unreadable)
-    split: dict[str, Any] = field(default_factory=dict)  # how it was split, for a model's card
+    split: dict[str, Any] = field(default_factory=dict)  # how it was split and what is `seen`, for a model's card
+    seen_val: Sequence[LabelledPicture] = ()  # held out, but the starting model has learnt from them
 
     def read(self, batches: list[list[int]], seed: int, plain: bool = False) -> Iterator[tuple[Tensor, Faces]]:
         """Yield the training crops and faces of each batch of indices. `plain` only crops."""
         reader = _Reader(self.train, self.size, seed, plain)
         for views, failures in read_in_workers(reader, batches, self.workers, self.device):
             self.unreadable.add(failures)
+            refuse_unreadable(list(self.unreadable.reasons), len(self.train))
             if views is None:
                 raise UserError("none of the training pictures could be read; check the files")
             pixels, faces, colourings = views
@@ -104,24 +106,24 @@ class FaceData:
                 pixels = coloured(pixels, colourings.to(self.device, non_blocking=True))
             yield to_float(pixels), Faces.of(faces, self.device)
 
-    def calibration(self, images: int, batch_size: int = 8, seed: int = 0) -> list[Tensor]:
+    def calibration(self, images: int, batch_size: int = 8, seed: int = 0, skip: int = 0) -> list[Tensor]:
         """Return fixed crops of training pictures in batches, the same on all ranks."""
-        chosen = calibration_order(len(self.train), seed)[:images]
+        chosen = calibration_order(len(self.train), seed)[skip:][:images]
         return [pixels for pixels, _ in self.read([part.tolist() for part in chosen.split(batch_size)], 0, plain=True)]
 
     def summary(self) -> dict[str, Any]:
         """Return the size and a digest of each split: the content of a run's data.json."""
 
         def of(pictures: Sequence[LabelledPicture]) -> dict[str, Any]:
-            content = b"".join(os.fsencode(picture.name) + picture.faces.tobytes() for picture in pictures)
-            return {"images": len(pictures), "digest": hashlib.sha256(content).hexdigest()[:16]}
+            content = b"".join(repr(picture.id).encode() + picture.faces.tobytes() for picture in pictures)
+            return {"images": len(pictures), "content": hashlib.sha256(content).hexdigest()[:16]}
 
-        return {"classes": ["face"], "train": of(self.train), "val": of(self.val)}
+        return {"classes": ["face"], "train": of(self.train), "val": of(self.val or self.seen_val)}
 
     def describe(self) -> str:
         """Write the numbers of pictures and faces as one line."""
-        faces = sum(len(picture.faces) for picture in self.train)
-        return f"{len(self.train)} training pictures with {faces} faces, at {self.size} px; {len(self.val)} held out"
+        faces, held_out = sum(len(picture.faces) for picture in self.train), len(self.val or self.seen_val)
+        return f"{len(self.train)} training pictures with {faces} faces, at {self.size} px; {held_out} held out"
 
 
 class FaceBatches:

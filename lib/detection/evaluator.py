@@ -16,20 +16,27 @@ class DetectorEvaluator(Evaluator):
     """Scores detectors by AP: on `test_set`, by WIDER's easy level if it has levels, and on the held-out pictures."""
 
     def __init__(self, data: FaceData, test_set: TestSet) -> None:
-        self.test_set, self.held_out = test_set, TestSet.of(data.val, test_set.test_scale)
-        test_set.warn_if_trained_on(data.train)
-        self.metric = next(iter(next(iter(test_set.truths.values())).counted))
-        self.val_metric = "ap" if data.val else self.metric
+        self.data, self.test_set, self.held_out = data, test_set, TestSet.of(data.val, test_set.test_scale)
+        self.metric, self.val_metric = test_set.metric, "ap"
 
     def validate(self, model: Detector) -> dict[str, float]:
         return self.held_out.validate(model)
 
-    def accuracy(self, model: Detector, held_out: bool = False) -> float:
-        if held_out and self.held_out.pictures:
-            return self.validate(model)["val_ap"]
-        return self.test_set.score(model)[self.metric]
+    def test_scores(self, model: Detector) -> Result:
+        return self.test_set.score(model)
+
+    def held_out_score(self, model: Detector) -> float:
+        return self.held_out.score(model)[self.val_metric]
+
+    def compare_with(self, original: Detector) -> None:
+        if self.data.seen_val:
+            log("validation is by agreement with the starting model's faces")
+            self.held_out = TestSet.of(self.data.seen_val, self.test_set.test_scale).answered_by(original)
+            self.val_metric = "agreement"
 
     def test(self, outcome: Outcome[Any], folder: Path) -> Result:
         result = self.test_set.score(outcome.model, folder) | count(outcome.model, outcome.model.example())
         log(f"{describe_scores(result)}; {describe_cost(result)}")
-        return result | {"val_ap": outcome.row.get("val_ap"), "epoch": outcome.row["epoch"]} | outcome.timing
+        key = f"val_{self.val_metric}"
+        result |= {"val_ap": None} | {key: outcome.row.get(key) if self.held_out.pictures else None}
+        return result | {"epoch": outcome.row["epoch"]} | outcome.timing

@@ -1,16 +1,31 @@
 """From label files to the training and validation pictures."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
 from .. import distributed
-from ..data import hold_out, hold_out_by_name
-from ..utils import UserError, format_list
+from ..data import (
+    FOREIGN,
+    SplitRecord,
+    file_ids,
+    first_copies,
+    hold_out,
+    hold_out_by_name,
+    is_among,
+    listed_ids,
+    pack_ids,
+    unlisted_rules,
+    unseen_validation_pictures,
+)
+from ..utils import UserError, format_list, own_warnings, silence
 from .batches import FaceData
-from .labels import in_name_order, read_labels
+from .labels import LabelledPicture, in_name_order, read_labels
 
 
 @dataclass(frozen=True)
@@ -24,8 +39,55 @@ class FaceSpec:
     val_fraction: float = 0.0
     split_seed: int = 0
     workers: int | None = None
-    split_rule: str = "name"  # or `order`: see data/holdout.py
+    split_rule: str = "content"  # or `name` or `order`: see data/holdout.py
     categories: Sequence[str] | None = None  # those that are faces, where the labels have several
+    earlier: Sequence[SplitRecord] = ()  # the `split` of the starting model's card
+
+
+def _ids(pictures: Sequence[LabelledPicture]) -> np.ndarray:
+    return np.array([picture.id for picture in pictures], np.int64)
+
+
+def _read(spec: FaceSpec) -> list[LabelledPicture]:
+    """The labelled pictures with their ids, in the order that the split's rule needs."""
+    files = (read_labels(file, categories=spec.categories) for file in spec.labels or ())
+    pictures = [one for own in files for one in (own if spec.split_rule == "order" else in_name_order(own))]
+    ids = file_ids([picture.path for picture in pictures], distributed.cores_per_process())
+    return [replace(picture, id=own) for picture, own in zip(pictures, ids.tolist(), strict=True)]
+
+
+def _split(pictures: Sequence[LabelledPicture], spec: FaceSpec) -> tuple[torch.Tensor, torch.Tensor, float]:
+    """The places of the training and the validation pictures, both shuffled, and the fraction that is held out."""
+    if spec.split_rule == "order":
+        return *hold_out(len(pictures), spec.val_fraction, spec.split_seed), spec.val_fraction
+    order, names = hold_out(len(pictures), 0, spec.split_seed)[0], [picture.name for picture in pictures]
+    names = first_copies(_ids(pictures), names) if spec.split_rule == "content" else names
+    is_held, fraction = hold_out_by_name(names, spec.val_fraction, spec.split_seed, "validation")
+    return order[torch.from_numpy(~is_held)[order]], order[torch.from_numpy(is_held)[order]], fraction
+
+
+def learnt_faces(
+    earlier: Sequence[SplitRecord], given: Sequence[LabelledPicture] = ()
+) -> tuple[np.ndarray, list[dict[str, Any]]]:
+    """Return the ids of the pictures that these detectors have learnt from, and their rules that find none here.
+
+    The `given` training labels stand in for those of a detector that does not say its own, or whose own are gone.
+    """
+    ids, open_rules = [listed_ids(earlier)], []
+    for rule in unlisted_rules(earlier):
+        settings = {
+            key: rule[key]
+            for key in ("labels", "categories", "split_rule", "split_seed", "val_fraction")
+            if key in rule
+        }
+        spec, pictures = FaceSpec(**settings), given
+        with suppress(UserError), silence(), own_warnings():
+            pictures = _read(spec) or given
+        if pictures:
+            ids.append(_ids(pictures)[_split(pictures, spec)[0].numpy()])
+        elif rule["dataset"] != FOREIGN:
+            open_rules.append(rule)
+    return np.concatenate(ids), open_rules
 
 
 def load_faces(spec: FaceSpec, size: int, device: torch.device) -> FaceData:
@@ -38,19 +100,21 @@ def load_faces(spec: FaceSpec, size: int, device: torch.device) -> FaceData:
         )
     if size < 64:
         raise UserError(f"--image-size {size} leaves the coarsest level too few positions; give 64 or more")
-    by_order = spec.split_rule == "order"
-    files = (read_labels(file, categories=spec.categories) for file in spec.labels or [str(usual)])
-    pictures = distributed.on_main(lambda: [one for own in files for one in (own if by_order else in_name_order(own))])
+    pictures = distributed.on_main(lambda: _read(replace(spec, labels=spec.labels or [str(usual)])))
     if not any(len(picture.faces) for picture in pictures):
         raise UserError(f"there is no face to train on in {format_list(spec.labels or [usual])}")
-    kept, held = hold_out(len(pictures), spec.val_fraction * by_order, spec.split_seed)  # also shuffles, for the limits
-    fraction = spec.val_fraction
-    if not by_order:
-        names = [picture.name for picture in pictures]
-        is_held, fraction = hold_out_by_name(names, spec.val_fraction, spec.split_seed, "validation")
-        kept, held = (kept[torch.from_numpy(side)[kept]] for side in (~is_held, is_held))
-    parts = kept[: spec.limit_train].tolist(), held[: spec.limit_eval].tolist()
-    train, val = ([pictures[index] for index in sorted(part)] for part in parts)
-    spare = distributed.cores_per_process() - (device.type == "cpu")  # on a CPU, training needs a core too
+    kept, held, fraction = _split(pictures, spec)
+    before, open_rules = distributed.on_main(lambda: learnt_faces(spec.earlier, pictures))
+    train = [pictures[index] for index in sorted(kept[: spec.limit_train].tolist())]
+    held = held[torch.from_numpy(~is_among(_ids(pictures)[held.numpy()], _ids(train)))]
+    unseen = unseen_validation_pictures(_ids(pictures)[held.numpy()], before)
+    chosen = held if unseen is None else held[torch.from_numpy(unseen)]
+    val = [pictures[index] for index in sorted(chosen[: spec.limit_eval].tolist())]
+
     split = {"dataset": "faces", "split_rule": spec.split_rule, "split_seed": spec.split_seed, "val_fraction": fraction}
-    return FaceData(train, val, size, device, min(8, spare) if spec.workers is None else spec.workers, split=split)
+    split |= {"seen": pack_ids(np.concatenate([before, _ids(train)]))} | (
+        {"unlisted": open_rules} if open_rules else {}
+    )
+    spare = distributed.cores_per_process() - (device.type == "cpu")  # on a CPU, training needs a core too
+    data = FaceData(train, val, size, device, min(8, spare) if spec.workers is None else spec.workers, split=split)
+    return data if unseen is not None else replace(data, val=[], seen_val=val)

@@ -1,22 +1,26 @@
 """A set of pictures to score a detector on, with the truth about them."""
 
-import os
+import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .. import distributed
-from ..data import Unreadable, centre_view, find_pictures, to_float
+from ..data import Unreadable, centre_view, file_ids, find_pictures, refuse_unreadable, to_float, unseen_test_pictures
 from ..models import Detector
-from ..utils import UserError, format_list, generator, log, plots, silence, warn
+from ..utils import UserError, describe_score, format_list, generator, log, plots, silence
 from . import wider
 from .inference import detect, map_pictures
 from .labels import LabelledPicture, find_labels, in_name_order, key_of, read_labels
+
+# Of a model's own faces as the truth, those above the first score count, and those above the second are ignored.
+SURE_SCORE, DOUBTFUL_SCORE = 0.6, 0.1
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class TestSet:
     truths: dict[str, wider.GroundTruth]  # empty where there are no labels, as for WIDER's test set
     test_scale: str = "original"
     unreadable: Unreadable = field(default_factory=Unreadable)
+    seen_images: int = 0  # that are left out, since they have been trained on
+    is_scored: bool = True  # not so if all have been
 
     @staticmethod
     def of(pictures: Sequence[LabelledPicture], test_scale: str) -> "TestSet":
@@ -41,47 +47,87 @@ class TestSet:
         read = list(map_pictures(paths, lambda picture: centre_view(picture, size, 1.0), self.unreadable).values())
         return to_float(torch.stack([read[index % len(read)] for index in range(count)]).permute(0, 3, 1, 2))
 
-    def warn_if_trained_on(self, train: Sequence[LabelledPicture]) -> None:
-        """Warn if any of these pictures are the very files that a run trains on."""
-        scored = {os.path.realpath(path) for path in self.pictures.values()} if self.truths else set()
-        if shared := sum(os.path.realpath(picture.path) in scored for picture in train):
-            warn(f"{shared} of the {len(self.pictures)} test pictures are training pictures too, so AP is too high")
+    def _only(self, places: Iterable[int]) -> "TestSet":
+        keys = list(self.pictures)
+        pictures = {keys[place]: self.pictures[keys[place]] for place in places}
+        return replace(self, pictures=pictures, truths={key: self.truths[key] for key in pictures if self.truths})
 
-    def validate(self, model: Detector) -> dict[str, float]:
-        """Return an epoch's `val_ap` on these pictures, or nothing if there are none."""
-        return {"val_ap": self.score(model)["ap"]} if self.pictures else {}
+    def limited(self, limit: int | None) -> "TestSet":
+        """Return a seeded subset of so many pictures."""
+        return self._only(sorted(torch.randperm(len(self.pictures), generator=generator("limit"))[:limit].tolist()))
 
-    def score(self, model: Detector, folder: Path | None = None) -> dict[str, Any]:
-        """Return the APs. A `folder` gets the prediction files and the curves. All ranks must call it."""
+    def unseen(self, seen: np.ndarray, may_be_none: bool = False) -> "TestSet":
+        """Return the set without the pictures that have these ids. All ranks must call it."""
+        if not (self.truths and len(seen)):
+            return self
+        ids = distributed.on_main(lambda: file_ids(list(self.pictures.values()), distributed.cores_per_process()))
+        places = unseen_test_pictures(ids, seen, may_be_none)
+        left = self._only(places) if len(places) else replace(self, is_scored=False)
+        return replace(left, seen_images=len(ids) - len(places))
+
+    def answered_by(self, model: Detector) -> "TestSet":
+        """Return the same pictures with a model's faces as their truth. An AP on them is an `agreement` with it."""
+        truths = {}
+        for key, rows in self._predictions(model).items():
+            rows = rows[rows[:, 4] > DOUBTFUL_SCORE]
+            truths[key] = wider.GroundTruth(rows[:, :4], {"agreement": rows[:, 4] > SURE_SCORE})
+        return replace(self, truths=truths)
+
+    def _predictions(self, model: Detector) -> dict[str, np.ndarray]:
         found = map_pictures(
             list(self.pictures.values()),
             lambda picture: wider.as_prediction(detect(model.eval(), picture, self.test_scale)),
             self.unreadable,
         )
-        predictions = {key: found[index] for index, key in enumerate(self.pictures) if index in found}
+        refuse_unreadable(list(self.unreadable.reasons), len(self.pictures))
+        return {key: found[index] for index, key in enumerate(self.pictures) if index in found}
+
+    @property
+    def metric(self) -> str:
+        """The key of its AP, or of the easiest of its levels."""
+        return next(iter(next(iter(self.truths.values())).counted)) if self.truths else "ap"
+
+    def validate(self, model: Detector) -> dict[str, float]:
+        """Return an epoch's `val_ap` or `val_agreement` on these pictures, or nothing if there are none."""
+        scores = self.score(model) if self.pictures else {}
+        return {
+            f"val_{key.removeprefix('test_')}": x
+            for key, x in scores.items()
+            if key.startswith((self.metric, "test_images"))
+        }
+
+    def score(self, model: Detector, folder: Path | None = None) -> dict[str, Any]:
+        """Return the APs. A `folder` gets the prediction files and the curves. All ranks must call it."""
+        predictions = self._predictions(model)
         if folder is not None:
             distributed.on_main(lambda: wider.write_predictions(predictions, folder / "predictions"))
         metrics = _metrics(predictions, self.truths, folder) if self.truths else {"test_images": len(predictions)}
-        return metrics | {"test_scale": self.test_scale, "unreadable_images": len(self.unreadable.reasons)}
+        if not self.is_scored:
+            metrics |= {key: math.nan for key in metrics if key != "test_images"}
+        left_out = {"seen_test_images": self.seen_images, "unreadable_images": len(self.unreadable.reasons)}
+        return metrics | {"test_scale": self.test_scale} | left_out
 
 
 def _metrics(
     predictions: wider.Predictions, truths: dict[str, wider.GroundTruth], folder: Path | None
 ) -> dict[str, Any]:
-    curves = wider.average_precision(predictions, truths, faceless="ap" in next(iter(truths.values())).counted)
+    curves = wider.average_precision(predictions, truths, faceless="ap_easy" not in next(iter(truths.values())).counted)
     if folder is not None and distributed.is_main():
         with plots.figure(folder / "precision-recall.png") as axes:
             for key, curve in curves.items():
                 axes.plot(curve.recall, curve.precision, label=f"{key} {curve.ap:.2f}")
             axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.02), title=f"{len(truths)} pictures")
             axes.legend()
-    return {key: curve.ap for key, curve in curves.items()} | {"test_images": len(truths)}
+    metrics: dict[str, Any] = {}
+    for key, curve in curves.items():
+        metrics |= {key: curve.ap, f"{key}_low": curve.interval[0], f"{key}_high": curve.interval[1]}
+    return metrics | {"test_images": len(truths)}
 
 
 def describe_scores(metrics: dict[str, Any]) -> str:
     """Write a detector's APs as one line."""
-    scores = ", ".join(f"{key} {value:.3f}" for key, value in metrics.items() if key.partition("_")[0] == "ap")
-    return f"{scores or 'no labels to score against'}; {metrics['test_images']} pictures"
+    scores = [f"{key} {describe_score(metrics, key)}" for key in metrics if f"{key}_low" in metrics]
+    return ", ".join(scores) or f"no labels to score {metrics['test_images']} pictures against"
 
 
 def _by_key(named: Sequence[tuple[str, Any]], where: object) -> dict[str, Any]:
@@ -116,9 +162,7 @@ def load_test_set(
         truths = wider.read_ground_truth(ground_truth)
         if unknown := [key for key in pictures if key not in truths]:
             raise UserError(f"{ground_truth} does not know {format_list(unknown, 3)}; leave it out to use the labels")
-    chosen = set(torch.randperm(len(pictures), generator=generator("limit"))[:limit].tolist())
-    pictures = {key: path for index, (key, path) in enumerate(pictures.items()) if index in chosen}
-    return TestSet(pictures, {key: truths[key] for key in pictures if truths}, test_scale)
+    return TestSet(pictures, truths, test_scale).limited(limit)
 
 
 def score_files(

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..data import IMAGENET_STD, validation_was_seen
+from ..data import IMAGENET_STD
 from ..layers import apply_masks
 from ..models import Card, Detector, PriorBox, Weights, build_detector, mismatches
-from ..utils import UserError, log, seed_torch, warn
+from ..utils import UserError, log, seed_torch
 from .augment import MEAN
-from .batches import FaceData
 
 
 class Recipe(NamedTuple):
@@ -69,6 +68,7 @@ def starting_detector(
         options |= {"strides": list(usual.strides), "variances": list(usual.variances)}
         mean, std = [value / 255 for value in MEAN], [1 / 255] * 3
         card = Card(f"retinaface-{found}", ["face"], BACKBONES[found].image_size, mean, std, options=options)
+        card = replace(card, split=dict(weights.split)) if weights and whole else card
     sizes = {"prior_sizes": [list(level) for level in prior_sizes]} if prior_sizes else {}
     seed_torch(torch.device("cpu"), seed, "weights")
     model = build_detector(replace(card, image_size=image_size or card.image_size, options=card.options | sizes))
@@ -89,11 +89,3 @@ def starting_detector(
     elif found == "resnet50" and not weights.is_detector:
         _adapt_stem(part, (weights.card or weights.hints).get("std", IMAGENET_STD))
     return model
-
-
-def record_split(model: Detector, data: FaceData) -> None:
-    """Note on the card how the data are split, and warn if the model has trained on their validation pictures."""
-    seen = validation_was_seen(data.split, model.card.split)
-    if seen:
-        warn("the starting model was trained on some of the validation pictures, so validation AP is too high")
-    model.card = replace(model.card, split=data.split | ({"val_was_seen": True} if seen else {}))

@@ -6,12 +6,13 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from ..utils import UserError, first_line, read_text
+from ..utils import UserError, first_line, read_text, write_text
 from .labels import LabelledPicture, key_of
 
 Predictions = Mapping[str, np.ndarray]  # by `event/stem`: rows of x, y, w, h and score
 LEVELS = ("easy", "medium", "hard")
 THRESHOLDS, HIT_IOU = 1000, 0.5
+RESAMPLINGS, MOST_RESAMPLED = 200, 500  # for the bootstrap, which draws more pictures than that in groups
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Curve:
     ap: float
     recall: np.ndarray
     precision: np.ndarray
+    interval: tuple[float, float]  # of 95%, by a bootstrap over the pictures
 
 
 def as_prediction(detections: np.ndarray) -> np.ndarray:
@@ -44,7 +46,7 @@ def write_predictions(predictions: Predictions, folder: Path) -> None:
         lines = [PurePosixPath(key).name, str(len(rows))]
         lines += [f"{x:.0f} {y:.0f} {w:.0f} {h:.0f} {score!r}" for x, y, w, h, score in (rows + 0.0).tolist()]
         (folder / key).parent.mkdir(parents=True, exist_ok=True)
-        (folder / f"{key}.txt").write_text("\n".join(lines) + "\n", "utf-8", "backslashreplace")
+        write_text(folder / f"{key}.txt", "\n".join(lines) + "\n")
 
 
 def _read_prediction(path: Path) -> np.ndarray:
@@ -118,16 +120,24 @@ def _nearest(rows: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     return np.where(iou.max(1) >= HIT_IOU, iou.argmax(1), -1)
 
 
-def _curve(scores: Sequence[np.ndarray], hits: Sequence[np.ndarray], faces: int) -> Curve:
-    thresholds = 1 - np.arange(1, THRESHOLDS + 1) / THRESHOLDS
+def _curve(scores: Mapping[int, np.ndarray], hits: Mapping[int, np.ndarray], faces: Sequence[int]) -> Curve:
+    """All three are by the picture's number."""
+    thresholds, groups = 1 - np.arange(1, THRESHOLDS + 1) / THRESHOLDS, min(len(faces), MOST_RESAMPLED)
+    draws = np.random.default_rng(0).multinomial(groups, np.full(groups, 1 / groups), RESAMPLINGS)
+    weights = np.vstack([np.ones(groups), draws])  # the pictures as they are, and then each resampling
 
-    def at_least(parts: Sequence[np.ndarray]) -> np.ndarray:
-        ordered = np.sort(np.concatenate([np.zeros(0), *parts]))
-        return len(ordered) - np.searchsorted(ordered, thresholds)
+    def at_least(parts: Mapping[int, np.ndarray]) -> np.ndarray:
+        counts = np.zeros((groups, THRESHOLDS))
+        for number, part in parts.items():
+            counts[number % groups] += len(part) - np.searchsorted(np.sort(part), thresholds)
+        return weights @ counts
 
-    recall, precision = at_least(hits) / max(1, faces), at_least(hits) / np.maximum(at_least(scores), 1)
-    envelope = np.maximum.accumulate(precision[::-1])[::-1]
-    return Curve(100 * float((np.diff(recall, prepend=0) * envelope).sum()), recall, envelope)
+    found, total = at_least(hits), weights @ np.bincount(np.arange(len(faces)) % groups, faces)
+    recall, precision = found / total.clip(1)[:, None], found / at_least(scores).clip(1)
+    envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
+    aps = 100 * (np.diff(recall, prepend=0) * envelope).sum(1)
+    low, high = np.percentile(aps[1:], [2.5, 97.5]).tolist()
+    return Curve(float(aps[0]), recall[0], envelope[0], (low, high))
 
 
 def average_precision(
@@ -140,9 +150,9 @@ def average_precision(
     every = np.concatenate([np.zeros(0), *(predictions[key][:, 4] for key in truths if key in predictions)])
     lowest, highest = (every.min(), every.max()) if len(every) else (0, 1)
     keys = list(next(iter(truths.values())).counted)
-    scores: dict[str, list[np.ndarray]] = {key: [] for key in keys}
-    hits: dict[str, list[np.ndarray]] = {key: [] for key in keys}
-    for name, truth in truths.items():
+    scores: dict[str, dict[int, np.ndarray]] = {key: {} for key in keys}
+    hits: dict[str, dict[int, np.ndarray]] = {key: {} for key in keys}
+    for number, (name, truth) in enumerate(truths.items()):
         rows = predictions.get(name, np.zeros((0, 5)))
         if not len(rows) or not (len(truth.boxes) or faceless):
             continue
@@ -154,6 +164,6 @@ def average_precision(
         is_false = (nearest < 0) & ~_in_a_crowd(rows, truth.crowds)
         for key, counted in truth.counted.items():
             on_counted = np.append(counted, False)[nearest]
-            scores[key].append(score[on_counted | is_false])
-            hits[key].append(score[on_counted & first])
-    return {k: _curve(scores[k], hits[k], sum(int(truth.counted[k].sum()) for truth in truths.values())) for k in keys}
+            scores[key][number] = score[on_counted | is_false]
+            hits[key][number] = score[on_counted & first]
+    return {k: _curve(scores[k], hits[k], [truth.counted[k].sum() for truth in truths.values()]) for k in keys}

@@ -19,6 +19,7 @@ def cut(data_dir: str) -> dict[str, np.ndarray]:
         kept = np.sort(np.concatenate([np.flatnonzero(labels == label)[:per_class] for label in range(10)]))
         arrays[f"{split}_images"] = full.data.numpy()[kept]
         arrays[f"{split}_labels"] = labels[kept].astype(np.uint8)
+        arrays[f"{split}_places"] = kept.astype(np.uint16)
     return arrays
 
 

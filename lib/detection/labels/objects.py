@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...utils import UserError, format_list, log, suggest_or_list, warn
+from ...utils import UserError, format_list, log, suggest, suggest_or_list, warn
 from .pictures import NO_POINTS, ROW, LabelledPicture, upright_size
 
 SWAP_SIDES = [0, 1, 2, 3, 6, 7, 4, 5, 8, 9, 12, 13, 10, 11, 14]  # of a row: the eyes, and the corners of the mouth
@@ -44,7 +44,7 @@ def _chosen_categories(
         for name in wanted:
             if name.casefold() not in map(str.casefold, known):
                 problem = f"{source} has no category {name!r}{suggest_or_list(name, known)}"
-                if not chosen:
+                if not chosen or suggest(name, {*known} - chosen):  # a misspelt name would lose faces
                     raise UserError(problem)
                 warn(problem)
         return chosen

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from PIL import ExifTags, Image
 
-from ...data import find_pictures
+from ...data import find_pictures, open_picture
 from ...utils import UserError, format_list
 
 MAX_MEGABYTES = 512  # of a label file
@@ -26,6 +26,7 @@ class LabelledPicture:
     faces: np.ndarray  # [face, ROW], in pixels
     difficult: tuple[int, ...] = ()  # the faces that scoring ignores
     crowds: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))  # corners of regions that scoring ignores
+    id: int | None = None  # of the file's content, once that has been read
 
 
 def key_of(name: str) -> str:
@@ -54,6 +55,10 @@ def upright_size(path: Path) -> tuple[int, int] | None:
     """Return a picture's width and height once its EXIF data have turned it, or None if it cannot be read."""
     try:
         with Image.open(path) as picture:
+            if (
+                picture.format == "TIFF"
+            ):  # Pillow turns it itself, in some versions as it opens and in others as it loads
+                return open_picture(path).size
             is_on_its_side = picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
             return (picture.height, picture.width) if is_on_its_side else picture.size
     except Exception:  # each of Pillow's decoders has its own ways to fail; the picture is named when it is read

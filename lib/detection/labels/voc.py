@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from ...data import split_named
-from ...utils import UserError, log, read_text, warn
+from ...utils import UserError, log, read_text
 from .objects import Object, Scene, faces_of
 from .pictures import LabelledPicture, PictureFolder, child, files_in, refuse_missing
 
@@ -47,7 +47,7 @@ def image_set(root: Path, splits: Sequence[str]) -> Path | None:
     named = {split_named(path.stem) or path.stem.lower(): path for path in lists}
     own = next((named[split] for split in (*splits, "trainval" * ("train" in splits)) if split in named), None)
     if not own and named.keys() & {"train", "trainval", "val", "test"}:
-        warn(f"{main} has no list for {splits[0]}, so all pictures are taken, also those of its other lists")
+        raise UserError(f"{main} has no list for {splits[0]}; add {splits[0]}.txt, or give the list to use")
     return own
 
 

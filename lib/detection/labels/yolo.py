@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
+import numpy as np
 from pydantic import BaseModel
 
 from ...utils import UserError, read_document, read_text, warn
@@ -13,6 +14,7 @@ from ...utils.validation import Natural, OneOrMore, validate
 from .objects import Object, Scene, faces_of
 from .pictures import LabelledPicture, PictureFolder, child, files_in, refuse_missing, upright_size
 
+Rows = dict[str, list[float]]  # a label file's numbers, by the place of their line
 FIVE_POINTS = {15: 2, 20: 3}  # by the length of a row: the numbers for each keypoint
 MIRRORED = [1, 0, 2, 4, 3]  # the `flip_idx` of the eyes, the nose and the mouth's corners
 UNREADABLE_SIZE = (1000, 1000)  # so that the faces of a damaged picture still count as missed
@@ -25,7 +27,7 @@ class DataFile(BaseModel):
     train: OneOrMore[str] | None = None  # folders of pictures, or files that list pictures
     val: OneOrMore[str] | None = None
     test: OneOrMore[str] | None = None
-    names: dict[Natural, str] | OneOrMore[str] | None = None
+    names: dict[Natural, str | None] | OneOrMore[str | None] | None = None
     kpt_shape: tuple[Natural, Natural] | None = None
     flip_idx: list[Natural] | None = None
 
@@ -42,7 +44,7 @@ def _described_near(labels: Path) -> DataFile:
     levels = 2 if "labels" in map(str.lower, labels.parts[-2:]) else 1  # up to the data set's own folder
     for folder in (labels, *labels.absolute().parents[:levels]):
         if path := data_file_in(folder):
-            return validate(DataFile, read_document(path), path)
+            return _read_data_file(path)
         if path := child(folder, "classes.txt", "obj.names", "_darknet.labels"):
             return DataFile(names=[line.strip() for line in read_text(path).splitlines() if line.strip()] or None)
     return DataFile()
@@ -65,7 +67,15 @@ def has_rows(path: Path) -> bool:
 
 
 def _names(described: DataFile) -> dict[int, str]:
-    return described.names if isinstance(described.names, dict) else dict(enumerate(described.names or ()))
+    names = described.names if isinstance(described.names, dict) else dict(enumerate(described.names or ()))
+    return {number: name or "" for number, name in names.items()}
+
+
+def _read_data_file(path: Path) -> DataFile:
+    described = validate(DataFile, read_document(path), path)
+    if empty := [number for number, name in _names(described).items() if not name.strip()]:
+        raise UserError(f"{path}: class {empty[0]} has an empty name; give it one under `names:`")
+    return described
 
 
 def _numbers(line: str, where: str) -> list[float]:
@@ -77,16 +87,43 @@ def _numbers(line: str, where: str) -> list[float]:
     raise UserError(f"{where}: expected the numbers `class x y w h` with spaces between, not {line[:60]!r}")
 
 
-def _objects(path: Path, picture: Path, described: DataFile) -> Iterator[Object]:
+def _rows(path: Path) -> Rows:
     lines = [(number, line) for number, line in enumerate(read_text(path, 64).splitlines(), 1) if line.strip()]
-    (width, height), names = (lines and upright_size(picture)) or UNREADABLE_SIZE, _names(described)
+    return {(where := f"{path}, line {number}"): _numbers(line, where) for number, line in lines}
+
+
+def _is_like_a_face(values: list[float]) -> bool:
+    """Whether fifteen numbers fit a box and its five landmarks. A polygon's vertices go round, and turn back."""
+    centre, size, *points = np.reshape(values[1:], (7, 2))
+    labelled = [point for point in points if point.max() > 0]
+    is_inside = all((abs(point - centre) <= 0.75 * size).all() for point in labelled)
+    return is_inside and (len(labelled) < 5 or (points[1] - points[0]) @ (points[4] - points[3]) >= 0)
+
+
+def _has_polygons(files: Iterable[Rows], described: DataFile) -> bool:
+    """Whether a data set's rows are outlines. Seven vertices have as many numbers as a box with five landmarks."""
+    rows = [values for file in files for values in file.values() if len(values) > 6 and len(values) % 2]
+    if described.kpt_shape or not rows:
+        return False
+    return 2 * sum(len(values) == 15 and _is_like_a_face(values) for values in rows) <= len(rows)
+
+
+def _as_box(polygon: list[float]) -> list[float]:
+    vertices = np.reshape(polygon[1:], (-1, 2))
+    low, high = vertices.min(0), vertices.max(0)
+    return [polygon[0], *((low + high) / 2).tolist(), *(high - low).tolist()]
+
+
+def _objects(rows: Rows, picture: Path, described: DataFile, has_polygons: bool) -> Iterator[Object]:
+    (width, height), names = (rows and upright_size(picture)) or UNREADABLE_SIZE, _names(described)
     count, each = described.kpt_shape or (0, 0)
     lengths = {5: 0, 6: 0} | ({5 + count * each: each} if count else FIVE_POINTS)  # a sixth number is a score
-    for number, line in lines:
-        values = _numbers(line, where := f"{path}, line {number}")
+    for where, values in rows.items():
+        if has_polygons and len(values) > 6 and len(values) % 2:
+            values = _as_box(values)
         if len(values) not in lengths:
-            advice = "polygons are not read, and other than five keypoints need a data.yaml with their kpt_shape"
-            raise UserError(f"{where}: {len(values)} numbers are no box with its keypoints; {advice}")
+            advice = "other than five keypoints need a data.yaml with their kpt_shape"
+            raise UserError(f"{where}: {len(values)} numbers are no polygon, and no box with its keypoints; {advice}")
         kind, x, y, across, down = values[:5]
         if max(map(abs, values[1:5])) > 1.5:
             raise UserError(f"{where}: YOLO's `x y w h` are shares of the picture, from 0 to 1, and not pixels")
@@ -108,17 +145,19 @@ def _objects(path: Path, picture: Path, described: DataFile) -> Iterator[Object]
 def _scenes_in(pictures: Path, described: DataFile, only: set[Path] | None = None) -> list[Scene]:
     """The pictures of a folder, or `only` some. Their labels are beside them, or in the `labels` beside `images`."""
     labels = counterpart(pictures, "images", "labels") or child(pictures, "labels") or pictures
-    folder, objects, missing = PictureFolder(pictures), {}, []
+    folder, rows, missing = PictureFolder(pictures), dict[Path, Rows](), []
     for path in files_in(labels, ".txt"):
         found = folder.find(name := path.relative_to(labels).as_posix())
-        if found in objects:
+        if found in rows:
             raise UserError(f"{labels} has two files for {found}; keep one")
         if found and (only is None or found in only):
-            objects[found] = list(_objects(path, found, described))
+            rows[found] = _rows(path)
         missing += [name] if not found and has_rows(path) else []
     refuse_missing(missing if only is None else [], labels, pictures)
-    if not objects:
+    if not rows:
         raise UserError(f"no picture in {pictures} has a label file in {labels}")
+    has_polygons = _has_polygons(rows.values(), described)
+    objects = {path: list(_objects(own, path, described, has_polygons)) for path, own in rows.items()}
     return [
         Scene(path, folder.name_of(path), objects.get(path, [])) for path in folder.paths if not only or path in only
     ]
@@ -155,15 +194,23 @@ def read_yolo(source: Path, categories: Sequence[str] | None) -> list[LabelledPi
     return _faces([source], _described_near(near), categories, source)
 
 
+def _ends_of(entry: str) -> list[str]:
+    """The shorter ends of a path, whose first folders are often another machine's. Each keeps the split's name."""
+    parts = PurePosixPath(entry.replace("\\", "/")).parts
+    last = max((place for place, part in enumerate(parts) if part.lower() != "images"), default=0)
+    return [str(PurePosixPath(*parts[first:])) for first in range(last + 1)]
+
+
 def read_data_file(path: Path, splits: Sequence[str], categories: Sequence[str] | None) -> list[LabelledPicture]:
     """Read the first of these splits that a data.yaml has."""
-    described, sources = validate(DataFile, read_document(path), path), []
+    described = _read_data_file(path)
+    sources: list[Path] = []
     if not (entries := next(filter(None, (getattr(described, split) for split in splits)), None)):
         raise UserError(f"{path} has no `{splits[0]}:`; add it, or give the folder of the pictures")
     for entry in entries:
-        # `path` is often from another machine, and Roboflow starts each entry with a `../` that leads nowhere.
-        options = (Path(described.path or "", entry), entry, entry.removeprefix("../"))
-        if not (found := next(filter(Path.exists, (path.parent / option for option in options)), None)):
+        options = [path.parent / (described.path or "") / entry, *(path.parent / end for end in _ends_of(entry))]
+        found = next((option for option in options if option.exists()), None)
+        if found is None:
             raise UserError(f"{path} names {entry}, which is not in {path.parent / (described.path or '')}")
         sources.append(child(found, "images") or found)
     return _faces(sources, described, categories, path)

@@ -1,0 +1,95 @@
+"""A picture's id, which is a digest of its file's content. Renaming or copying a file keeps its id.
+
+A large folder is read once. Its ids are then cached under each file's path, size and times.
+"""
+
+import hashlib
+import io
+import os
+import time
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..utils import Progress, atomic
+from .listing import Listing
+from .pictures import is_known_format
+from .splits import UNREADABLE, UnreadableError
+from .workers import read_in_workers
+
+ID_BYTES = 5  # among 1.28 million training pictures, another picture finds its id by chance once in a million
+FILES_AT_A_TIME = 1024
+SECONDS_WORTH_CACHING = 0.5
+
+
+def id_of(content: bytes) -> int:
+    """Return the id of these bytes."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:ID_BYTES], "big")
+
+
+@dataclass
+class _IdReader:
+    """The data set that a worker sees: an item is the ids of some of the listing's pictures."""
+
+    listing: Listing
+
+    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
+        ids = np.full(len(indices), UNREADABLE, np.int64)
+        for place, index in enumerate(indices):
+            with suppress(UnreadableError):
+                content = self.listing.content(index)
+                if is_known_format(io.BytesIO(content)):
+                    ids[place] = id_of(content)
+        return ids
+
+
+def _cache_keys(listing: Listing) -> np.ndarray:
+    """A number for each picture that changes whenever its file does."""
+    keys = np.zeros(len(listing), np.int64)
+    for index, file in enumerate(listing.files()):
+        with suppress(OSError):
+            status = os.stat(file)
+            keys[index] = hash(
+                (zlib.crc32(file), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            )
+    return keys + listing.spans[:, 0]  # a shard's pictures differ by their offsets
+
+
+def picture_ids(listing: Listing, workers: int = 0) -> np.ndarray:
+    """Return the id of each picture, or UNREADABLE for a file that is in no known format."""
+    ids = np.full(len(listing), UNREADABLE, np.int64)
+    if not listing:
+        return ids
+    folder = os.path.commonpath([os.path.abspath(bytes(listing.paths[place])) for place in (0, -1)])
+    cache = Path(torch.hub.get_dir(), "netcarve-pictures", f"{id_of(os.fsencode(folder)):x}.npy")
+    keys = _cache_keys(listing)
+    with suppress(OSError, ValueError, EOFError):  # a damaged cache is only made again
+        known_keys, known_ids = np.load(cache)
+        places = np.searchsorted(known_keys, keys).clip(max=len(known_keys) - 1)
+        ids = np.where(known_keys[places] == keys, known_ids[places], UNREADABLE)
+
+    began, missing = time.perf_counter(), np.flatnonzero(ids == UNREADABLE)
+    parts = [missing[first : first + FILES_AT_A_TIME] for first in range(0, len(missing), FILES_AT_A_TIME)]
+    reader = read_in_workers(_IdReader(listing), parts, workers if len(parts) > 1 else 0, torch.device("cpu"))
+    progress = Progress(len(parts), unit="batch")
+    for part, found in zip(parts, reader, strict=True):
+        ids[part] = found.numpy()
+        progress.tick("reading each picture once, to know its copies")
+    progress.close()
+
+    if time.perf_counter() - began > SECONDS_WORTH_CACHING:
+        with suppress(OSError):  # a read-only home
+            cache.parent.mkdir(parents=True, exist_ok=True)
+            with atomic(cache) as file:
+                np.save(file, np.stack([keys, ids])[:, keys.argsort()])
+    return ids
+
+
+def file_ids(paths: Sequence[str | Path], workers: int = 0) -> np.ndarray:
+    """Return the `picture_ids` of these files."""
+    return picture_ids(Listing.of("", [str(path) for path in paths], [0] * len(paths)), workers)

@@ -1,0 +1,44 @@
+"""A seeded sample of all of a user's batches, in bounded memory. A loader may be sorted by class."""
+
+import heapq
+import random
+from collections.abc import Callable, Iterable, Sized
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..utils import batch_length, derive_seed, log, map_tensors, rebatch
+
+MOST_STREAMED = 100_000  # examples that are read of an iterator with no length, which may be endless
+
+
+def narrowed_loader(batches: Iterable[Any], count: int) -> Iterable[Any]:
+    """Return a DataLoader that reads only a seeded sample of the examples. Anything else is returned as it is."""
+    if type(batches) is not DataLoader or isinstance(batches.dataset, IterableDataset) or not batches.batch_size:
+        return batches
+    if not isinstance(batches.sampler, Sized):
+        return batches
+    indices = sorted(set(batches.sampler))
+    chosen = random.Random(derive_seed("loader")).sample(indices, min(count, len(indices)))
+    readers: dict[str, Any] = {"num_workers": batches.num_workers, "worker_init_fn": batches.worker_init_fn}
+    return DataLoader(batches.dataset, batches.batch_size, sampler=chosen, collate_fn=batches.collate_fn, **readers)
+
+
+def sample_examples(batches: Iterable[Any], count: int, is_stream: bool = False) -> list[Any]:
+    """Return `count` of the batches' examples in random order, in batches no longer than those were."""
+    draw: Callable[[], float] = random.Random(derive_seed("examples")).random
+    kept: list[tuple[float, int, Any]] = []  # a heap of the examples with the highest draws
+    seen = longest = 0
+    for batch in batches:
+        longest = max(longest, batch_length(batch))
+        for example in rebatch([batch], 1):
+            key, seen = draw(), seen + 1
+            if len(kept) < count:
+                heapq.heappush(kept, (key, seen, map_tensors(Tensor.clone, example)))
+            elif key > kept[0][0]:
+                heapq.heapreplace(kept, (key, seen, map_tensors(Tensor.clone, example)))
+        if is_stream and seen >= MOST_STREAMED:
+            log(f"`batches` has no length, so only its first {seen:,} examples are sampled")
+            break
+    return list(rebatch([example for *_, example in sorted(kept)], longest))
