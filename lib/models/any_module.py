@@ -2,15 +2,18 @@
 
 import inspect
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..layers import carried_edits
 from ..utils import UserError, batch_length, map_tensors, tensors_in
 from .base import Card, Model
 
-EDITS = "_netcarve_edits"  # the attribute in which a pruned module carries its changes of structure
+LABEL_KEYS = ("label", "labels")
+SWITCH_TYPES = (bool, int, float, str, type(None))  # a DataLoader never makes these of a batch's labels
 
 
 class AnyModule(Model):
@@ -21,27 +24,30 @@ class AnyModule(Model):
     """
 
     def __init__(self, net: nn.Module, inputs: Any, name: str | None = None) -> None:
-        super().__init__(net, Card(name or type(net).__name__, [], 0, [0.0], [1.0], edits=getattr(net, EDITS, {})))
+        super().__init__(net, Card(name or type(net).__name__, [], 0, [0.0], [1.0], edits=carried_edits(net)))
         self.to(next(net.parameters(), self.mean).device)
         self.template = map_tensors(lambda tensor: tensor[:0] if tensor.ndim else tensor, self._arguments(inputs))
         self.first_batch = self.batch_of(inputs)
 
     def _arguments(self, inputs: Any) -> Any:
-        """A tuple loses the entries that `forward` has no parameters for, such as a DataLoader's labels."""
-        if isinstance(inputs, Mapping):
-            return dict(inputs)
+        """The inputs without a DataLoader's labels. A tuple's tensors fill only the required parameters."""
         parameters = inspect.signature(self.net.forward).parameters.values()
-        kinds = [parameter.kind for parameter in parameters]
-        taken = (
-            None
-            if inspect.Parameter.VAR_POSITIONAL in kinds
-            else sum(kind <= kind.POSITIONAL_OR_KEYWORD for kind in kinds)
-        )
-        return tuple(inputs[:taken]) if isinstance(inputs, list | tuple) else (inputs,)
+        named = [own for own in parameters if own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD)]
+        required = [own.name for own in named if own.default is own.empty]
+        if isinstance(inputs, Mapping):
+            return {key: value for key, value in inputs.items() if key in required or key not in LABEL_KEYS}
+        if not isinstance(inputs, list | tuple):
+            return (inputs,)
+        takes_any_number = not named and any(own.kind is own.VAR_POSITIONAL for own in parameters)
+        count = len(inputs) if takes_any_number else max(1, len(required))
+        switches = takewhile(lambda value: isinstance(value, SWITCH_TYPES), inputs[count : len(named)])
+        return (*inputs[:count], *switches)
 
     def batch_of(self, inputs: Any) -> Any:
         """Return the network's inputs as a batch of this model, on its device."""
-        tensors = tuple(tensor.detach().to(self.mean.device) for tensor in tensors_in(self._arguments(inputs)))
+        tensors = tuple(
+            tensor.detach().to(self.mean.device, copy=True) for tensor in tensors_in(self._arguments(inputs))
+        )
         if not tensors or len(tensors) != len(tensors_in(self.template)):
             raise UserError("each batch must be a tensor, or a tuple or dict with as many tensors as the first has")
         return tensors[0] if len(tensors) == 1 else tensors

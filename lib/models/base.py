@@ -1,10 +1,12 @@
 """What every model is: a network, the normalisation in front of it, and a card that says how to rebuild and feed it."""
 
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data import View, grey
@@ -25,13 +27,17 @@ class Card:
     edits: dict[str, Any] = field(default_factory=dict)  # `widths`, `quantisers` and `scaled_shortcuts`: see edits.py
     interpolation: str = "bilinear"
     squash: bool = False  # whether the evaluation view makes a picture square before it crops
-    split: dict[str, Any] = field(default_factory=dict, repr=False)  # how its data were split: see data/records.py
+    split: dict[str, Any] = field(default_factory=dict, repr=False)  # how its data were split: see data/seen.py
     untrained_head: bool = False  # whether its head has new, random rows. The first training clears it
+    aspect: float = 1.0  # this and the next two belong to the evaluation view: see data/views.py
+    border: list[int] | None = None
+    crop_rounds_down: bool = False
+    bgr: bool = False  # whether the network takes blue first. The model still takes RGB
 
     @property
     def view(self) -> View:
         """The view of a picture that the model is evaluated on."""
-        return View(self.image_size, self.crop_fraction, self.interpolation, self.squash)
+        return View(**{part.name: getattr(self, part.name) for part in fields(View)})
 
     @property
     def channels(self) -> int:
@@ -68,6 +74,8 @@ class Model(nn.Module):
         """Turn images in [0, 1] into the network's input."""
         if self.card.channels == 1:
             images = grey(images)
+        if self.card.bgr:
+            images = images.flip(1)
         return self.laid_out((images - self.mean) / self.std)  # one channel broadcasts to three
 
     def laid_out(self, images: Tensor) -> Tensor:
@@ -77,7 +85,7 @@ class Model(nn.Module):
     def example(self, batch_size: int = 1, size: int | None = None) -> Tensor:
         """Return a batch of grey images, of the model's own size by default."""
         size = size or self.card.image_size
-        return self.mean.new_full((batch_size, self.card.channels, size, size), 0.5)
+        return self.mean.new_full((batch_size, self.card.channels, size, round(size * self.card.aspect)), 0.5)
 
     def random_example(self, batch_size: int) -> Any:
         """Return a fixed batch of noise, on which the model's structure is tried out."""
@@ -103,6 +111,19 @@ class Model(nn.Module):
     def check_output(self, raw: Any) -> None:
         """Refuse a network whose output, for two images, is not what the task needs."""
 
+    def points_lost(self, outputs: Sequence[Any], wanted: Sequence[Any]) -> float:
+        """Return what another model's outputs lose against this one's, `wanted`, with no labels. Both are by batch."""
+        errors = [self.divergence(ours, theirs) for ours, theirs in zip(outputs, wanted, strict=True)]
+        return 100 * float(torch.stack(errors).mean())
+
     def divergence(self, raw: Tensor, wanted: Tensor) -> Tensor:
-        """Return how far raw outputs are from another model's, per image."""
-        raise NotImplementedError
+        """Return how far raw outputs are from another model's: the squared error, as a share of their variance."""
+        pairs = zip(tensors_in(raw), tensors_in(wanted), strict=True)
+        errors = [
+            F.mse_loss(ours.float(), theirs.float()) / theirs.float().var(correction=0).clamp_min(1e-20)
+            if ours.shape == theirs.shape
+            else self.mean.new_ones(())  # such as a detector's list of boxes, which has another length
+            for ours, theirs in pairs
+            if theirs.is_floating_point() and theirs.numel()
+        ]
+        return torch.stack(errors).mean() if errors else self.mean.new_zeros(())

@@ -16,14 +16,15 @@ from .detector import Detector
 from .elastic import resnet_nas
 from .fastnet import FastNet
 from .from_timm import TIMM, build_timm
-from .from_transformers import TRANSFORMERS, build_transformers
+from .from_transformers import TRANSFORMERS, build_transformers, with_todays_names
 from .nas_bench_macro import nas_bench_macro
 from .plain import VGG_DEPTHS, alexnet, lenet5, lenet300, vgg
 from .resnets import CifarResNet, WideResNet, small_stem_resnet
 from .retinaface import RetinaFace
 from .weights import Weights
 
-# A builder takes `channels`, `classes` and, if it needs it, `size`. Its keyword-only parameters are its options.
+# A builder takes `channels`, `classes` and, if it needs it, `size` or its `shape` as height and width.
+# Its keyword-only parameters are its options.
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {
     "lenet300": lenet300,
     "lenet5": lenet5,
@@ -82,7 +83,8 @@ def _network(card: Card) -> nn.Module:
     for key in options:
         if key not in accepted:
             raise UserError(f"{card.name} has no option --{key.replace('_', '-')}; leave it out")
-    shape = {"channels": card.channels, "classes": len(card.classes), "size": card.image_size}
+    shape: dict[str, Any] = {"channels": card.channels, "classes": len(card.classes), "size": card.image_size}
+    shape |= {"shape": card.view.shape}
     return builder(**{key: value for key, value in shape.items() if key in accepted}, **options)
 
 
@@ -142,19 +144,16 @@ def load_into(net: nn.Module, weights: Weights) -> None:
 
 def restore(content: dict[str, Any], net: nn.Module | None = None) -> Any:
     """Build the Classifier or Detector of a model file's content, in eval mode."""
-    card, task = Card(**content["card"]), content["task"]
-    if task == "module":
+    stored, tensors, masks = with_todays_names(content["card"], *expand(content))
+    card = Card(**stored)
+    model: Model
+    if content["task"] == "module":
         if net is None:
             raise UserError("this file holds your own network; open it by api.load(path, Net())")
         apply_edits(net, card.edits)
-    model: Model = (
-        Model(net, card)
-        if net is not None and task == "module"
-        else build_detector(card)
-        if task == "detector"
-        else build(card, net)
-    )
-    tensors, masks = expand(content)
+        model = Model(net, card)
+    else:
+        model = build_detector(card) if content["task"] == "detector" else build(card, net)
     if problems := mismatches(model.net, tensors):
         raise UserError(f"the file's weights do not fit the model ({problems})")
     load_tensors(model.net, tensors)

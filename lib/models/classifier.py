@@ -1,6 +1,6 @@
 """A classifier, and its last layer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -14,6 +14,7 @@ from ..utils import UserError, tensors_in
 from .base import Model
 
 TEMPERATURE = 3.0  # a network is sure of its training images, so their plain KL divergence rests on very few of them
+LEAST_CONFIDENCE = 0.8  # label smoothing and binary losses leave a network far less sure than it is right
 
 
 def kl_divergence(logits: Tensor, taught: Tensor, temperature: float = 1.0) -> Tensor:
@@ -98,6 +99,15 @@ class Classifier(Model):
 
     def divergence(self, raw: Tensor, wanted: Tensor) -> Tensor:
         return kl_divergence(raw, wanted, TEMPERATURE)
+
+    def points_lost(self, outputs: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
+        """The top-1 accuracy that is lost if each picture's class is drawn from this model's probabilities."""
+        answers, logits = torch.cat(list(outputs)).argmax(1, keepdim=True), torch.cat(list(wanted)).float()
+        for step in range(100):
+            probabilities = (logits * 1.1**step).softmax(1)
+            if probabilities.amax(1).mean() >= LEAST_CONFIDENCE:
+                break
+        return 100 * float((probabilities.amax(1) - probabilities.gather(1, answers)[:, 0]).mean())
 
     def probe(self, raw: Tensor, rng: torch.Generator) -> Tensor:
         """Its covariance is the Fisher matrix, so small changes are weighed as by `divergence`."""

@@ -5,10 +5,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
-from ..data import CROP_FRACTION
+from ..data import CROP_FRACTION, IMAGENET_MEAN
 from ..utils import UserError, first_line, suggest
+from .base import Card
 from .published import published_view
 
 TIMM = "timm:"
@@ -17,23 +20,46 @@ SAME_IN_TORCHVISION = re.compile(r"resnet(18|34|50|101|152)|resnext(50_32x4|101_
 NOT_OF_THE_NETWORK = re.compile(r"pretrained.*|checkpoint_path|cache_dir|num_classes|in_chans|img_size")
 
 
-def build_timm(
-    name: str, channels: int, classes: int, size: int, *, model_args: Mapping[str, Any] | None = None
+def _create(
+    name: str, channels: int, classes: int, shape: tuple[int, int], model_args: Mapping[str, Any] | None, **loading: Any
 ) -> nn.Module:
-    """Build a network with fresh weights. It reads no file and no Hub, whatever the name or the arguments say."""
     import timm
 
     if ":" in name or not timm.is_model(name):
         raise UserError(f"timm has no model {name!r}{suggest(name, timm.list_models())}")
     arguments = {key: value for key, value in (model_args or {}).items() if not NOT_OF_THE_NETWORK.fullmatch(key)}
     settings = timm.get_pretrained_cfg(name.partition(".")[0])
-    sized: Any = {"img_size": size} if settings and settings.fixed_input_size else {}
+    if settings and settings.fixed_input_size:
+        arguments["img_size"] = shape[0] if shape[0] == shape[1] else shape
+    return timm.create_model(name, num_classes=classes, in_chans=channels, **arguments, **loading)
+
+
+def build_timm(
+    name: str, channels: int, classes: int, shape: tuple[int, int], *, model_args: Mapping[str, Any] | None = None
+) -> nn.Module:
+    """Build a network with fresh weights. It reads no file and no Hub, whatever the name or the arguments say."""
     try:
-        return timm.create_model(name, num_classes=classes, in_chans=channels, **sized, **arguments)
+        return _create(name, channels, classes, shape, model_args)
     except (AssertionError, RuntimeError, TypeError) as error:
         raise UserError(
-            f"timm cannot build {name} for {size} pixels ({first_line(error)}); change --image-size"
+            f"timm cannot build {name} for {shape[0]} pixels ({first_line(error)}); change --image-size"
         ) from None
+
+
+def loaded_by_timm(tensors: dict[str, Tensor], outputs: int, card: Card) -> dict[str, Tensor]:
+    """Return published weights as timm's own loader has them at the card's size: renamed, reshaped and resampled.
+
+    If timm cannot load them, they are returned as they are, for the caller to say what does not fit.
+    """
+    name, shape = card.name.removeprefix(TIMM), card.view.shape
+    source = {"state_dict": dict(tensors), "num_classes": outputs, "input_size": (card.channels, *shape)}
+    loading = {"pretrained": True, "pretrained_cfg_overlay": source | {"label_offset": 0, "custom_load": False}}
+    try:
+        with torch.random.fork_rng(devices=[]):
+            net = _create(name, card.channels, outputs, shape, card.options.get("model_args"), **loading)
+    except (AssertionError, KeyError, RuntimeError, TypeError):
+        return tensors
+    return dict(net.state_dict())
 
 
 def resample_positions(tensors: dict[str, Tensor], net: Any) -> dict[str, Tensor]:
@@ -47,20 +73,54 @@ def resample_positions(tensors: dict[str, Tensor], net: Any) -> dict[str, Tensor
     return tensors | {"pos_embed": resample_abs_pos_embed(old, grid, num_prefix_tokens=new.shape[1] - math.prod(grid))}
 
 
+def _input_facts(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The normalisation and the view of a `pretrained_cfg`."""
+    facts: dict[str, Any] = {key: list(settings[key]) for key in ("mean", "std") if settings.get(key)}
+    if not settings.get("input_size"):
+        return facts
+    height, width = settings["input_size"][-2:]
+    share, mode = settings.get("crop_pct") or CROP_FRACTION, settings.get("crop_mode")
+    facts |= published_view(
+        height, math.floor(height / share), settings.get("interpolation", "bicubic"), mode == "squash"
+    )
+    if height != width or mode == "border":  # such a view rounds each side down by itself
+        facts |= {"crop_fraction": share, "aspect": width / height}
+    if mode == "border":
+        facts["border"] = [round(255 * mean) for mean in np.broadcast_to(facts.get("mean", IMAGENET_MEAN), 3).tolist()]
+    return facts
+
+
 def timm_facts(config: Mapping[str, Any]) -> dict[str, Any]:
     """Read the config.json of a timm model."""
-    settings, facts = config.get("pretrained_cfg", config), dict[str, Any]()
+    facts = _input_facts(config.get("pretrained_cfg", config))
     if name := config.get("architecture"):
         arguments = config.get("model_args", {}) | {key: config[key] for key in ("global_pool",) if config.get(key)}
         is_plain = SAME_IN_TORCHVISION.fullmatch(name) and arguments in ({}, {"global_pool": "avg"})
         facts |= {"name": name} if is_plain else {"name": TIMM + name, "options": {"model_args": arguments}}
     if "num_classes" in config:
         facts["outputs"] = config["num_classes"]
-    facts |= {key: list(settings[key]) for key in ("mean", "std") if settings.get(key)}
-    if names := config.get("label_names"):
+    names = config.get("label_names")
+    if isinstance(names, Mapping):  # by the output's index. Some outputs may have no name
+        count = max(facts.get("outputs", 0), *(int(index) + 1 for index in names), 0)
+        names = [names.get(str(index), index) for index in range(count)]
+    if names:
         facts["classes"] = [str(name) for name in names]
-    if shape := settings.get("input_size"):
-        resized = math.floor(shape[-1] / (settings.get("crop_pct") or CROP_FRACTION))  # timm rounds down
-        how = settings.get("interpolation", "bicubic"), settings.get("crop_mode") == "squash"
-        facts |= published_view(shape[-1], resized, *how)
     return facts
+
+
+def facts_by_timm_name(name: str) -> dict[str, Any]:
+    """Return the input that a name such as `resnet18.a1_in1k` implies.
+
+    A name with no tag implies nothing if its published weights are normalised in several ways.
+    """
+    import timm
+
+    if ":" in name or not timm.is_model(name):
+        return {}
+    tagged = [name] if "." in name else [name, *timm.list_pretrained(f"{name}.*")]
+    try:
+        settings = [vars(found) for found in map(timm.get_pretrained_cfg, tagged) if found]
+    except RuntimeError:  # there is no such tag
+        return {}
+    normalisations = {(tuple(own["mean"]), tuple(own["std"])) for own in settings}
+    return _input_facts(settings[0]) if len(normalisations) == 1 else {}

@@ -2,21 +2,19 @@
 
 import inspect
 import json
+import posixpath
 import re
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
-from ..data import IMAGENET_CLASSES, View
-from ..utils import UserError, first_line, format_list, warn
-from .published import published_view
+from ..data import IMAGENET_CLASSES
+from ..utils import UserError, first_line, format_list
+from .image_processors import processor_facts
 
 TRANSFORMERS = "transformers:"
-INTERPOLATIONS = {0: "nearest", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 
 
 def _library() -> Any:
@@ -51,7 +49,11 @@ class PooledBackbone(nn.Module):
         )
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.backbone(images).last_hidden_state
+        options = {}
+        if hasattr(self.backbone.config, "mask_ratio"):  # an MAE sorts its patches by this noise, even if it hides none
+            patches = (images.shape[2] // self.backbone.config.patch_size) ** 2
+            options["noise"] = torch.arange(patches, device=images.device).expand(images.shape[0], -1)
+        features = self.backbone(images, **options).last_hidden_state
         return self.classifier(features.mean((2, 3) if features.ndim == 4 else 1))
 
 
@@ -72,45 +74,35 @@ def build_transformers(name: str, classes: int, size: int, *, config: Mapping[st
     settings = library.AutoConfig.for_model(
         name, **own | {"num_labels": classes} | ({} if config else {"image_size": size})
     )
-    if type(settings) not in library.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
-        return PooledBackbone(library.AutoModel.from_config(settings, trust_remote_code=False), classes)
-    net = library.AutoModelForImageClassification.from_config(settings, trust_remote_code=False)
+    settings.architectures = settings.architectures or []  # the builder reads it if a type has several classifiers
+    if hasattr(settings, "mask_ratio"):
+        settings.mask_ratio = 0.0
+    has_classifier = type(settings) in library.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+    builder = library.AutoModelForImageClassification if has_classifier else library.AutoModel
+    net = builder.from_config(settings, trust_remote_code=False)
     if (
         getattr(settings, "image_size", size) != size
         and "interpolate_pos_encoding" in inspect.signature(net.forward).parameters
     ):
         net.register_forward_pre_hook(_any_size, with_kwargs=True)
-    return net
+    return net if has_classifier else PooledBackbone(net, classes)
 
 
-def _view(processor: Any) -> dict[str, Any]:
-    """The view and the normalisation of an image processor, with a warning if it does more than those."""
-    sides, share = (
-        {key: value for key, value in dict(processor.size).items() if value},
-        getattr(processor, "crop_pct", None),
-    )
-    size = resized = sides.get("shortest_edge") or sides["height"]
-    if getattr(processor, "do_center_crop", False):
-        size = dict(processor.crop_size)["height"]
-    elif share and size < 384:  # ConvNeXt's rule
-        resized = int(size / share)
-    squash = "height" in sides or bool(share and size >= 384)
-    view = published_view(size, resized, INTERPOLATIONS.get(int(processor.resample), "another"), squash)
-    normalises = getattr(processor, "do_normalize", False)
-    mean, std = (
-        np.broadcast_to(x, 3) for x in ((processor.image_mean, processor.image_std) if normalises else (0.0, 1.0))
-    )
+def renamed_by_transformers(net: nn.Module, name: str) -> str:
+    """Return today's name of a tensor or a module that an earlier version of transformers called `name`."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-    ramp = Image.linear_gradient("L").resize((400, 300))
-    picture = Image.merge("RGB", (ramp, ramp.rotate(180), ramp.rotate(90)))
-    ours = (View(**view).of_picture(picture).numpy() / 255 - mean) / std
-    theirs = np.moveaxis(np.asarray(processor(picture, return_tensors="pt")["pixel_values"][0]), 0, -1)
-    if ours.shape != theirs.shape or np.abs((ours - theirs) * std).mean() > 0.01:
-        warn(f"{type(processor).__name__} does more than resize, crop and normalise, which is all that netcarve does")
-    return view | {"mean": mean.tolist(), "std": std.tolist()}
+    if isinstance(net, PooledBackbone):
+        outer, _, inner = name.partition(".")
+        return f"{outer}.{renamed_by_transformers(net.backbone, inner)}" if outer == "backbone" else name
+    renamings = [step for step in get_model_conversion_mapping(net) if isinstance(step, WeightRenaming)]  # type: ignore[arg-type]
+    return rename_source_key(name, renamings, [])[0]
 
 
-def read_transformers(source: str, config: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_transformers(
+    source: str, config: Mapping[str, Any], has_processor: bool
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Return the weights of a Hub repository or a folder, and what it says of them. A backbone's have no head."""
     library, name = _library(), config["model_type"]
     if name not in library.CONFIG_MAPPING:
@@ -134,8 +126,10 @@ def read_transformers(source: str, config: Mapping[str, Any]) -> tuple[dict[str,
         for key, tensor in net.state_dict().items()
         if key not in missing or "classifier" not in key
     }
-    if inner := sorted(key for key in missing if "classifier" not in key):
-        warn(f"{source} lacks {format_list(inner, 3)}, which start at random")
+    # Where the head is new, so may be the norm or the pooler just before it.
+    optional = "classifier|mask_token" + "|pooler|fc_norm" * (not has_classifier or "classifier" in "".join(missing))
+    if inner := sorted(key for key in missing if not re.search(optional, key)):
+        raise UserError(f"{source} lacks the weights {format_list(inner, 3)}; check its config.json")
 
     labels = [settings.id2label[index] for index in range(settings.num_labels)]
     plain = {
@@ -151,8 +145,52 @@ def read_transformers(source: str, config: Mapping[str, Any]) -> tuple[dict[str,
         and not (len(labels) == IMAGENET_CLASSES and labels[0].startswith("tench"))
     ):
         facts["classes"] = labels
-    try:
-        facts |= _view(library.AutoImageProcessor.from_pretrained(source, trust_remote_code=False))
-    except (OSError, ValueError):  # it has no preprocessor_config.json
-        facts |= {"image_size": settings.image_size} if isinstance(getattr(settings, "image_size", None), int) else {}
+    if isinstance(getattr(settings, "image_size", None), int):
+        facts["image_size"] = settings.image_size
+    if has_processor:
+        try:
+            facts |= processor_facts(library.AutoImageProcessor.from_pretrained(source, trust_remote_code=False))
+        except (OSError, ValueError) as error:
+            raise UserError(f"cannot load the image processor of {source} ({first_line(error)})") from None
     return tensors, facts
+
+
+def with_todays_names(
+    card: dict[str, Any], tensors: dict[str, Tensor], masks: dict[str, Tensor]
+) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, Tensor]]:
+    """Return a stored card, and its tensors and masks, under the names that this version of transformers has.
+
+    A module in the card's edits goes where its tensors go.
+    """
+    if not card["name"].startswith(TRANSFORMERS):
+        return card, tensors, masks
+    with torch.device("meta"):
+        name, config = card["name"].removeprefix(TRANSFORMERS), card["options"].get("config")
+        net = build_transformers(name, len(card["classes"]), card["image_size"], config=config)
+    known = net.state_dict()
+    names = {old: old if old in known else renamed_by_transformers(net, old) for old in tensors}
+    if all(old in known for old in names):
+        return card, tensors, masks
+    masks = {names[old]: mask for old, mask in masks.items() if names[old] in known}
+    if not known.keys() >= {*names.values()} and not card.get("edits") and not isinstance(net, PooledBackbone):
+        # Tensors have also been split or joined, which only the loader itself does.
+        loader: Any = type(net)
+        loaded, report = loader.from_pretrained(
+            None, config=net.config, state_dict=dict(tensors), output_loading_info=True
+        )
+        if not report["missing_keys"]:
+            return card, dict(loaded.state_dict()), masks
+    modules = dict(net.named_modules())
+
+    def module_name(old: str) -> str:
+        inside = [new for key, new in names.items() if key.startswith(f"{old}.")]
+        renamed = renamed_by_transformers(net, f"{old}.weight").removesuffix(".weight")
+        if renamed in modules or not inside:
+            return renamed
+        owners = [name.rpartition(".")[0].replace(".", "/") for name in inside]
+        return posixpath.commonpath(owners).replace("/", ".")
+
+    edits = dict(card.get("edits", {}))
+    for kind in edits.keys() & {"widths", "shapes", "blocks", "quantisers"}:
+        edits[kind] = {names.get(old) or module_name(old): edit for old, edit in edits[kind].items()}
+    return card | {"edits": edits}, {names[old]: tensor for old, tensor in tensors.items()}, masks

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..layers import BatchNorm, apply_masks, masks_of
-from ..utils import UserError, first_line, generator, is_hardware_error, log
+from ..layers import BatchNorm, apply_masks, evaluating, masks_of
+from ..utils import UserError, first_line, generator, is_hardware_error, log, tensors_in
 from .base import Model, row_major
 
 W = TypeVar("W", bound=Model)
@@ -29,6 +29,20 @@ def check_forward(model: Model, size: int | None = None) -> None:
     finally:
         model.train(training)
     model.check_output(raw)
+
+
+@torch.no_grad()
+def refuse_random_outputs(model: Model) -> None:
+    """Raise a UserError if two passes in eval mode differ, since every figure of such a network would be noise."""
+    example = model.random_example(2)
+    with evaluating(model):
+        first, second = ([x.float() for x in tensors_in(model(example, raw=True))] for _ in range(2))
+    for ours, again in zip(first, second, strict=True):
+        if ours.shape != again.shape or (ours - again).norm() > 1e-3 * ours.norm():
+            raise UserError(
+                f"{model.card.name} gives other outputs on each pass, even in eval mode; turn off its random "
+                "masking or noise there, and give any F.dropout `training=self.training`"
+            )
 
 
 class _PaddedPooling(TorchFunctionMode):
@@ -65,6 +79,7 @@ def to_device(model: W, device: torch.device, sync_bn: bool = False, other_size:
     """
     model.to(device)
     check_forward(model)
+    refuse_random_outputs(model)
     if other_size:
         check_forward(model, other_size)
     if any(isinstance(module, nn.Conv2d) for module in model.modules()):

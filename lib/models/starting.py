@@ -10,17 +10,18 @@ import torch
 from torch import nn
 
 from .. import distributed
-from ..data import IMAGENET_MEAN, IMAGENET_STD, Data, split_record, warn_of_seen_pictures
-from ..layers import apply_masks, recalibrate
+from ..data import Data
+from ..layers import apply_masks, recalibrate, weights_of
 from ..utils import UserError, is_user_code, load_function, log, seed_torch
 from .base import Card, Model
 from .catalogue import HEAD_OPTIONS, PROVIDERS, TORCHVISION, build, load_tensors, mismatches, torchvision_name
 from .classifier import Classifier
 from .elastic import ResNetNAS
 from .fastnet import FastNet
-from .from_timm import resample_positions
+from .from_timm import TIMM, facts_by_timm_name, loaded_by_timm, resample_positions
 from .from_transformers import TRANSFORMERS
 from .heads import fit_head
+from .published import torchvision_facts
 from .remap import elastic_options, remap
 from .weights import Weights, read_weights, torchvision_weights
 
@@ -36,6 +37,7 @@ class ModelSpec:
     seed: int = 0
     supernet: bool = False  # whether its subnets will be trained
     calibration_images: int = 1024  # for new BatchNorm statistics, if the weights have to be cut to fit
+    image_size: int | None = None  # as the user gave it, for weights that do not say theirs
 
 
 def starting_weights(init: str | None, pretrained: bool, model: str | None) -> Weights | None:
@@ -47,7 +49,33 @@ def starting_weights(init: str | None, pretrained: bool, model: str | None) -> W
         if name is None:
             raise UserError(f"--pretrained needs a torchvision --model, such as resnet18 or {TORCHVISION}vgg16")
         return torchvision_weights(name)
-    return read_weights(init) if init else None
+    return with_implied_input(read_weights(init), model) if init else None
+
+
+def with_implied_input(weights: Weights, model: str | None) -> Weights:
+    """Return the weights with the published normalisation and view of their network, if they say none themselves."""
+    name = model or weights.hints.get("name") or ""
+    if "mean" in weights.facts or weights.is_detector:
+        return weights
+    if name in ("", "resnet_nas"):
+        implied = torchvision_facts("resnet50") if elastic_options(weights) else {}
+    elif name.startswith(TIMM):
+        implied = facts_by_timm_name(name.removeprefix(TIMM))
+    else:
+        implied = torchvision_facts(known) if (known := torchvision_name(name)) else {}
+    return replace(weights, hints=implied | {"view_is_implied": bool(implied)} | weights.hints)
+
+
+def loads_own_weights(spec: ModelSpec, model: Model) -> bool:
+    """Return whether a user's function builds a trained network: one whose weights are mostly the same for any seed."""
+    if not (spec.model and is_user_code(spec.model)):
+        return False
+    with torch.random.fork_rng(devices=[]):
+        seed_torch(torch.device("cpu"), spec.seed, "other weights")
+        again = own_network(spec.model, model.card).state_dict()
+    ours = {name: weight for name, weight in weights_of(model.net).items() if name in again and weight.any()}
+    same = sum(weight.numel() for name, weight in ours.items() if torch.equal(weight.cpu(), again[name]))
+    return 2 * same > sum(weight.numel() for weight in ours.values())
 
 
 def own_network(reference: str, card: Card) -> nn.Module:
@@ -72,31 +100,38 @@ def _normalisation(spec: ModelSpec, name: str, data: Data, weights: Weights | No
     """The flags', else the weights' own, else the data set's. Its length is the model's number of channels."""
     known = weights.facts if weights else {}
     from_torchvision = torchvision_name(name) is not None
-    from_imagenet = weights and (from_torchvision or name.startswith(tuple(PROVIDERS)) or elastic_options(weights))
     channels = 3 if from_torchvision or name.startswith(TRANSFORMERS) else data.channels
     if weights:
         stem = next((tensor for tensor in weights.tensors.values() if tensor.ndim == 4), None)
-        if "mean" in known:
+        if "mean" in known and not known.get("view_is_implied"):
             channels = len(known["mean"])
         elif name.startswith(tuple(PROVIDERS)) and "name" in known:
             channels = known.get("options", {}).get("config", {}).get("num_channels", 3)
         elif stem is not None and stem.shape[1] in (1, 3):
             channels = stem.shape[1]
-    usual = (IMAGENET_MEAN, IMAGENET_STD) if from_imagenet else (data.mean, data.std)
     chosen = []
-    for key, typed, fallback in zip(("mean", "std"), (spec.mean, spec.std), usual, strict=True):
+    for key, typed, fallback in zip(("mean", "std"), (spec.mean, spec.std), (data.mean, data.std), strict=True):
         if typed and len(typed) not in (1, channels):
             raise UserError(f"--{key} has {len(typed)} numbers, and the model {channels} channel(s); give one each")
         values = list(typed or known.get(key) or fallback)
         chosen.append(values if len(values) == channels else [sum(values) / len(values)] * channels)
-    if weights and "mean" not in known and not (spec.mean and spec.std):
-        mean, std = (" ".join(f"{value:.3f}" for value in values) for values in chosen)
-        log(f"{weights.source} does not say how it normalises; using --mean {mean} --std {std}")
     return chosen[0], chosen[1]
+
+
+def _refuse_unknown_input(spec: ModelSpec, name: str, data: Data, weights: Weights) -> None:
+    """Weights give wrong answers, and no error, on another input than the one that they were made for."""
+    missing = [f"--{key}" for key in ("mean", "std") if key not in weights.facts and not getattr(spec, key)]
+    has_no_size = data.kind == "folder" or (not data.split and is_user_code(name))
+    if has_no_size and "image_size" not in weights.facts and not spec.image_size:
+        missing.append("--image-size")
+    if missing:
+        raise UserError(f"{weights.source} does not say what input it was trained on; give its {', '.join(missing)}")
 
 
 def _load(model: Classifier, weights: Weights, supernet: bool) -> bool:
     """Returns whether the weights had to be cut."""
+    if model.card.name.startswith(TIMM) and not weights.card:
+        weights = replace(weights, tensors=loaded_by_timm(weights.tensors, weights.outputs or 0, model.card))
     own, tensors, cut = model.net.state_dict(), resample_positions(weights.tensors, model.net), False
     if isinstance(model.net, ResNetNAS) and not weights.edits:
         tensors, cut = remap(tensors, model.net, "none" if weights.is_supernet else "all" if supernet else "narrowed")
@@ -126,17 +161,13 @@ def _check_architecture(name: str, weights: Weights) -> None:
 
 
 def _new_card(name: str, spec: ModelSpec, options: dict[str, Any], data: Data, weights: Weights | None) -> Card:
-    """Also warns if the model will be scored on pictures that it has learnt from."""
     known = weights.facts if weights else {}
-    if weights and weights.card:
-        warn_of_seen_pictures(data, known.get("split", {}), weights.source, known["classes"])
-    elif weights and "crop_fraction" not in known and data.kind == "folder":
-        log(f"{weights.source} does not say how it views pictures; using {data.view.describe()}")
-    if data.split:
-        warn_of_seen_pictures(data, split_record(data, {}), "this run", data.classes)
+    if weights:
+        _refuse_unknown_input(spec, name, data, weights)
     mean, std = _normalisation(spec, name, data, weights)
     inherited = {"edits": known.get("edits", {}), "untrained_head": known.get("untrained_head", False)}
-    split = split_record(data, known.get("split", {}))
+    inherited["bgr"] = known.get("bgr", False)
+    split = data.split or known.get("split", {})  # data that is only scored has none
     return Card(
         Path(name).name if is_user_code(name) else name,
         data.classes,

@@ -10,14 +10,24 @@ from typing import Any
 from torch import Tensor
 
 from .. import distributed
-from ..data import IMAGENET_CLASSES, imagenet_classes
+from ..data import FOREIGN, IMAGENET_CLASSES, SplitRecord, imagenet_classes
 from ..layers import Masks, expand
-from ..utils import UserError, check_checkpoint, first_line, is_checkpoint, model_file, read_tensors, read_text
+from ..utils import (
+    UserError,
+    check_checkpoint,
+    finished_model_file,
+    first_line,
+    is_checkpoint,
+    model_file,
+    read_tensors,
+    read_text,
+)
 from .from_timm import timm_facts
-from .from_transformers import read_transformers
-from .published import published_view
+from .from_transformers import read_transformers, with_todays_names
+from .published import torchvision_facts
 
 HEADS = ("fc.weight", "linear.weight", "head.weight", "heads.head.weight")  # a safetensors file sorts its keys
+WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin", "model.pt")
 WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)+")
 
 
@@ -44,6 +54,13 @@ class Weights:
             return self.hints["outputs"] or None
         layers = [tensor for tensor in self.tensors.values() if tensor.ndim > 1]
         return len(([self.tensors[key] for key in HEADS if key in self.tensors] or layers)[-1]) if layers else None
+
+    @property
+    def split(self) -> SplitRecord:
+        """What is known of the pictures that these weights have learnt from."""
+        return (
+            self.card.get("split", {}) if self.card else {"unlisted": [{"dataset": FOREIGN, "outputs": self.outputs}]}
+        )
 
     @property
     def edits(self) -> dict[str, Any]:
@@ -73,13 +90,20 @@ def _state_dict(content: Any, source: str) -> dict[str, Tensor]:
     raise UserError(f"{source} holds no weights, bare or under `state_dict` or `model`")
 
 
-def _from_hub(repository: str, name: str) -> str | None:
-    """The path of a downloaded file, or None if the repository has none of that name."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+def _from_hub(repository: str, name: str, may_be_unknown: bool) -> str | None:
+    """The path of a downloaded file, or None if the repository has none of that name.
+
+    Without a network, only the cache can tell. If it cannot, that is an error unless the file `may_be_unknown`.
+    """
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
         return hf_hub_download(repository, name)
+    except LocalEntryNotFoundError:
+        if may_be_unknown or try_to_load_from_cache(repository, name) is not None:
+            return None
+        raise UserError(f"cannot get {name} of hf:{repository}; check the name and the network") from None
     except EntryNotFoundError:
         return None
     except Exception as error:  # the client's errors differ from one version, and one transport, to the next
@@ -92,15 +116,15 @@ def _published(place: str) -> tuple[Any, dict[str, Any]]:
     def fetch(name: str) -> str | None:
         if os.path.isdir(place):
             return os.path.join(place, name) if os.path.isfile(os.path.join(place, name)) else None
-        return _from_hub(place, name)
+        return _from_hub(place, name, may_be_unknown=name in WEIGHTS_FILES)
 
     try:
         config = json.loads(read_text(found, 16)) if (found := fetch("config.json")) else {}
     except json.JSONDecodeError as error:
         raise UserError(f"the config.json of {place} is not valid JSON: {error}") from None
     if "model_type" in config and "architecture" not in config:
-        return read_transformers(place, config)
-    if not (path := fetch("model.safetensors") or fetch("pytorch_model.bin") or fetch("model.pt")):
+        return read_transformers(place, config, has_processor=bool(fetch("preprocessor_config.json")))
+    if not (path := next(filter(None, map(fetch, WEIGHTS_FILES)), None)):
         raise UserError(f"cannot get model.safetensors from {place}; check the name and the network")
     return read_tensors(path), timm_facts(config)
 
@@ -118,11 +142,11 @@ def read_weights(source: str) -> Weights:
     if source.startswith("hf:") or (Path(source, "config.json").is_file() and not model_file(source).is_file()):
         content, hints = distributed.on_main(lambda: _published(source.removeprefix("hf:")))
     else:
-        content = read_tensors(model_file(source))
+        content = read_tensors(finished_model_file(source))
     if is_checkpoint(content):
         content = check_checkpoint(content, "model", source)
-        tensors, masks = expand(content)
-        return Weights(source, tensors, content["card"], notes=content["notes"], masks=masks)
+        card, tensors, masks = with_todays_names(content["card"], *expand(content))
+        return Weights(source, tensors, card, notes=content["notes"], masks=masks)
     return _with_classes(Weights(source, _state_dict(content, source), hints=hints))
 
 
@@ -140,12 +164,8 @@ def torchvision_weights(name: str) -> Weights:
             raise UserError(f"cannot get torchvision's {name} weights ({first_line(error)}); {advice}") from None
 
     tensors = distributed.on_main(fetch)
-    transform = published.transforms()
-    hints = {"mean": list(transform.mean), "std": list(transform.std)}
-    hints |= published_view(transform.crop_size[0], transform.resize_size[0], transform.interpolation.value)
-    if name in ("googlenet", "inception_v3"):  # trained on [-1, 1], with auxiliary heads that netcarve leaves out
+    if name in ("googlenet", "inception_v3"):  # netcarve leaves out their auxiliary heads
         tensors = {key: value for key, value in tensors.items() if not key.lower().startswith("aux")}
-        hints |= {"mean": [0.5] * 3, "std": [0.5] * 3}
     # DenseNet's files predate the rule that a module's name has no dot.
     tensors = {re.sub(r"(denselayer\d+\.[a-z]+)\.(\d)", r"\1\2", key): value for key, value in tensors.items()}
-    return _with_classes(Weights(f"torchvision's {name}", tensors, hints=hints))
+    return _with_classes(Weights(f"torchvision's {name}", tensors, hints=torchvision_facts(name)))
