@@ -3,9 +3,9 @@
 from .cache import cached_model, cached_rankings
 from .means import mean_table, write_results
 from .repeats import summarise_repeats
-from .results import flags_that_differ, read_results
-from .resuming import latest
-from .run import Result, Run
+from .results import read_results
+from .resuming import folder_to_resume
+from .run import OPTIMIZERS, Result, Run, drop_empty_replacement
 from .sweep import finish_sweep, sweep_row, write_sweep
 
 __all__ = [

@@ -5,9 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..utils import UserError, model_file, read_checkpoint
+from ..utils import WRITTEN_BY, UserError, model_file, read_checkpoint
 from ..utils.validation import as_list
-from .run_files import WRITTEN_BY
 
 IDENTITY = ("script", "method", "model", "dataset", "seed")
 METHOD_FLAGS = ("command", "method", "pruner", "strategy", "algorithm")  # together they name a method: `sparse rigl`

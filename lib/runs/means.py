@@ -14,6 +14,7 @@ GROUP = [*EXPERIMENT, "setting"]  # rows that agree in these are repeats
 # The figures of the tables, by their key in result.json: the heading, and how a value is written.
 FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "top1": ("top-1 (%)", "{:.2f}".format),
+    "agreement": ("agreement (%)", "{:.2f}".format),
     "ap": ("AP", "{:.2f}".format),
     "ap_easy": ("easy AP", "{:.2f}".format),
     "ap_medium": ("medium AP", "{:.2f}".format),
@@ -26,7 +27,7 @@ FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "latency_ms": ("latency (ms)", "{:.3f}".format),
 }
 SPEED = {"images_per_second": ("images/s", "{:.0f}".format)}  # for runs that have none of those, such as --bench
-PLOTTED = ("top1", "ap", "ap_hard", "mean_regret")
+PLOTTED = ("top1", "agreement", "ap", "ap_hard", "mean_regret")
 COSTS = {"compression": "compression: -log10 of the density", "effective_macs": "MACs, without zero weights"}
 
 

@@ -16,6 +16,8 @@ def _mean_and_deviation(results: Iterable[Result]) -> Result:
     summary: Result = {}
     for key, column in to_table(results).drop(columns=["warnings", "seed"], errors="ignore").items():
         first = column.iloc[0]
+        if str(key).endswith(("_low", "_high")):  # of one run's interval, which the mean of several does not have
+            continue
         if isinstance(first, float):
             numbers = column.astype(float)
             summary |= {f"{key}": float(numbers.mean(skipna=False)), f"{key}_std": float(numbers.std(skipna=False))}

@@ -4,18 +4,22 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import yaml
 
-from ..utils import UserError, first_line, format_list, owner_of, read_text, warn
+from ..utils import OUTPUT_FOLDERS, UserError, first_line, format_list, owner_of, read_text, warn
 from .identity import IDENTITY, METHOD_FLAGS, identify
-from .run_files import MODELS, OUTPUT_FOLDERS, STAGES
+from .inputs import describe_contents, read_record
 
 MAX_MEGABYTES = 256  # of a result.json
+# The subfolders of a run: steps on the way to its result, and results of their own.
+STAGES = re.compile(r"(source|round|phase|tuned)-\d+|winner|pretrain|rewind|admm")
+MODELS = re.compile(r"(front|model)-\d+")
+ACCURACIES = ["top1", "test_loss", "ap", "ap_easy", "mean_regret"]  # equal in two runs of one seed, unlike their times
 EXPERIMENT = ["script", "method", "model", "dataset"]
 # Runs that differ only in these are repeats of one experiment.
 INCIDENTAL = {"seed", "repeats", "environment", "workers", "log-every", "save-minutes", "data-dir", "test-curve"}
@@ -76,13 +80,7 @@ def _row_and_settings(folder: Path, result: dict[str, Any]) -> tuple[dict[str, A
     records = (path for parent in (folder, *folder.absolute().parents[:2]) if (path := parent / "data.json").is_file())
     if record := next(records, None):
         settings["data"] = hashlib.sha256(record.read_bytes()).hexdigest()[:6]
-    return row, settings
-
-
-def flags_that_differ(path: Path, flags: Iterable[str]) -> list[str]:
-    """Return those of the flags that do not have one value in all runs under a path."""
-    configs = [_read(folder / "config.yaml", yaml.safe_load) for folder in _run_folders(path)]
-    return [flag for flag in flags if flag not in INCIDENTAL and len({own.get(flag) for own in configs}) > 1]
+    return row, settings | describe_contents(read_record(folder))
 
 
 def short_names(values: pd.Series) -> pd.Series:
@@ -102,9 +100,10 @@ def _varying(settings: pd.DataFrame) -> pd.DataFrame:
 def _describe_differences(settings: pd.DataFrame) -> pd.Series:
     """For each run, its values of the settings in which these runs differ: `sparsity=0.9, lr=0.1`."""
     differing = _varying(settings)
-    flags = differing.drop(columns="data", errors="ignore")
-    if not flags.empty and len(flags.drop_duplicates()) == len(differing.drop_duplicates()):
-        differing = flags  # they tell the runs apart with no need for the digest of the data
+    for digest in [name for name in differing if name == "data" or name.endswith("-content")]:
+        others = differing.drop(columns=digest)
+        if not others.empty and len(others.drop_duplicates()) == len(differing.drop_duplicates()):
+            differing = others  # they tell the runs apart with no need for this digest
     shown = {flag: short_names(values) for flag, values in differing.items()}
     words = ([f"{flag}={own[run]}" for flag, own in shown.items() if pd.notna(own[run])] for run in settings.index)
     return pd.Series([", ".join(own) for own in words], settings.index, dtype=object)
@@ -122,9 +121,10 @@ def read_results(*paths: str | Path) -> pd.DataFrame:
     for path in (Path(path).expanduser() for path in paths):
         results = {}
         for folder in _run_folders(path.parent if path.name in ("result.json", "model.pt") else path):
-            if not (folder / "result.json").is_file():
+            result = _read(folder / "result.json", json.loads) if (folder / "result.json").is_file() else None
+            if result is None or "failure" in result:
                 unfinished.append(folder)
-            elif not _only_sums_up(result := _read(folder / "result.json", json.loads)):
+            elif not _only_sums_up(result):
                 results[folder] = result
         if not results:
             cause = "holds no finished run" if path.exists() else "does not exist"
@@ -133,13 +133,16 @@ def read_results(*paths: str | Path) -> pd.DataFrame:
     if not runs:
         raise UserError("give run folders, or a folder that has some")
     if unfinished:
-        warn(f"these runs have not finished, and have no row: {format_list(dict.fromkeys(unfinished), 10)}")
+        warn(f"these runs are unfinished or failed, and have no row: {format_list(dict.fromkeys(unfinished), 10)}")
     table, settings = (pd.DataFrame(list(part), dtype=object) for part in zip(*runs.values(), strict=True))
     settings = settings.where(settings.notna(), None)
     experiments = settings.groupby([table[key] for key in EXPERIMENT], dropna=False)
     table.insert(1 + len(IDENTITY), "setting", pd.concat(_describe_differences(own) for _, own in experiments))
-    if (again := table.duplicated([*IDENTITY, "setting"])).any():
-        folders = format_list(table["folder"][again])
-        warn(f"these runs repeat another's settings and seed, and count as further runs: {folders}")
+    figures = [key for key in ACCURACIES if key in table]
+    is_repeated = table.duplicated([*IDENTITY, "setting", *figures]) & table[figures].notna().any(axis=1)
+    if is_repeated.any():
+        repeats = format_list(table["folder"][is_repeated])
+        warn(f"these runs only repeat another's settings, seed and result, and have no row: {repeats}")
+        table, settings = (part[~is_repeated].reset_index(drop=True) for part in (table, settings))
     flags = _varying(settings).rename(columns=lambda flag: f"flag_{flag}".replace("-", "_"))
     return pd.concat([table, flags], axis=1).convert_dtypes()

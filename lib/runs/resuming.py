@@ -7,15 +7,42 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from ..utils import atomic
+from ..utils import atomic, owner_of
+from .run_files import REPLACEMENT
 
 ROOT = Path(__file__).resolve().parents[2]
-command: str | None = None  # that resumes the run which is open
+folder: Path | None = None  # of the run that is open
+command: str | None = None  # that resumes it
 
 
 def latest(script: str) -> Path:
-    """Return the path of the link to the script's newest run."""
+    """Return the path of the link to the script's newest finished run. One with no model never follows one with."""
     return Path("runs", script, "latest")
+
+
+def last_started(script: str) -> Path:
+    """Return the path of the link to the run that a plain --resume continues."""
+    return Path("runs", script, "last-started")
+
+
+def point_link(link: Path, home: Path) -> None:
+    """Make one of those links lead to a folder. A read-only directory, or a system without links, goes without."""
+    with suppress(OSError):
+        link.parent.mkdir(parents=True, exist_ok=True)
+        target = home.resolve()
+        fresh = link.with_name(f".{link.name}-{os.getpid()}")
+        fresh.symlink_to(target.name if target.parent == link.parent.resolve() else target)
+        try:
+            os.replace(fresh, link)
+        finally:
+            fresh.unlink(missing_ok=True)
+
+
+def folder_to_resume(script: str, out: str | None) -> Path | None:
+    """Return where the run lies that --resume continues. One that is to replace another is still in a subfolder."""
+    links = (link.resolve() for link in (last_started(script), latest(script)) if link.is_dir())
+    home = Path(out) if out else next(links, None)
+    return home / REPLACEMENT if home and owner_of(home / REPLACEMENT) else home
 
 
 def _note() -> Path | None:
@@ -32,9 +59,10 @@ def earlier_attempt() -> str | None:
     return os.fsdecode(note.read_bytes()) if note and note.exists() else None
 
 
-def opened(folder: Path, script: str, subcommand: str | None) -> None:
+def opened(home: Path, script: str, subcommand: str | None) -> None:
     """Note the command that resumes this run, for the user and for torchrun's restart."""
-    global command
+    global folder, command
+    folder = home
     processes, here = (int(os.environ.get(name, "1")) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
     words = [sys.argv[0]]
     if __package__ != "lib.runs":  # installed
@@ -49,5 +77,5 @@ def opened(folder: Path, script: str, subcommand: str | None) -> None:
 
 def closed() -> None:
     """Note that no run is left to resume."""
-    global command
-    command = None
+    global folder, command
+    folder = command = None

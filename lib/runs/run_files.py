@@ -1,64 +1,61 @@
-"""Which files in a folder are a run's, so that --overwrite deletes those and nothing else."""
+"""A run's record of the files that it wrote, so that --overwrite deletes those and nothing else."""
 
 import itertools
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
 
-from ..utils import owner_of
+from ..utils import files_by_name, owner_of, write_listeners
 
-# The paths that a script may write in its run folder, as regular expressions.
-_EVERY_RUN = r"config\.yaml|(result|data)\.json|tb/events\.out\.tfevents\..*"
-_TRAINING = r"(last|model)\.pt|metrics\.csv|curves\.png|repeats\.(csv|png)"
-_DETECTING = r"precision-recall\.png|predictions/.*\.txt"
-WRITTEN_BY = {
-    "train_cifar.py": rf"{_TRAINING}|confusion\.(csv|png)|predictions\.csv",
-    "train_supernet.py": rf"{_TRAINING}|rankings-\w{{16}}\.pt",
-    "search_ga.py": rf"{_TRAINING}|(arch|space|latency)\.json|candidates\.csv|front\.csv|pareto\.png|regret\.(csv|png)",
-    "train_retinaface.py": (
-        rf"{_TRAINING}|{_DETECTING}|batch\.png|detections\.json|drawn/\d+-[^/]*\.jpg|epochs/epoch-\d+\.pt"
-    ),
-    "prune.py": (
-        rf"{_TRAINING}|{_DETECTING}|(start|stop|pruned|features)\.pt|(layers|speedup|phases)\.csv"
-        r"|rankings-\w{16}\.pt|(density|features)\.png|(sweep|sensitivity|widths)\.(csv|png)|sizes/(params-\d+\.pt|sizes\.csv)"
-    ),
-    "profile_model.py": (
-        r"model\.((int8\.)?(onnx|xml|bin)|pt2)|trace\.json|batches\.csv|(models|layers|results)\.(csv|png)"
-        r"|results\.(md|tex)"
-    ),
-}
-OUTPUT_FOLDERS = ("tb", "sizes", "epochs", "predictions", "drawn")
-# The subfolders of a run: steps on the way to its result, and results of their own, such as a sweep's.
-STAGES = re.compile(r"(source|round|phase|tuned)-\d+|winner|pretrain|rewind|admm")
-MODELS = re.compile(r"(front|model)-\d+")
-INNER_RUNS = re.compile(
-    rf"{STAGES.pattern}|{MODELS.pattern}|seed-\d+|[a-z][\w-]*=.+|\w+-(sparsity|compression)-[\d.e-]+|\w+-pruned"
-)
+WRITTEN = "written.txt"  # a path on each line: a file, or the folder of an inner run
+REPLACEMENT = "replacement"  # the subfolder in which a run works until it can take a trained run's place
 LOG_START = "--- netcarve's log starts here; --overwrite keeps what is above ---\n"
+_recording: dict[Path, set[Path]] = {}  # by the absolute folder of each open run: what its record lists
 
 
-def run_files_in(folder: Path, script: str | None = None) -> list[Path]:
-    """List the files that a run of the script may have written, but for its log, and the folders of inner runs.
-
-    For a user's own script, or with none, the names of all scripts count.
-    """
-    own = WRITTEN_BY.get(script or "") or "|".join(WRITTEN_BY.values())
-    found = []
-    for path in sorted(folder.iterdir()):
-        inside = sorted(path.rglob("*")) if path.name in OUTPUT_FOLDERS and not path.is_symlink() else ()
-        files = (file for file in (path, *inside) if not file.is_dir())
-        found += [file for file in files if re.fullmatch(f"{_EVERY_RUN}|{own}", file.relative_to(folder).as_posix())]
-        found += [path] if path.is_dir() and INNER_RUNS.fullmatch(path.name) else []
-    return found
+def written_by_run(folder: Path) -> list[Path]:
+    """List what the folder's run wrote, but for its log. A run with no record is known by the names of its files."""
+    if not (folder / WRITTEN).is_file():
+        return files_by_name(folder, owner_of(folder))
+    names = (Path(os.fsdecode(line)) for line in (folder / WRITTEN).read_bytes().splitlines() if line)
+    return [folder / name for name in dict.fromkeys(names) if not name.is_absolute() and ".." not in name.parts]
 
 
-def files_to_delete(folder: Path) -> list[Path]:
-    """List the files of the folder's run and of its inner runs, but for their logs."""
+def note_written(path: Path) -> None:
+    """Add a path to the record of the innermost open run that it lies in, if there is one."""
+    path = Path(os.path.abspath(path))
+    folder = next((parent for parent in path.parents if parent in _recording), None)
+    if folder is not None and path not in _recording[folder]:
+        _recording[folder].add(path)
+        with open(folder / WRITTEN, "ab") as file:
+            file.write(os.fsencode(path.relative_to(folder)) + b"\n")
+
+
+write_listeners.append(note_written)
+
+
+def start_recording(folder: Path) -> None:
+    """From now on, record what is written in a run's folder."""
+    folder = Path(os.path.abspath(folder))
+    earlier = written_by_run(folder) if owner_of(folder) else []
+    _recording[folder] = set(earlier) if (folder / WRITTEN).is_file() else set()
+    for path in earlier:
+        note_written(path)
+
+
+def stop_recording(folder: Path) -> None:
+    """Undo `start_recording`."""
+    _recording.pop(Path(os.path.abspath(folder)), None)
+
+
+def files_of_run(folder: Path) -> list[Path]:
+    """List the files of the folder's run and of its inner runs, but for its own log."""
     owner, files = owner_of(folder), []
-    for path in run_files_in(folder, owner) if owner else ():
-        is_inner = path.is_dir() and not path.is_symlink() and owner_of(path) == owner
-        files += [*files_to_delete(path), path / "log.txt", path / ".lock"] if is_inner else [path] * path.is_file()
+    for path in [*written_by_run(folder), folder / WRITTEN] if owner else ():
+        if path.is_dir() and not path.is_symlink() and owner_of(path) == owner:
+            files += [*files_of_run(path), path / "log.txt", path / ".lock"]
+        elif path.is_file():
+            files.append(path)
     return files
 
 
@@ -69,13 +66,31 @@ def keep_foreign_log(folder: Path) -> None:
             file.write(f"\n{LOG_START}")
 
 
+def _remove_emptied_folders(path: Path, top: Path) -> None:
+    for parent in itertools.takewhile(lambda parent: parent != top, path.parents):
+        with suppress(OSError):  # it holds something else
+            parent.rmdir()
+
+
 def delete_run(folder: Path) -> None:
     """Delete a run's files, the folders that this empties, and its part of log.txt."""
-    for path in files_to_delete(folder):
+    for path in files_of_run(folder):
         path.unlink(missing_ok=True)
-        for parent in itertools.takewhile(lambda parent: parent != folder, path.parents):
-            with suppress(OSError):  # it holds something else
-                parent.rmdir()
+        _remove_emptied_folders(path, folder)
     if (path := folder / "log.txt").is_file():
         before, mark, _ = path.read_bytes().rpartition(LOG_START.rstrip().encode())
         os.truncate(path, len(before + mark) + bool(mark))
+
+
+def replace_run(folder: Path) -> None:
+    """Delete the folder's run, and move the finished one in its subfolder REPLACEMENT into its place."""
+    new = folder / REPLACEMENT
+    delete_run(folder)
+    with open(folder / "log.txt", "ab") as log:
+        log.write((new / "log.txt").read_bytes())
+    (new / "log.txt").unlink()
+    (new / ".lock").unlink(missing_ok=True)
+    for path in sorted(path for path in new.rglob("*") if not path.is_dir()):
+        (target := folder / path.relative_to(new)).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(path, target)
+        _remove_emptied_folders(path, folder)

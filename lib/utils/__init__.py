@@ -8,16 +8,19 @@ from .errors import (
     DivergedError, UserError, cannot_write, first_line, format_list, is_hardware_error, is_out_of_memory, suggest,
     suggest_or_list,
 )
-from .files import atomic, model_file, read_text, write_json, write_text
+from .files import atomic, model_file, read_text, write_json, write_listeners, write_text
+from .intervals import describe_accuracy, describe_score, wilson_interval
 from .logger import Progress, format_count, log, log_to, own_warnings, silence, warn, warnings_so_far
+from .migrations import OUTPUT_FOLDERS, WRITTEN_BY, files_by_name, migrate_summary
 from .nests import batch_length, examples_of, map_tensors, rebatch, tensors_in
 from .precision import true_float32
-from .run_headers import header, owner_of, script_of
+from .run_headers import finished_model_file, header, owner_of, script_of
 from .seeds import derive_seed, generator, seed_torch
 from .tables import Columns, format_table, to_latex, to_markdown, to_table, write_csv
 from .user_code import is_user_code, load_function
 
 __all__ = [
-    "Progress", "UserError", "atomic", "derive_seed", "format_count", "format_list", "generator", "is_user_code", "log",
+    "Progress", "UserError", "atomic", "derive_seed", "describe_accuracy",
+    "format_count", "format_list", "generator", "is_user_code", "log",
     "read_document", "suggest", "warn", "write_csv", "write_json",
 ]

@@ -4,12 +4,14 @@ import codecs
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from .errors import UserError
+
+write_listeners: list[Callable[[Path], None]] = []  # each hears of every file that `atomic` is about to write
 
 
 def read_text(path: str | Path, max_megabytes: int = 1) -> str:
@@ -33,6 +35,8 @@ def read_text(path: str | Path, max_megabytes: int = 1) -> str:
 def atomic(path: str | Path) -> Iterator[IO[bytes]]:
     """Open a binary file that replaces `path` only once it is whole and on disk."""
     partial = Path(path).with_name(f".{Path(path).name}.partial")
+    for listener in write_listeners:
+        listener(Path(path))
     try:
         with open(partial, "wb") as file:
             yield file

@@ -1,27 +1,125 @@
-"""Bringing the content of an older model file to today's format."""
+"""Bringing the model files and run folders of formats 1 and 2 to today's format, as they are read."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from .errors import UserError
 from .files import model_file, read_text
 from .run_headers import owner_of
 
+SPLIT_SETTINGS = ("split_seed", "test_fraction", "val_fraction")
+MOST_LISTED = 1024  # training pictures that a card of format 2 lists, by ten hexadecimal digits each
 
-def from_format_1(content: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Give the card its split. Format 1 split by order, with settings that only its run folder or a supernet kept."""
-    card, notes, folder = content["card"], content["notes"], model_file(path).parent
-    settings: dict[str, Any] = {}
+# These runs kept no record of what they wrote. By script, the paths that it may have written, as regular expressions.
+_EVERY_RUN = r"config\.yaml|(result|data)\.json|tb/events\.out\.tfevents\..*"
+_TRAINING = r"(last|model)\.pt|metrics\.csv|curves\.png|repeats\.(csv|png)"
+_DETECTING = r"precision-recall\.png|predictions/.*\.txt"
+WRITTEN_BY = {
+    "train_cifar.py": rf"{_TRAINING}|confusion\.(csv|png)|predictions\.csv",
+    "train_supernet.py": rf"{_TRAINING}|rankings-\w{{16}}\.pt",
+    "search_ga.py": rf"{_TRAINING}|(arch|space|latency)\.json|candidates\.csv|front\.csv|pareto\.png|regret\.(csv|png)",
+    "train_retinaface.py": (
+        rf"{_TRAINING}|{_DETECTING}|batch\.png|detections\.json|drawn/\d+-[^/]*\.jpg|epochs/epoch-\d+\.pt"
+    ),
+    "prune.py": (
+        rf"{_TRAINING}|{_DETECTING}|(start|stop|pruned|features)\.pt|(layers|speedup|phases)\.csv"
+        r"|rankings-\w{16}\.pt|(density|features)\.png|(sweep|sensitivity|widths)\.(csv|png)|sizes/(params-\d+\.pt|sizes\.csv)"
+    ),
+    "profile_model.py": (
+        r"model\.((int8\.)?(onnx|xml|bin)|pt2)|trace\.json|batches\.csv|(models|layers|results)\.(csv|png)"
+        r"|results\.(md|tex)"
+    ),
+}
+OUTPUT_FOLDERS = ("tb", "sizes", "epochs", "predictions", "drawn")
+INNER_RUNS = re.compile(
+    r"(source|round|phase|tuned|front|model|seed)-\d+|winner|pretrain|rewind|admm"
+    r"|[a-z][\w-]*=.+|\w+-(sparsity|compression)-[\d.e-]+|\w+-pruned"
+)
+
+
+def files_by_name(folder: Path, script: str | None = None) -> list[Path]:
+    """List the files that a run of the script may have written, but for its log, and the folders of inner runs.
+
+    For a user's own script, or with none, the names of all scripts count.
+    """
+    own = WRITTEN_BY.get(script or "") or "|".join(WRITTEN_BY.values())
+    found = []
+    for path in sorted(folder.iterdir()):
+        inside = sorted(path.rglob("*")) if path.name in OUTPUT_FOLDERS and not path.is_symlink() else ()
+        files = (file for file in (path, *inside) if not file.is_dir())
+        found += [file for file in files if re.fullmatch(f"{_EVERY_RUN}|{own}", file.relative_to(folder).as_posix())]
+        found += [path] if path.is_dir() and INNER_RUNS.fullmatch(path.name) else []
+    return found
+
+
+def migrate_summary(summary: dict[str, Any]) -> dict[str, Any]:
+    """Return what can be compared of a data.json. Format 2's digests, and its tests with seen pictures, cannot."""
+    if "digest" not in summary.get("train", {}):
+        return summary
+    return {"classes": summary["classes"], "train": {"images": summary["train"]["images"]}}
+
+
+def _settings_of(folder: Path) -> dict[str, Any]:
+    """The flags of the run that a model file lies in, if it lies in one."""
     if owner_of(folder):
         with suppress(yaml.YAMLError):
             saved = yaml.safe_load(read_text(folder / "config.yaml")) or {}
-            settings = {key.replace("-", "_"): value for key, value in saved.items()}
-    settings |= notes.get("split", {})
+            return {key.replace("-", "_"): value for key, value in saved.items()}
+    return {}
+
+
+def _pictures_outside_the_test(folder: Path, settings: dict[str, Any]) -> int | None:
+    """As the run logged them. A split by order can only be made again from equally many."""
+    if settings.get("limit_train") or (settings.get("limit_eval") and settings.get("val_fraction")):
+        return None
+    logs = (path for parent in (folder, *folder.absolute().parents[:2]) if (path := parent / "log.txt").is_file())
+    for path in logs:
+        with suppress(UserError):
+            if counts := re.search(r"(\d+) training, (\d+) validation and", read_text(path, 256)):
+                return int(counts[1]) + int(counts[2]) * bool(settings.get("val_fraction"))
+    return None
+
+
+def _from_format_1(content: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Give the card its split. Format 1 split by order, with settings that only its run folder or a supernet kept."""
+    card, notes = content["card"], content["notes"]
     dataset = "folder" if card["crop_fraction"] < 1 else Path(settings.get("dataset") or "").name
-    split = {"dataset": "faces" if content["task"] == "detector" else dataset, "split_rule": "order"}
-    split |= {k: settings[k] for k in ("split_seed", "test_fraction", "val_fraction") if settings.get(k) is not None}
+    split: dict[str, Any] = {"dataset": "faces" if content["task"] == "detector" else dataset, "split_rule": "order"}
+    split |= {key: settings[key] for key in SPLIT_SETTINGS if settings.get(key) is not None}
+    if settings.get("init") or settings.get("teacher"):  # format 1 did not hand a model's split on
+        split["val_was_seen"] = True
     if "split" in notes:
         notes = notes | {"split": notes["split"] | {"split_rule": "order"}}
     return content | {"card": card | {"split": split}, "notes": notes}
+
+
+def _from_format_2(content: dict[str, Any], settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Turn the card's split into a rule that finds all its training pictures. It listed only some, or none."""
+    split = dict(content["card"].get("split", {}))
+    ids = [int(digits, 16) for digits in re.findall(".{10}", split.pop("seen", ""))]
+    rule = split | ({"val_fraction": 0.0} if split.pop("val_was_seen", False) else {}) | {"ids": ids}
+    if not split.get("dataset"):
+        rule = {"dataset": "foreign", "outputs": len(content["card"]["classes"])}
+    elif split["dataset"] == "faces":
+        usual = [str(Path(settings["data_dir"], "widerface", "train"))] if "data_dir" in settings else []
+        rule |= {"labels": settings.get("labels") or usual, "categories": settings.get("categories")}
+    elif 0 < len(ids) < MOST_LISTED:
+        rule = {"ids": ids}
+    elif split["dataset"] == "folder":
+        rule |= {"path": settings.get("dataset") or "", "pictures": _pictures_outside_the_test(folder, settings)}
+    return content | {"card": content["card"] | {"split": split | {"unlisted": [rule]}}}
+
+
+def migrate_model(content: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Return the content of a model file of any format in today's."""
+    if content["format_version"] > 2:
+        return content
+    folder = model_file(path).parent
+    settings = _settings_of(folder) | content["notes"].get("split", {})
+    if content["format_version"] == 1:
+        content = _from_format_1(content, settings)
+    return _from_format_2(content, settings, folder)
