@@ -53,7 +53,7 @@ def flags() -> cli.Parser:
     add("--export", tuple(FILES), None, formats, action="extend", nargs="+")
     add("--calibration-images", number, None, "training images that calibrate int8 (default: 512; a detector: 64)")
     bound = "keep the costliest layers in floats until int8 loses at most so much top-1 or AP on held-out images"
-    add("--max-drop", values.non_negative, None, bound, metavar="POINTS")
+    add("--max-drop", values.non_negative, 1.0, bound, metavar="POINTS")
     add("--weight-bits", int, 7, "of int8's weights; 8 is wrong on x86 processors without VNNI", choices=(7, 8))
     add("--nms", bool, False, "end a detector's graph in the threshold and NMS, so that it returns faces")
     add("--min-score", values.fraction, 0.6, "lowest score of a face that --nms returns")
@@ -96,7 +96,8 @@ def export_one(profiled: cli.ProfiledModel, args: cli.Args, folder: Path, row: d
     """Write, check and score each export of one model. `row` has what they share with it."""
     model = profiled.model
     min_score = args.min_score if args.nms else None
-    spec = ExportSpec(args.weight_bits, args.max_drop, profiled.held_out_accuracy, min_score)
+    max_drop = args.max_drop if profiled.held_out or profiled.held_out_accuracy else None
+    spec = ExportSpec(args.weight_bits, max_drop, profiled.held_out_accuracy, min_score, profiled.held_out)
     batches = [as_traced(images, model.card) for images in profiled.batches]
     for export in write_exports(model, args.export, folder, profiled.batches, profiled.calibration, spec):
         own = {"format": export.kind, "device": "cpu", "file": str(export.path), "export_error": export.error}
@@ -109,7 +110,7 @@ def profile_all(args: cli.Args, device: torch.device) -> None:
     if args.threads:
         torch.set_num_threads(args.threads)
     models = cli.load_profiled_models([*([args.init] if args.init else []), *(args.models or [])], args, device)
-    run, alone = cli.open_run(args), len(models) == 1
+    run, alone = cli.open_run(args, makes_model=False), len(models) == 1
     folders = [run.folder if alone else run.subfolder(f"model-{number + 1}") for number in range(len(models))]
     groups = [profile_one(profiled, args, folder, alone) for profiled, folder in zip(models, folders, strict=True)]
 

@@ -21,8 +21,8 @@ from lib import cli, distributed, nas
 from lib.checkpoint import fingerprint
 from lib.classification import Classification, classifier_result, evaluate, label_by_model
 from lib.cli import values
-from lib.data import Data, DataSpec, TrainingBatches, load_data, warn_of_seen_pictures
-from lib.models import Classifier, Cost, ModelSpec, read_weights, to_device
+from lib.data import Data, DataSpec, SplitRecord, TrainingBatches, load_data
+from lib.models import Classifier, Cost, ModelSpec, starting_weights, to_device
 from lib.profiling import Stopwatch
 from lib.runs import Result
 from lib.schedulers import build_schedule
@@ -32,7 +32,7 @@ from lib.utils import UserError, is_user_code, log, read_document
 LATEST_SUPERNET = "runs/train_supernet/latest"
 BUDGETS = ("max_macs", "max_params", "max_latency_ms")
 SOURCE_FLAGS = ("source_dataset", "source_image_size", "source_batch_size", "source_epochs", "source_lr")
-FEW_IMAGES = 200
+FEW_IMAGES, CALIBRATION_IMAGES = 200, 1024
 JUDGED_IMAGES = 2048  # of the validation split, on which a winner must beat the greedy allocation
 
 
@@ -50,9 +50,7 @@ def flags() -> cli.Parser:
     cli.add_latency_flags(group)
     add("--latency-samples", count, 16, "architectures that are timed before a search under a latency budget")
     add("--population", count, None, "size of the population (default: 32; parts 8; a table 10, or 20 for evolution)")
-    add(
-        "--generations", values.natural, 4, "generations of children after the first population; if unset, 14 for parts"
-    )
+    add("--generations", values.natural, None, "generations after the first population (default: 4; parts 14)")
     add("--children", count, None, "candidates scored in each generation (default: --population; parts 4; a table 1)")
     add("--evaluations", count, None, "candidates to score in all, in place of --generations (default on a table: 100)")
     add("--algorithm", ("ga", "evolution", "random"), "ga", "the genetic algorithm, or one of its two controls")
@@ -60,7 +58,7 @@ def flags() -> cli.Parser:
     add("--crossover", values.fraction, 0.5, "share of the children that have two parents")
     add("--arch", values.path, None, "architecture file to start from, with its mutants (default: --init's, or random)")
     add("--fitness", ("inherit", "finetune"), None, "how a candidate gets weights (default: inherit; --init: finetune)")
-    add("--calibration-images", count, 1024, "training images for a candidate's BatchNorm statistics or refit")
+    add("--calibration-images", count, None, "training images for a candidate's statistics or refit (default: 1024)")
     add = cli.flag_adder(group, shared=True)  # for --help-all alone
     add("--fitness-images", count, None, "validation images that score a candidate (default: all; by divergence, 512)")
 
@@ -126,33 +124,34 @@ def first_arch(args: cli.Args, space: nas.SearchSpace[Any]) -> Any:
     return space.read(read_document(args.arch), args.arch) if args.arch else None
 
 
-def supernet_data(args: cli.Args, split: dict[str, Any], classes: list[str], device: torch.device) -> Data:
+def supernet_data(
+    args: cli.Args, split: dict[str, Any], classes: list[str], learnt: SplitRecord, device: torch.device
+) -> Data:
     """Load the data as the supernet had it split, with only those changes that leave its validation images unseen."""
     for key in ("val_fraction", "test_fraction", "split_seed", "image_size"):
         if key in args.given and getattr(args, key) not in (None, split[key]):
             raise UserError(f"the supernet was trained with --{key.replace('_', '-')} {split[key]}; leave the flag out")
     if args.dataset is None and is_user_code(split["dataset"]):
         raise UserError(f"a model file may not run code; give the supernet's data again: --dataset {split['dataset']}")
-    if args.dataset not in (None, split["dataset"]):
-        log(f"the supernet was trained on {split['dataset']}; fitness is fair only on images that it has not seen")
     if "data_dir" not in args.given and os.path.isdir(split["data_dir"]):
         args.data_dir = split["data_dir"]
     args.test_fraction, args.split_seed = split["test_fraction"], split["split_seed"]  # for config.yaml
     changes = args.only("dataset", "data_dir", "limit_train", "limit_eval", "workers", "crop_fraction", "interpolation")
-    return load_data(DataSpec(**split | changes, classes=classes), device)
+    return load_data(DataSpec(**split | changes, classes=classes, earlier=[learnt], resumed=bool(args.saved)), device)
 
 
 def open_supernet(args: cli.Args, device: torch.device) -> tuple[cli.Args, Classifier, Any, Data]:
     """Return the flags with the defaults of the supernet's space, the supernet, its space, and its data."""
     supernet, space, split = nas.load_supernet(args.supernet or args.init, args.model, device)
-    data = supernet_data(args, split, supernet.card.classes, device)
-    if data.val is None or data.classes != supernet.card.classes:
+    data = supernet_data(args, split, supernet.card.classes, supernet.card.split, device)
+    if data.classes != supernet.card.classes:
         advice = "use --fitness finetune" if isinstance(space, nas.Space) else "run train_supernet.py on it"
         raise UserError(f"this search needs the supernet's classes; check --dataset, or {advice}")
-    warn_of_seen_pictures(data, supernet.card.split, "the supernet", supernet.card.classes)
-    supernet.card = replace(supernet.card, **asdict(data.view))
+    supernet.card = replace(supernet.card, **asdict(data.view), split=data.split)
+    label_by_model(data, supernet, args.eval_batch_size)
+    if data.val is None:
+        raise UserError("this data has no validation images for a search; check --dataset")
     if isinstance(space, nas.PartSpace):
-        label_by_model(data, supernet, args.eval_batch_size)
         usual = {} if any(vars(args)[key] for key in BUDGETS) else {"max_macs": "70%" if args.front else "50%"}
         sizes = {} if args.given & {"population"} else {"population": 8, "children": 4}
         if args.fitness != "finetune":
@@ -160,7 +159,23 @@ def open_supernet(args: cli.Args, device: torch.device) -> tuple[cli.Args, Class
             if not args.evaluations:
                 sizes["generations"] = 14
         args = args.with_defaults(**usual, **sizes, calibration_images=space.calibration_images)
-    return args, supernet, space, data
+    return args.with_defaults(calibration_images=CALIBRATION_IMAGES), supernet, space, data
+
+
+def calibration_for(args: cli.Args, space: nas.SearchSpace[Any], data: Data) -> list[torch.Tensor]:
+    """Return the images that a subnet is refitted on. A space of parts gets others, which judge the refit."""
+    if not isinstance(space, nas.PartSpace):
+        return data.calibration(args.calibration_images)
+    calibration, space.held_out = cli.repair_images(args, data)
+    return calibration
+
+
+def start_score(args: cli.Args, start: Classifier, data: Data) -> Result:
+    """Return the starting model's test accuracy, under a key such as `start_top1`, if it has a trained head."""
+    if start.card.untrained_head:
+        return {}
+    accuracy = evaluate(start.eval(), data.test, args.eval_batch_size)
+    return {f"start_{accuracy.metric}": accuracy.top1}
 
 
 def search_by_inheritance(args: cli.Args, device: torch.device) -> Result:
@@ -169,7 +184,7 @@ def search_by_inheritance(args: cli.Args, device: torch.device) -> Result:
     spec, cost, start = genetic_spec(args), space.cost_formula(supernet), first_arch(args, space)
     assert data.val
     is_parts, val, scored = isinstance(space, nas.PartSpace), data.val, data.val.sample(args.fitness_images)
-    calibration = cli.calibration_batches(args, data) if is_parts else data.calibration(args.calibration_images)
+    calibration = calibration_for(args, space, data)
     budget, stopwatch = search_budget(args, supernet, space, space.largest())
     if args.table:
         if not isinstance(space, nas.ChoiceSpace):
@@ -183,7 +198,9 @@ def search_by_inheritance(args: cli.Args, device: torch.device) -> Result:
         fitness = nas.inherited_fitness(space, supernet, calibration, scored, args.eval_batch_size)
 
     run, chunk = cli.open_run(args, data), 64 if isinstance(space, nas.Space) else 1
-    record = nas.SearchRecord(run, nas.digest(supernet, space), sum(spec.sizes()), chunk, budget, args.front, stopwatch)
+    record = nas.SearchRecord(
+        run, nas.digest(supernet, space), sum(spec.sizes()), chunk, budget, args.front, stopwatch, data.val_key
+    )
     extract, judge = cache(lambda arch: space.extract(supernet, arch, calibration)), None
     if is_parts:
         divergence = nas.Divergence(supernet, val, args.eval_batch_size, JUDGED_IMAGES)
@@ -198,12 +215,16 @@ def search_by_inheritance(args: cli.Args, device: torch.device) -> Result:
     model, result = winner = make(record.winner.arch, "winner")
     record.save_front(space, make, winner)
     speed = {} if args.table else {"images_per_second": len(record.candidates) * len(scored) / record.seconds}
-    return record.finish(model, space, cost(space.largest()), result | {"train_seconds": 0.0} | speed)
+    return record.finish(
+        model, space, cost(space.largest()), result | start_score(args, supernet, data) | {"train_seconds": 0.0} | speed
+    )
 
 
 def fine_tuner(args: cli.Args, data: Data, options: dict[str, Any], shrink_batch: bool) -> nas.FineTuner:
     """Say how an architecture is trained on this data. `options` are those of its resnet_nas."""
-    model = ModelSpec("resnet_nas", options, args.mean, args.std, args.seed, supernet=bool(args.supernet))
+    model = ModelSpec(
+        "resnet_nas", options, args.mean, args.std, args.seed, supernet=bool(args.supernet), image_size=args.image_size
+    )
     batches = TrainingBatches(data, cli.batch_spec(args), shrink_batch)
     objective = Classification(criterion=nn.CrossEntropyLoss(label_smoothing=args.label_smoothing))
     make_optimizer = partial(build_optimizer, spec=cli.optimizer_spec(args))
@@ -218,7 +239,8 @@ def search_by_fine_tuning(args: cli.Args, device: torch.device) -> Result:
     args.refuse("fine-tuned candidates are scored on all validation images; see --limit-eval", "fitness_images")
     if not args.epochs:
         raise UserError("fitness by fine-tuning needs --val-fraction and --epochs above 0")
-    weights = read_weights(args.init or args.supernet)
+    weights = starting_weights(args.init or args.supernet, False, None)
+    assert weights
     if weights.notes.keys() & {"choices", "parts"}:
         return search_subnets_by_fine_tuning(args, device)
     if args.model or args.space in ("model", "nas-bench-macro"):
@@ -230,14 +252,13 @@ def search_by_fine_tuning(args: cli.Args, device: torch.device) -> Result:
 
     split = weights.notes.get("split")
     if split and args.dataset in (None, split["dataset"]):
-        data = supernet_data(args, split | args.only("image_size"), weights.facts["classes"], device)
+        data = supernet_data(args, split | args.only("image_size"), weights.facts["classes"], weights.split, device)
     else:
         args = cli.with_model_defaults(args, weights)  # such as the split that it was trained on
         val_fraction = 0.2 if args.val_fraction is None else args.val_fraction
         data_spec = cli.data_spec(args, weights, keep_absent_classes=False)
         data = load_data(replace(data_spec, val_fraction=val_fraction), device)
-    if data.val is None:
-        raise UserError("fitness by fine-tuning needs --val-fraction and --epochs above 0")
+    args = args.with_defaults(calibration_images=CALIBRATION_IMAGES)
     options, source = space.options(origin), None
     target = fine_tuner(args, data, options | cli.head_options(args), "batch_size" not in args.given)
     if args.source_dataset:
@@ -246,22 +267,27 @@ def search_by_fine_tuning(args: cli.Args, device: torch.device) -> Result:
         source_data = load_data(cli.data_spec(source_args), device)
         source = fine_tuner(source_args, source_data, options, "source_batch_size" not in args.given)
     whole = to_device(target.start(weights, origin), device)
+    label_by_model(data, whole, args.eval_batch_size)
+    if data.val is None:
+        raise UserError(
+            "fitness by fine-tuning needs validation images that the start has not seen; raise --val-fraction"
+        )
     cost, (budget, stopwatch) = nas.cost_formula(whole), search_budget(args, whole, space, origin)
 
     spec, halving = genetic_spec(args), nas.SuccessiveHalving(args.epochs, args.halving)
     run, trainings = cli.open_run(args, data), args.rounds * halving.trainings(spec, args.front)
-    record = nas.SearchRecord(run, fingerprint(whole), trainings, 1, budget, args.front, stopwatch)
+    record = nas.SearchRecord(run, fingerprint(whole), trainings, 1, budget, args.front, stopwatch, data.val_key)
     log(f"searching from {weights.source}; {data.describe()}")
     rounds = record, start, args.rounds, source
     model, result = nas.transfer_search(weights, space, cost, budget, spec, halving, target, *rounds)
-    return record.finish(model, space, cost(origin), result)
+    return record.finish(model, space, cost(origin), result | start_score(args, whole, data))
 
 
 def search_subnets_by_fine_tuning(args: cli.Args, device: torch.device) -> Result:
     """Score each subnet of a supernet of --space model after it has been taken out and briefly trained."""
     args.refuse("it is for resnet_nas", "space", "rounds", "source_dataset", "head", "head_dropout", "emb_size")
     args, supernet, space, data = open_supernet(args.replace(fitness="finetune"), device)
-    calibration, cost = cli.calibration_batches(args, data), space.cost_formula(supernet)
+    calibration, cost = calibration_for(args, space, data), space.cost_formula(supernet)
     target = fine_tuner(args, data, {}, "batch_size" not in args.given)
     training = target.training.with_loop(find_unused=bool(args.model))
     target = replace(target, training=training, extract=lambda arch: space.extract(supernet, arch, calibration))
@@ -269,9 +295,11 @@ def search_subnets_by_fine_tuning(args: cli.Args, device: torch.device) -> Resul
 
     spec, halving = genetic_spec(args), nas.SuccessiveHalving(args.epochs, args.halving)
     run, trainings = cli.open_run(args, data), halving.trainings(spec, args.front)
-    record = nas.SearchRecord(run, nas.digest(supernet, space), trainings, 1, budget, args.front, stopwatch)
+    record = nas.SearchRecord(
+        run, nas.digest(supernet, space), trainings, 1, budget, args.front, stopwatch, data.val_key
+    )
     model, result = nas.transfer_search(None, space, cost, budget, spec, halving, target, record, start)
-    return record.finish(model, space, cost(space.largest()), result)
+    return record.finish(model, space, cost(space.largest()), result | start_score(args, supernet, data))
 
 
 def search_on_table(args: cli.Args) -> Result:
@@ -283,7 +311,7 @@ def search_on_table(args: cli.Args) -> Result:
     budget = size_budget(args, table.most_expensive())
     table = table.within(budget)
     spec = genetic_spec(args, population=20 if args.algorithm == "evolution" else 10, children=1, evaluations=100)
-    run = cli.open_run(args)
+    run = cli.open_run(args, makes_model=False)
     result = nas.search_table(table, spec, args.repeats, run)
     log(f"mean regret {result['mean_regret']:.3f} points, over {args.repeats} x {result['evaluations']} evaluations")
     return run.finish(result | budget.limits())

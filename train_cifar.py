@@ -6,6 +6,9 @@ python train_cifar.py --init runs/train_cifar/latest/model.pt --predict new_phot
 python train_cifar.py --init hf:timm/resnet18.a1_in1k --evaluate imagenet/val
 """
 
+from dataclasses import replace
+
+import torch
 from torch import nn
 
 from lib import cli, distributed
@@ -15,6 +18,7 @@ from lib.classification import (
     describe_result,
     evaluate,
     evaluate_splits,
+    fit_linear_probe,
     predict,
     with_tta,
     write_confusion,
@@ -23,12 +27,12 @@ from lib.classification import (
 from lib.cli import values
 from lib.data import Data, list_pictures, load_data, load_test_folder
 from lib.layers import drop_masks, masks_of
-from lib.models import Classifier, starting_model, starting_weights, to_device
+from lib.models import Classifier, Weights, loads_own_weights, starting_model, starting_weights, to_device
 from lib.pruning import Masking
 from lib.runs import Result, Run
 from lib.schedulers import build_schedule
 from lib.training import build_optimizer, train
-from lib.utils import UserError, is_user_code, log
+from lib.utils import UserError, describe_accuracy, is_user_code, log
 
 DEFAULT_MODEL = "resnet20"
 # The flags that --predict and --evaluate use. The others are for training.
@@ -75,8 +79,19 @@ def score_on_test(args: cli.Args, model: Classifier, data: Data, run: Run, val_t
     result = classifier_result(model, data, test, val_top1)
     if args.tta:
         result["top1_tta"] = evaluate(with_tta(model, data.flips), data.test, args.eval_batch_size).top1
-    log(describe_result(result) + (f"; {result['top1_tta']:.2f}% with test-time augmentation" if args.tta else ""))
+        log(f"with test-time augmentation, top1 {describe_accuracy(result['top1_tta'], test.images)}")
+    log(describe_result(result))
     return result
+
+
+def load_training_data(args: cli.Args, weights: Weights | None, device: torch.device) -> tuple[cli.Args, Data]:
+    """Return the flags and the data. Fine-tuning holds out a tenth, on which the start competes with the epochs."""
+    if weights and args.epochs and args.is_open("val_fraction"):
+        holding_out = args.with_defaults(val_fraction=0.1)
+        data = load_data(cli.data_spec(holding_out, weights, keep_absent_classes=False), device)
+        if data.val:  # otherwise the start has learnt from that tenth
+            return holding_out, data
+    return args, load_data(cli.data_spec(args, weights, keep_absent_classes=not args.epochs), device)
 
 
 @cli.repeatable
@@ -85,10 +100,13 @@ def train_classifier(args: cli.Args) -> Result:
     device = distributed.start(args.device)
     weights = starting_weights(args.init, args.pretrained, args.model)
     args = cli.with_model_defaults(args, weights)  # such as the split that it was trained on
-    data = load_data(cli.data_spec(args, weights, keep_absent_classes=not args.epochs), device)
+    args, data = load_training_data(args, weights, device)
     batches = cli.training_batches(args, data)
 
-    model = starting_model(cli.model_spec(args, data, weights, DEFAULT_MODEL), data, weights)
+    model_spec = cli.model_spec(args, data, weights, DEFAULT_MODEL)
+    model = starting_model(model_spec, data, weights)
+    is_trained = weights is not None or loads_own_weights(model_spec, model)
+    args = cli.with_optimizer_defaults(args, model, batches, is_trained, sgd_lr=0.01 if is_trained else 0.1)
     if not args.keep_masks:
         drop_masks(model.net)
     if args.freeze_backbone:
@@ -105,11 +123,16 @@ def train_classifier(args: cli.Args) -> Result:
     optimizer = build_optimizer(model, cli.optimizer_spec(args))
     schedule = build_schedule(cli.schedule_spec(args), len(batches))
 
-    run, loop = cli.open_run(args, data), cli.loop_spec(args)
+    run, loop = cli.open_run(args, data), replace(cli.loop_spec(args), keep_start=is_trained and bool(data.val))
     cli.log_setup(model, data)
     if args.bench:
         return run.finish(cli.benchmark(args, model, objective, batches, optimizer, schedule, method))
     write_graph(model, run)
+    start: Result = {}
+    if is_trained and args.epochs:
+        if model.card.untrained_head:
+            fit_linear_probe(model, data, args.eval_batch_size)
+        start["start_top1"] = evaluate(model.eval(), data.test, args.eval_batch_size).top1
 
     def validate(model: Classifier) -> dict[str, float]:
         """An epoch's metrics. The loop keeps the epoch of the best val_top1, or else the last."""
@@ -119,7 +142,7 @@ def train_classifier(args: cli.Args) -> Result:
 
     best = train(model, objective, batches, optimizer, schedule, loop, run, evaluate=validate, method=method)
 
-    result = score_on_test(args, best.model, data, run, best.row.get("val_top1")) | best.timing
+    result = score_on_test(args, best.model, data, run, best.row.get("val_top1")) | start | best.timing
     result |= {key: value for key, value in best.row.items() if key == "epoch" or key.startswith("clean_train_")}
     return run.finish(result)
 

@@ -8,8 +8,10 @@
 
 With a detector as --init, and --evaluate or --detect, it trains only if --labels or --epochs asks for that.
 --epochs and --batch-size default to 250 and 32, or to 100 and 24 for resnet50. The warm-up is a fiftieth of training.
+--lr defaults to 0.001, or to 0.0001 for a trained detector.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from lib import cli, detection, distributed
@@ -24,6 +26,8 @@ from lib.runs import Result, Run
 from lib.schedulers import build_schedule
 from lib.training import build_optimizer, train
 from lib.utils import UserError, log
+
+LR, FINE_TUNING_LR = 1e-3, 1e-4
 
 
 def flags() -> cli.Parser:
@@ -44,7 +48,7 @@ def flags() -> cli.Parser:
     cli.add_loop_flags(parser)
     cli.add_run_flags(parser)
     parser.shown |= {"labels", "evaluate", "categories", "ground_truth", "test_scale"}
-    parser.set_defaults(epochs=None, batch_size=None, lr=1e-3, warmup_epochs=None)
+    parser.set_defaults(epochs=None, batch_size=None, lr=None, warmup_epochs=None)
     return parser
 
 
@@ -58,9 +62,23 @@ def build_model(args: cli.Args, weights: Weights | None) -> Detector:
     return detection.starting_detector(weights, args.backbone, args.image_size, levels, args.seed, only_backbone)
 
 
-def train_detector(args: cli.Args, model: Detector, data: detection.FaceData) -> tuple[Detector, Run, Result]:
+def load_training_faces(
+    args: cli.Args, weights: Weights | None, model: Detector, is_trained: bool
+) -> detection.FaceData:
+    """Load --labels. Fine-tuning holds out a tenth, on which the start competes with the epochs."""
+    size, device = model.card.image_size, model.mean.device
+    if is_trained and args.is_open("val_fraction"):
+        data = detection.load_faces(cli.face_spec(args.replace(val_fraction=0.1), weights), size, device)
+        if data.val:  # otherwise the start has learnt from that tenth
+            return data
+    return detection.load_faces(cli.face_spec(args, weights), size, device)
+
+
+def train_detector(
+    args: cli.Args, model: Detector, data: detection.FaceData, is_trained: bool, test: detection.TestSet | None
+) -> tuple[Detector, Run, Result]:
     """Train on --labels. Returns the best epoch's model, the run, which is still open, and the result so far."""
-    detection.record_split(model, data)
+    model.card = replace(model.card, split=data.split)
     published = detection.BACKBONES[model.card.options["backbone"]]
     args.batch_size = args.batch_size or min(published.batch_size, len(data.train))
     args.epochs = published.epochs if args.epochs is None else args.epochs
@@ -75,8 +93,9 @@ def train_detector(args: cli.Args, model: Detector, data: detection.FaceData) ->
     optimizer = build_optimizer(model, cli.optimizer_spec(args))
     schedule = build_schedule(cli.schedule_spec(args), len(batches))
 
-    run, loop = cli.open_run(args, data), cli.loop_spec(args)
+    run, loop = cli.open_run(args, data), replace(cli.loop_spec(args), keep_start=is_trained and bool(data.val))
     cli.log_setup(model, data)
+    start = {f"start_{test.metric}": test.score(model)[test.metric]} if is_trained and test and test.truths else {}
     distributed.on_main(lambda: detection.draw_batch(*next(batches.epoch(0)), run.folder / "batch.png"))
 
     def keep_epoch(model: Detector, row: dict[str, float]) -> None:
@@ -87,7 +106,7 @@ def train_detector(args: cli.Args, model: Detector, data: detection.FaceData) ->
     hooks: Any = {"evaluate": held_out.validate, "method": method, "each_epoch": keep_epoch}
     best = train(model, objective, batches, optimizer, schedule, loop, run, **hooks)
     metrics = {key: value for key, value in best.row.items() if key.endswith("loss") or key in ("val_ap", "epoch")}
-    return best.model, run, metrics | best.timing
+    return best.model, run, metrics | start | best.timing
 
 
 def score_predictions(args: cli.Args) -> Result:
@@ -116,19 +135,20 @@ def main(args: cli.Args) -> Result:
         args.ignore("it is for --detect", "min_score")
     if args.init:
         args.refuse("--init gives the starting weights", "backbone_init")
-    test = args.evaluate and cli.face_test_set(args)
     pictures = list_pictures(args.detect or ())
     weights = read_weights(source) if (source := args.init or args.backbone_init) else None
     args = cli.with_model_defaults(args, weights)  # such as the split that it was trained on
     model = to_device(build_model(args, weights), device, args.sync_bn)
 
     asked_to_train = args.epochs or (args.epochs is None and (args.labels or args.backbone_init))
-    if asked_to_train or not (test or pictures):
-        data = detection.load_faces(cli.face_spec(args, weights), model.card.image_size, device)
-        if test:
-            test.warn_if_trained_on(data.train)
-        model, run, result = train_detector(args, model, data)
-    elif args.init and weights and weights.is_detector:
+    is_trained = bool(args.init and weights and weights.is_detector)
+    if asked_to_train or not (args.evaluate or pictures):
+        data = load_training_faces(args, weights, model, is_trained)
+        test = cli.face_test_set(args, data.split) if args.evaluate else None
+        args = args.with_defaults(val_fraction=data.split["val_fraction"], lr=FINE_TUNING_LR if is_trained else LR)
+        model, run, result = train_detector(args, model, data, is_trained, test)
+    elif is_trained:
+        test = cli.face_test_set(args, model.card.split) if args.evaluate else None
         run, result = cli.open_run(args, aside=True), {}
         if not pictures:  # this also turns foreign weights into a model file
             distributed.on_main(lambda: save_model(model, run.folder / "model.pt"))

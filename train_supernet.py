@@ -5,6 +5,7 @@ python train_supernet.py --space model --init hf:timm/resnet18.a1_in1k --dataset
 torchrun --nproc_per_node=4 train_supernet.py --space model --model blocks.py:net --dataset cifar10
 
 --space model is that of the network's Choice modules or, with none, of its widths, heads and blocks.
+A supernet trains for 12 epochs at --lr 0.2, or 0.02 from trained weights; a network's parts train for 8 epochs.
 """
 
 import statistics
@@ -22,7 +23,7 @@ from lib.classification import (
     label_by_model,
 )
 from lib.cli import values
-from lib.data import Data, DataSpec, load_data
+from lib.data import Data, DataSpec, Split, load_data
 from lib.layers import open_choices, recalibrate
 from lib.models import Classifier, ModelSpec, Weights, elastic_options, starting_model, starting_weights, to_device
 from lib.profiling import count
@@ -31,9 +32,11 @@ from lib.schedulers import build_schedule
 from lib.training import Outcome, build_optimizer, train
 from lib.utils import UserError, log, warn
 
-# For a trained network's parts, in place of the defaults that suit training from scratch.
-PART_DEFAULTS: dict[str, Any] = {"epochs": 8, "batch_size": 64, "lr": 0.004, "weight_decay": 1e-4}
-PART_DEFAULTS |= {"warmup_epochs": 0.05, "clip_grad": 0.0, "strategy": "uniform"}
+# The values of the flags that are unset: for a supernet whose subnets share its weights, and for a network's parts.
+SHARED_DEFAULTS: dict[str, Any] = {"epochs": 12, "warmup_epochs": 0.5, "clip_grad": 2.0, "shift": 0}
+SHARED_DEFAULTS |= {"strategy": "sandwich", "calibration_images": 1024}
+PART_DEFAULTS: dict[str, Any] = {"epochs": 8, "batch_size": 64, "weight_decay": 1e-4, "warmup_epochs": 0.05}
+PART_DEFAULTS |= {"strategy": "uniform"}
 ANCHOR_FLAGS = ("train_macs", "temperature", "feature_weight")
 PART_FLAGS = ("remove", "exclude", "width_multiple", "pretrain_epochs", "pretrain_lr", *ANCHOR_FLAGS)
 COMPARED_IMAGES = 1024  # of the validation split, on which an epoch's subnets are compared with the original
@@ -45,12 +48,14 @@ def flags() -> cli.Parser:
     add = cli.flag_adder(parser.add_argument_group("supernet"))
     spaces = "model, nas-bench-macro, or for resnet_nas tiny, cifar, resnet50 or a file"
     add("--space", values.space, None, f"search space: {spaces} (default: that of --model or --init, or tiny)")
-    strategy = "which subnets each step trains; if unset, uniform for --space model"
-    add("--strategy", ("sandwich", "uniform", "progressive"), "sandwich", strategy)
+    strategy = "which subnets each step trains (default: sandwich; uniform for --space model)"
+    add("--strategy", ("sandwich", "uniform", "progressive"), None, strategy)
     add("--random-subnets", values.natural, 1, "random subnets in a sandwich step, beside the largest and smallest")
     opening = "three epochs of progressive training: widths start to vary, depths start to vary, all subnets train"
     add("--opening-epochs", values.non_negative, None, f"{opening} (default: 24, 26 and 36% of --epochs)", nargs="+")
-    add("--calibration-images", number, 1024, "training images for a subnet's BatchNorm statistics or refit")
+    add(
+        "--calibration-images", number, None, "training images for a subnet's statistics or refit (default: up to 1024)"
+    )
 
     add = cli.flag_adder(parser.add_argument_group("a trained network's parts"))
     add("--remove", pruning.PARTS, None, "the kinds of part that subnets may lack (default: all three)", nargs="+")
@@ -64,15 +69,17 @@ def flags() -> cli.Parser:
         nargs="+",
     )
     add("--temperature", values.positive, 10.0, "temperature T that softens the original's and a subnet's outputs")
-    add("--feature-weight", values.non_negative, 30.0, "weight of the loss on the original's last feature map")
+    add(
+        "--feature-weight", values.non_negative, None, "weight of the last feature map's loss (default: 30; lamb: 1000)"
+    )
     add("--pretrain-epochs", values.natural, None, "epochs of plain training first (default: 0 with --init, else 3)")
-    add("--pretrain-lr", values.positive, 0.05, "peak learning rate of --pretrain-epochs, with SGD and cosine decay")
+    add("--pretrain-lr", values.positive, None, "peak learning rate of --pretrain-epochs, by SGD (default: 0.05)")
     cli.add_model_flags(parser, "resnet_nas", arch=False)
     cli.add_head_flags(parser)
     cli.add_data_flags(parser)
     cli.add_training_flags(parser)
     cli.add_run_flags(parser)
-    parser.set_defaults(epochs=12, lr=0.2, nesterov=True, warmup_epochs=0.5, clip_grad=2.0, shift=0, val_fraction=0.1)
+    parser.set_defaults(nesterov=True, epochs=None, lr=None, warmup_epochs=None, shift=None, val_fraction=None)
     return parser
 
 
@@ -108,6 +115,13 @@ def build_strategy(args: cli.Args, space: Any, steps_per_epoch: int) -> nas.Sand
     return nas.Progressive(space, args.seed, args.label_smoothing, opening=opening)
 
 
+def held_out_images(data: Data) -> Split:
+    """Return the validation images, which a search will need."""
+    if data.val is None:
+        raise UserError("a search needs validation images that the supernet has not seen; raise --val-fraction")
+    return data.val
+
+
 def result_of(
     args: cli.Args, data: Data, best: Outcome[Any], largest: Classifier, smallest: Classifier | None
 ) -> Result:
@@ -115,19 +129,23 @@ def result_of(
     small: Result = {}
     if smallest is not None:
         cost, test = count(smallest, smallest.example()), evaluate(smallest, data.test, args.eval_batch_size)
-        small = {"top1": test.top1, "macs": cost["macs"], "params": cost["params"]}
-    result = classifier_result(largest, data, evaluate(largest, data.test, args.eval_batch_size), best.row["val_top1"])
+        small = {test.metric: test.top1, "macs": cost["macs"], "params": cost["params"]}
+        log(f"smallest subnet: {describe_result(test.result() | cost)}")
+    test = evaluate(largest, data.test, args.eval_batch_size)
+    result = classifier_result(largest, data, test, best.row.get(data.val_key))
     log(f"largest subnet:  {describe_result(result)}")
-    if small:
-        log(f"smallest subnet: {describe_result(small)}")
     return result | {"epoch": best.row["epoch"]} | {f"smallest_{key}": x for key, x in small.items()} | best.timing
 
 
 def train_shared_weights(args: cli.Args, model: Classifier, space: Any, data: Data, data_spec: DataSpec) -> Result:
     """Train a supernet whose subnets use its own weights: an elastic ResNet, or a network with Choices."""
     args.refuse("it is for the parts of a network that has no Choice modules", *PART_FLAGS)
-    val: Any = data.val
+    is_trained = bool(args.init or args.pretrained)
+    args = args.with_defaults(**SHARED_DEFAULTS, lr=0.02 if is_trained else 0.2)
     batches, calibration = cli.training_batches(args, data), data.calibration(args.calibration_images)
+    if data.seen_val and is_trained:
+        label_by_model(data, space.extract(model, space.largest(), calibration), args.eval_batch_size)
+    val = held_out_images(data)
     objective = build_strategy(args, space, len(batches))
     optimizer = build_optimizer(model, cli.optimizer_spec(args))
     schedule = build_schedule(cli.schedule_spec(args), len(batches))
@@ -140,12 +158,12 @@ def train_shared_weights(args: cli.Args, model: Classifier, space: Any, data: Da
         recalibrate(supernet, calibration)  # this is the loop's copy, which is saved with these statistics
         subnets = supernet, space.extract(supernet, space.smallest(), calibration)
         largest, smallest = (evaluate(net, val, args.eval_batch_size) for net in subnets)
-        return largest.metrics("val_") | {"val_smallest_top1": smallest.top1}
+        return largest.metrics("val_") | {f"val_smallest_{val.metric}": smallest.top1}
 
     def score(row: dict[str, float]) -> float | None:
         """An epoch can be the result only once every subnet is being trained."""
         all_open = objective.opening[-1] if isinstance(objective, nas.Progressive) else 0
-        return row["val_top1"] + row["val_smallest_top1"] if row["step"] > all_open else None
+        return row[data.val_key] + row[f"val_smallest_{val.metric}"] if row["step"] > all_open else None
 
     def save(supernet: Classifier) -> None:
         nas.save_supernet(supernet, run.folder / "model.pt", space, data_spec)
@@ -158,22 +176,25 @@ def train_shared_weights(args: cli.Args, model: Classifier, space: Any, data: Da
 
 def train_parts(args: cli.Args, original: Classifier, data: Data, data_spec: DataSpec) -> Result:
     """Rank a trained network's parts and, for --epochs, train the anchors: its subnets at each of --train-macs."""
-    assert data.val
+    args = args.with_defaults(**PART_DEFAULTS)
     if args.saved and not args.saved["epochs"]:
         args.hold("this supernet has no subnets to go on training", "epochs")
     if not (args.epochs or args.saved):
         args.ignore("--epochs 0 trains no subnet", "strategy", *ANCHOR_FLAGS)
-    label_by_model(data, original, args.eval_batch_size)
-    shift = {} if original.card.name.startswith("lenet") or data.kind != "memory" else {"shift": 4}
-    args = cli.with_calibration_default(args.with_defaults(**PART_DEFAULTS, **shift), original)
-    args = cli.with_gentle_defaults(args, original, data)
-    batches, calibration = cli.training_batches(args, data), cli.calibration_batches(args, data)
+    if data.is_unlabelled:
+        label_by_model(data, original, args.eval_batch_size)
+    args = args.with_defaults(shift=4 if data.kind == "memory" else 0)
+    args, batches = cli.with_calibration_default(args, original), cli.training_batches(args, data)
+    args = cli.with_optimizer_defaults(args, original, batches, is_trained=True, sgd_lr=0.004)
+    args = args.with_defaults(feature_weight=1000.0 if args.optimizer == "lamb" else 30.0)
+    calibration, held_out = cli.repair_images(args, data)
     groups, _ = pruning.find_parts(original, args.exclude, args.remove or pruning.PARTS)
 
     run, evaluator = cli.open_run(args, data), ClassifierEvaluator(data, args.eval_batch_size, test_curve=False)
     original = cli.pretrain(args, original, Classification(args.label_smoothing), batches, evaluator, run).eval()
     rankings = cli.rank_by_error(original, groups, calibration, run)
     space = nas.PartSpace(original, groups, rankings, args.width_multiple, args.calibration_images)
+    space.held_out, val = held_out, held_out_images(data)
 
     whole, least = (space.cost(arch).macs for arch in (space.largest(), space.smallest()))
     limits = [values.resolve_budget(text, whole) for text in args.train_macs if args.epochs]
@@ -193,20 +214,20 @@ def train_parts(args: cli.Args, original: Classifier, data: Data, data_spec: Dat
     optimizer = build_optimizer(anchors, cli.optimizer_spec(args))
     schedule = build_schedule(cli.schedule_spec(args), len(batches))
     loop = replace(cli.loop_spec(args), find_unused=True, keep_start=True)
-    largest = evaluate(original, data.val, args.eval_batch_size).metrics("val_")
-    divergence = nas.Divergence(original, data.val, args.eval_batch_size, COMPARED_IMAGES) if args.epochs else None
+    largest = evaluate(original, val, args.eval_batch_size).metrics("val_")
+    divergence = nas.Divergence(original, val, args.eval_batch_size, COMPARED_IMAGES) if args.epochs else None
 
     def validate(trained: nas.Anchors) -> dict[str, float]:
         if divergence is None:
             return largest
         scores = [*map(divergence, trained.subnets.values())]
-        means = {"val_subnets_top1": statistics.fmean(score.fitness for score in scores)}
+        means = {f"val_subnets_{val.metric}": statistics.fmean(score.fitness for score in scores)}
         means["val_divergence"] = statistics.fmean(-score.quality for score in scores)
-        return largest | {"val_smallest_top1": scores[0].fitness} | means
+        return largest | {f"val_smallest_{val.metric}": scores[0].fitness} | means
 
     def score(row: dict[str, float]) -> float:
         """The anchors' mean accuracy. The divergence only settles ties."""
-        return row.get("val_subnets_top1", 0) - 1e-3 * row.get("val_divergence", 0)
+        return row.get(f"val_subnets_{val.metric}", 0) - 1e-3 * row.get("val_divergence", 0)
 
     def save(trained: nas.Anchors) -> None:
         space.updates = trained.updates(calibration)
@@ -224,10 +245,11 @@ def main(args: cli.Args) -> Result:
     device = distributed.start(args.device)
     weights = starting_weights(args.init, args.pretrained, args.model)
     args = cli.with_model_defaults(with_network(args, weights), weights)  # such as the split that it was trained on
+    args = args.with_defaults(val_fraction=0.1)
     data_spec = cli.data_spec(args, weights, keep_absent_classes=args.space == "model")
     data = load_data(replace(data_spec, accept_unlabelled=args.space == "model"), device)
-    if data.val is None:
-        raise UserError("a search needs validation images that the supernet has not seen; raise --val-fraction")
+    if not data.seen_val:
+        held_out_images(data)
 
     if args.space in ("model", "nas-bench-macro"):
         model = cli.load_or_build_model(args, data, weights, device)
@@ -239,7 +261,9 @@ def main(args: cli.Args) -> Result:
         return train_shared_weights(args, model, nas.ChoiceSpace(model), data, data_spec)
     space = nas.space_of(weights, args.space)[0] if weights else nas.load_space(args.space or "tiny")
     options = space.options(space.largest()) | cli.model_options(args) | cli.head_options(args)
-    spec = ModelSpec("resnet_nas", options, args.mean, args.std, args.seed, True, args.calibration_images)
+    spec = ModelSpec(
+        "resnet_nas", options, args.mean, args.std, args.seed, True, args.calibration_images or 1024, args.image_size
+    )
     model = to_device(starting_model(spec, data, weights), device, args.sync_bn)
     cli.log_setup(model, data)
     return train_shared_weights(args, model, space, data, data_spec)

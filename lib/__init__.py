@@ -2,13 +2,9 @@
 
 import os
 
-from .compat import install as _keep_released_names
-
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 __all__ = ["__version__"]
 
 # Both runtimes report their use to their makers, unless these are set when they are first imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
-
-_keep_released_names()

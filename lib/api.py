@@ -1,12 +1,16 @@
 """netcarve as a library: prune, profile, export, save and load any nn.Module, with no labels, flags or run folder.
 
 `batches` is a list or a DataLoader of the network's inputs: tensors, tuples of arguments, or dicts of keyword
-arguments. No call changes the network that it is given.
+arguments. No call changes the network that it is given, or depends on the caller's autograd, autocast and precision
+settings.
 """
 
 import copy
+import itertools
+import math
 from argparse import ArgumentTypeError
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -17,12 +21,12 @@ from torch import Tensor, nn
 from . import distributed, pruning
 from .checkpoint import save_model
 from .cli import values
-from .export import FILES, any_int8, export_model
-from .layers import fold_weights, masks_of
-from .models import AnyModule, Card, Model, restore
-from .models.any_module import EDITS
+from .data import narrowed_loader, sample_examples
+from .export import FILES, ExportSpec, any_int8, export_model
+from .layers import carried_edits, carry_edits, fold_weights, hold_zeros, masks_of, release_zeros
+from .models import AnyModule, Card, Model, refuse_random_outputs, restore
 from .profiling import count, profile_layers
-from .utils import UserError, batch_length, model_file, read_checkpoint, suggest_or_list
+from .utils import UserError, batch_length, log, model_file, read_checkpoint, seed_torch, suggest_or_list, true_float32
 
 __all__ = ["export", "load", "profile", "prune_channels", "save", "sparsify"]
 
@@ -35,37 +39,82 @@ def _copy(net: Net) -> Net:
     return copy.deepcopy(net, {id(x): x.detach().clone() for x in kept if isinstance(x, Tensor) and not x.is_leaf})
 
 
-def _prepare(net: nn.Module, batches: Iterable[Any], max_examples: int) -> tuple[AnyModule, list[Any]]:
-    """A copy of the network as a Model in eval mode, and the batches that hold the first examples."""
-    model, taken, examples = None, [], 0
-    for inputs in [batches] if isinstance(batches, Tensor | Mapping) else batches:
-        model = model or AnyModule(_copy(net), inputs).eval()
-        taken.append(model.batch_of(inputs))
-        if (examples := examples + batch_length(taken[-1])) >= max_examples:
-            break
-    if model is None:
-        raise UserError("`batches` is empty; give at least one batch of the network's inputs")
+@contextmanager
+def _apart_from_the_caller() -> Iterator[None]:
+    """Set netcarve's own modes and random state, and give the caller's back afterwards."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda" if gpus else "cpu", enabled=False),
+        torch.random.fork_rng(devices=gpus),
+        true_float32(),
+        distributed.alone(),
+    ):
+        seed_torch(torch.device("cuda" if gpus else "cpu"), "library")
+        yield
+
+
+def _thaw(net: nn.Module) -> None:
+    """Let a network be pruned that is mostly frozen, for inference or as a backbone. Constants stay frozen.
+
+    Training leaves no layer with only round weights, so those were set by hand, as YOLO's box decoder's are.
+    """
+    frozen = sum(parameter.numel() for parameter in net.parameters() if not parameter.requires_grad)
+    if 2 * frozen < sum(parameter.numel() for parameter in net.parameters()):
+        return
+    for module in net.modules():
+        own = [parameter for parameter in module.parameters(recurse=False) if parameter.is_floating_point()]
+        if not any(weight.ndim > 1 and weight.any() and not (256 * weight).frac().any() for weight in own):
+            for parameter in own:
+                parameter.requires_grad_(True)
+
+
+def _as_model(net: nn.Module, inputs: Any) -> AnyModule:
+    """A copy of the network as a Model in eval mode. `inputs` are a batch of its own."""
+    model = AnyModule(_copy(net), inputs).eval()
+    release_zeros(model.net)
     if fold_weights(model.net):
         model.record(folded_weights=True)
-    model.requires_grad_(True)  # a network that is frozen for inference is still to be pruned
+    _thaw(model.net)
     with torch.no_grad():
         model.check_output(model(model.example(2)))
-    return model, taken
+    refuse_random_outputs(model)
+    return model
 
 
-def _result(model: Model, original: Net) -> Net:
-    """The model's network, in the original's modes and as frozen as that, with the edits that `save` will write."""
+def _prepare(net: nn.Module, batches: Iterable[Any], max_examples: int) -> tuple[AnyModule, list[Any]]:
+    """The network `_as_model`, and a sample of all the examples, in random order."""
+    source = [batches] if isinstance(batches, Tensor | Mapping) else narrowed_loader(batches, max_examples)
+    stream = iter(source)
+    first = next(stream, None)
+    if first is None:
+        raise UserError("`batches` is empty; give at least one batch of the network's inputs")
+    model = _as_model(net, first)
+    own_batches = map(model.batch_of, itertools.chain([first], stream))
+    return model, sample_examples(own_batches, max_examples, is_stream=not isinstance(source, Sized))
+
+
+def _result(pruned: Model, model: Model, held_out: Sequence[Any], original: Net) -> Net:
+    """The pruned model's network, in the original's modes and as frozen as that. It says how far its outputs moved."""
+    change = math.sqrt(pruning.output_changes([pruned], model, held_out)[0])
+    examples = sum(map(batch_length, held_out))
+    log(f"on {examples} held-out examples, the outputs move by {change:.1%} of their standard deviation")
+    net = pruned.net
     modes = {name: module.training for name, module in original.named_modules()}
-    for name, module in model.net.named_modules():
+    for name, module in net.named_modules():
         module.training = modes.get(name, original.training)
     frozen = {name for name, parameter in original.named_parameters() if not parameter.requires_grad}
-    for name, parameter in model.net.named_parameters():
+    for name, parameter in net.named_parameters():
         parameter.requires_grad_(name not in frozen)
-    setattr(model.net, EDITS, model.card.edits)
-    return cast(Net, model.net)
+    carry_edits(net, pruned.card.edits)
+    hold_zeros(net)
+    vars(net)["output_change"] = change
+    return cast(Net, net)
 
 
-@distributed.alone()
+@_apart_from_the_caller()
 def prune_channels(
     net: Net,
     batches: Iterable[Any],
@@ -80,12 +129,14 @@ def prune_channels(
     """Return a network of the same class with fewer channels, heads and blocks, refitted to the original's outputs.
 
     A budget is a number, or text such as "300k" or "50%", and MACs are per example. The default is half the MACs.
-    `exclude` has names or shell patterns of layers that keep their outputs.
+    `exclude` has names or shell patterns of layers that keep their outputs. The result's `output_change` is the root
+    mean square of the outputs' change on held-out examples, as a share of their standard deviation.
     """
     kinds = [remove] if isinstance(remove, str) else list(remove)
     if unknown := [kind for kind in kinds if kind not in pruning.PARTS]:
         raise UserError(f"cannot remove {unknown[0]!r}{suggest_or_list(unknown[0], pruning.PARTS)}")
-    model, calibration = _prepare(net, batches, max_examples)
+    model, examples = _prepare(net, batches, max_examples)
+    calibration, held_out = pruning.hold_out_examples(examples)
     whole, budgets = count(model, model.example()), {"macs": max_macs, "params": max_params}
     budgets = {key: budget for key, budget in budgets.items() if budget is not None} or {"macs": "50%"}
     try:
@@ -98,10 +149,10 @@ def prune_channels(
     chooser.require(limits)
     rankings = pruning.IMPORTANCE["error"](pruning.ImportanceInputs(model, parts, calibration, None))
     kept = chooser.kept(rankings, chooser.within(rankings, limits))
-    return _result(pruning.remove_channels(model, parts, kept, calibration), net)
+    return _result(pruning.remove_channels(model, parts, kept, calibration, held_out=held_out), model, held_out, net)
 
 
-@distributed.alone()
+@_apart_from_the_caller()
 def sparsify(
     net: Net,
     batches: Iterable[Any],
@@ -113,7 +164,8 @@ def sparsify(
 ) -> Net:
     """Return a network in which this share of the weights is zero, and the rest is refitted to the original's outputs.
 
-    `pattern` is as in `prune.py oneshot`. An N:M pattern such as "2:4" fixes the sparsity itself.
+    `pattern` is as in `prune.py oneshot`. An N:M pattern such as "2:4" fixes the sparsity itself. The zeros hold in
+    any training loop, and the result has an `output_change`, as that of `prune_channels` has.
     """
     if not 0 <= sparsity < 1:
         raise UserError(f"sparsity is the share of the weights to remove, from 0 to below 1, not {sparsity}")
@@ -121,47 +173,58 @@ def sparsify(
         unit = pruning.Pattern(values.pattern()(pattern))
     except ArgumentTypeError as error:
         raise UserError(str(error)) from None
-    model, calibration = _prepare(net, batches, max_examples)
+    model, examples = _prepare(net, batches, max_examples)
+    calibration, held_out = pruning.hold_out_examples(examples)
     target = pruning.SparsityTarget(sparsity, "global" if unit.name == "weight" else "uniform", unit)
     tensors = pruning.select_tensors(
         model.net, pruning.Selection([exclude] if isinstance(exclude, str) else exclude), model
     )
     names = list(pruning.prunable_tensors(tensors, target, masks_of(model.net)))
-    return _result(pruning.prune_oneshot(model, names, target, calibration), net)
+    return _result(pruning.prune_oneshot(model, names, target, calibration, held_out), model, held_out, net)
 
 
+@_apart_from_the_caller()
 def profile(net: nn.Module, batch: Any) -> pd.DataFrame:
     """Return a row for each layer: its parameters, its MACs per example, and its time and memory for the batch."""
-    model, batches = _prepare(net, [batch], 1)
-    return pd.DataFrame(profile_layers(model, batches * 3).rows)
+    model = _as_model(net, batch)
+    return pd.DataFrame(profile_layers(model, [model.first_batch] * 3).rows)
 
 
+@_apart_from_the_caller()
 def export(
     net: nn.Module,
     batches: Iterable[Any],
     folder: str | Path,
     formats: Collection[str] = ("onnx",),
     *,
-    max_examples: int = 512,
+    max_examples: int = 640,
+    max_drop: float = 1.0,
 ) -> dict[str, Path]:
-    """Write the network in formats of `lib.export.FILES`, and return the files. Each is run and checked first."""
+    """Write the network in formats of `lib.export.FILES`, and return the files. Each is run and checked first.
+
+    int8 keeps layers in floats until its squared error on held-out examples is at most `max_drop` percent of the
+    outputs' variance.
+    """
     formats = [formats] if isinstance(formats, str) else formats
     if unknown := [kind for kind in formats if kind not in FILES]:
         raise UserError(f"there is no format {unknown[0]!r}{suggest_or_list(unknown[0], FILES)}")
-    model, calibration = _prepare(net, batches, max_examples if any_int8(formats) else 3)
+    model, examples = _prepare(net, batches, max_examples if any_int8(formats) else 3)
     Path(folder).mkdir(parents=True, exist_ok=True)
-    return {file.kind: file.path for file in export_model(model, formats, Path(folder), calibration, calibration)}
+    exports = export_model(model, formats, Path(folder), examples, examples, ExportSpec(max_drop=max_drop))
+    return {file.kind: file.path for file in exports}
 
 
 def save(net: nn.Module, path: str | Path) -> None:
     """Write the network's weights, masks and changes of structure. The file holds no code."""
-    model = Model(net, Card(type(net).__name__, [], 0, [0.0], [1.0], edits=getattr(net, EDITS, {})))
+    model = Model(net, Card(type(net).__name__, [], 0, [0.0], [1.0], edits=carried_edits(net)))
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     save_model(model, path)
 
 
+@_apart_from_the_caller()
 def load(path: str | Path, net: Net) -> Net:
     """Return the network of a model file, in eval mode. `net` is a fresh instance of it, as it was before pruning."""
     model = restore(read_checkpoint(model_file(path), "model"), _copy(net))
-    setattr(model.net, EDITS, model.card.edits)
+    carry_edits(model.net, model.card.edits)
+    hold_zeros(model.net)
     return model.net

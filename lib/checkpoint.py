@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from .layers import compact
+from .layers import compact, hold_zeros
 from .models import Model, restore
 from .utils import model_file, read_checkpoint, write_checkpoint
 
@@ -32,6 +32,8 @@ def load_model(path: str | Path, model: nn.Module | None = None) -> Any:
     """Load the Classifier or Detector of a model file or run folder, in eval mode on the CPU.
 
     It takes NCHW images in [0, 1]. A file never makes this import code, so for a network of your own, pass
-    a fresh instance as `model`.
+    a fresh instance as `model`. Pruned weights stay zero if you train it.
     """
-    return restore(read_checkpoint(model_file(path), "model"), model)
+    loaded = restore(read_checkpoint(model_file(path), "model"), model)
+    hold_zeros(loaded.net)
+    return loaded

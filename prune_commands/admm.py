@@ -38,7 +38,7 @@ def flags() -> cli.Parser:
     sparsity = "share of the weights to remove (default: 0.9, but none under --stage verify)"
     cli.add_target_flags(parser, ("bn_filter",), default=None, help=sparsity)
     cli.add_pruning_flags(parser, pretrain_epochs=None)
-    parser.set_defaults(lr=0.02, epochs=5)
+    parser.set_defaults(epochs=5)
     return parser
 
 
@@ -61,6 +61,7 @@ def main(args: cli.Args) -> Result:
     data = cli.load_dataset(args, weights, device)
     batches, evaluator = cli.training_batches(args, data), cli.build_evaluator(args, data)
     model = cli.load_or_build_model(args, data, weights, device)
+    args = cli.with_optimizer_defaults(args, model, batches, is_trained=True, sgd_lr=0.02)
     objective = cli.build_objective(args, data, nn.CrossEntropyLoss(label_smoothing=args.label_smoothing))
     make_optimizer = partial(build_optimizer, spec=cli.optimizer_spec(args))  # from a model to its optimiser
     schedule = build_schedule(cli.schedule_spec(args), len(batches))
@@ -114,7 +115,7 @@ def main(args: cli.Args) -> Result:
             training = training.with_loop(epochs=0)
         else:
             metrics |= evaluator.measure("projected", model)
-        best = training.fit(model, pruning.Masking(), run)
+        best = training.with_loop(keep_start=bool(data.val)).fit(model, pruning.Masking(), run)
         pruning.log_density(pruning.layer_rows(best.model))
     result = evaluator.test(best, run.folder) | metrics
     return run.finish(result | pruning.report_savings(best.model, stopwatch, run.folder))

@@ -20,7 +20,7 @@ from lib.cli import values
 from lib.models import Model, starting_weights
 from lib.runs import Result
 from lib.schedulers import build_schedule
-from lib.training import build_optimizer, train
+from lib.training import build_optimizer, suitable_optimizer, train
 from lib.utils import UserError, format_list, log
 
 # The values of the training flags where neither a flag nor the config gives one.
@@ -73,6 +73,9 @@ def main(typed: cli.Args) -> Result:
     plan = pruning.plan_compression(config.rules, model)  # which technique acts on which layer, and from which step
     if typed.epochs is None:  # one more than the config needs to come into force
         args.epochs = math.ceil(plan.settled / len(batches)) + 1
+    if not (typed.only("optimizer", "lr") or config.flags.keys() & {"optimizer", "lr"}) and args.run_format > 2:
+        suitable = suitable_optimizer(model, len(data.train), max(1, args.epochs) * len(batches), True, args.lr)
+        args = args.replace(optimizer=suitable.optimizer, lr=suitable.lr)
     if 0 < args.epochs * len(batches) < plan.settled:
         raise UserError(
             f"the config is fully in force only from step {plan.settled}, and training has "

@@ -34,7 +34,7 @@ def flags() -> cli.Parser:
     add("--patience", values.positive_int, 4, "within the budget: epochs with no new best before the rate falls")
     add("--gate-rounds", values.positive_int, 20, "rounds of gates, after which the lowest channels are removed anyway")
     cli.add_pruning_flags(parser, pretrain_epochs=None)
-    parser.set_defaults(optimizer="adam", lr=3e-4, weight_decay=0.0, schedule="constant", val_fraction=0.1)
+    parser.set_defaults(optimizer="adam", lr=3e-4, weight_decay=0.0, schedule="constant", val_fraction=None)
     return parser
 
 
@@ -44,6 +44,7 @@ def main(args: cli.Args) -> Result:
     device = distributed.start(args.device)
     weights = starting_weights(args.init, args.pretrained, args.model)
     args = cli.with_model_defaults(args, weights)  # such as the split that it was trained on
+    args = args.with_defaults(val_fraction=0.1)
     data = cli.load_dataset(args, weights, device)
     batches, evaluator = cli.training_batches(args, data), cli.build_evaluator(args, data)
     model = cli.load_or_build_model(args, data, weights, device)
@@ -52,7 +53,7 @@ def main(args: cli.Args) -> Result:
     schedule = build_schedule(cli.schedule_spec(args), len(batches))
     training = TrainingSetup(batches, objective, make_optimizer, schedule, cli.loop_spec(args), evaluator.validate)
 
-    if data.val is None or not args.epochs:
+    if not (data.val or data.seen_val) or not args.epochs:
         raise UserError("gates are learned by training and judged on held-out images; raise --epochs or --val-fraction")
     args.refuse("an average of gates that open and shut is no network", "ema")
     groups, left_whole = pruning.find_groups(model, args.exclude)

@@ -1,7 +1,7 @@
 """Prune by magnitude, a little at a time, during training (Zhu and Gupta 2017).
 
     python prune.py gradual --sparsity 0.9
-    python prune.py gradual --init runs/train_cifar/latest --pattern 2:4 --start-epoch 0 --lr 0.01
+    python prune.py gradual --init runs/train_cifar/latest --pattern 2:4 --start-epoch 0
 
 With --epochs 0 it is plain magnitude pruning, all at once.
 """
@@ -56,6 +56,8 @@ def main(args: cli.Args) -> Result:
     data = cli.load_dataset(args, weights, device)
     batches, evaluator = cli.training_batches(args, data), cli.build_evaluator(args, data)
     model = cli.load_or_build_model(args, data, weights, device)
+    is_trained = cli.starts_trained(args, model)
+    args = cli.with_optimizer_defaults(args, model, batches, is_trained, sgd_lr=0.01 if is_trained else 0.05)
     criterion = nn.CrossEntropyLoss(label_smoothing=args.label_smoothing)  # or any function of (logits, labels)
     objective = cli.build_objective(args, data, MultiBoxLoss(model.priors) if model.task == "detector" else criterion)
     schedule = build_schedule(cli.schedule_spec(args), len(batches))
@@ -65,12 +67,14 @@ def main(args: cli.Args) -> Result:
     run, loop = cli.open_run(args, data), cli.loop_spec(args)
     model = cli.pretrain(args, model, objective, batches, evaluator, run)
     stopwatch = cli.stopwatch(args, copy.deepcopy(model))
+    start = evaluator.measure("start", model) if is_trained else {}
     method.attach(model)
     optimizer = build_optimizer(model, cli.optimizer_spec(args))
     if args.bench:
         return run.finish(cli.benchmark(args, model, objective, batches, optimizer, schedule, method))
     best = train(model, objective, batches, optimizer, schedule, loop, run, evaluate=evaluator.validate, method=method)
-    return run.finish(evaluator.test(best, run.folder) | pruning.report_savings(best.model, stopwatch, run.folder))
+    result = evaluator.test(best, run.folder) | start
+    return run.finish(result | pruning.report_savings(best.model, stopwatch, run.folder))
 
 
 if __name__ == "__main__":

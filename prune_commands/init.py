@@ -131,6 +131,8 @@ def main(args: cli.Args) -> Result:
     data = cli.load_dataset(args, weights, device)
     batches, evaluator = cli.training_batches(args, data), cli.build_evaluator(args, data)
     model = cli.load_or_build_model(args, data, weights, device)
+    is_trained = cli.starts_trained(args, model)
+    args = cli.with_optimizer_defaults(args, model, batches, is_trained, sgd_lr=0.01 if is_trained else 0.05)
     objective = cli.build_objective(args, data, nn.CrossEntropyLoss(label_smoothing=args.label_smoothing))
     make_optimizer = partial(build_optimizer, spec=cli.optimizer_spec(args))  # from a model to its optimiser
     schedule = build_schedule(cli.schedule_spec(args), len(batches))
@@ -139,7 +141,8 @@ def main(args: cli.Args) -> Result:
 
     run, metrics = cli.open_run(args, data), dict(args.once("init", lambda: evaluator.measure("init", model)))
     model = cli.pretrain(args, model, objective, batches, evaluator, run)
-    metrics["pre_prune_top1"] = evaluator.accuracy(model) if args.pretrain_epochs else metrics["init_top1"]
+    metrics["pre_prune_top1"] = evaluator.test_scores(model)["top1"] if is_trained else metrics["init_top1"]
+    metrics |= {"start_top1": metrics["pre_prune_top1"]} if is_trained else {}
     pruned, training, scores = prune(args, copy.deepcopy(model), plan, training, run)
     method = pruning.Masking()
     if args.bench:

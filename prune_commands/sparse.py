@@ -117,9 +117,13 @@ def build_method(
     by_momentum = rules.redistribution == "momentum" or rules.growth in ("momentum", "neuron", "global")
     if by_momentum and not args.momentum and args.optimizer in ("sgd", "rmsprop"):
         raise UserError("these rules need the optimiser's momentum; give --momentum above 0")
-    period = file.of_step("rewire_period_schedule", per_epoch, rules.update_every or per_epoch)
-    if args.epochs and period(0) >= stop:
-        log(f"warning: the masks would first move at step {period(0)}, and stop at {stop}; lower --update-every")
+    every = rules.update_every or per_epoch
+    if args.epochs and every >= stop and not args.update_every:
+        every = max(1, stop // 4)
+        log(f"training is short, so the masks move every {every} step(s)")
+    period = file.of_step("rewire_period_schedule", per_epoch, every)
+    if args.epochs and min(map(period, range(0, stop, per_epoch))) >= stop and not args.saved:
+        raise UserError(f"the masks would never move, since they stop at step {stop}; lower --update-every")
     return pruning.Rewiring(masks, target, rules, period, stop, args.seed)
 
 
@@ -145,6 +149,10 @@ def main(args: cli.Args) -> Result:
     data = cli.load_dataset(args, weights, device)
     batches, evaluator = cli.training_batches(args, data), cli.build_evaluator(args, data)
     model = cli.load_or_build_model(args, data, weights, device)
+    is_trained = cli.starts_trained(args, model)
+    if args.schedule_file:  # whose rates are SGD's
+        args = args.with_defaults(optimizer="sgd")
+    args = cli.with_optimizer_defaults(args, model, batches, is_trained, sgd_lr=0.01 if is_trained else 0.05)
     objective = cli.build_objective(args, data, nn.CrossEntropyLoss(label_smoothing=args.label_smoothing))
     schedule = build_schedule(cli.schedule_spec(args), len(batches))
     file = pruning.ScheduleFile()
@@ -160,6 +168,7 @@ def main(args: cli.Args) -> Result:
     run, loop = cli.open_run(args, data), cli.loop_spec(args)
     model = cli.pretrain(args, model, objective, batches, evaluator, run)
     stopwatch = cli.stopwatch(args, copy.deepcopy(model))
+    start = evaluator.measure("start", model) if is_trained else {}
 
     def save_as(name: str) -> None:
         distributed.on_main(lambda: save_model(method.finalise(copy.deepcopy(model)), run.folder / name))
@@ -179,7 +188,7 @@ def main(args: cli.Args) -> Result:
         return run.finish(cli.benchmark(args, model, objective, batches, optimizer, schedule, method))
     best = train(model, objective, batches, optimizer, schedule, loop, run, evaluate=evaluator.validate, method=method)
 
-    result = evaluator.test(best, run.folder) | study_activations(args, best.model, data, run.folder)
+    result = evaluator.test(best, run.folder) | start | study_activations(args, best.model, data, run.folder)
     if isinstance(method, pruning.TiedWeights):
         result["tied_values"] = sum(method.counts.values())
     return run.finish(result | pruning.report_savings(best.model, stopwatch, run.folder))

@@ -3,16 +3,23 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import shortcuts
 from helpers import ROOT, SMALL_SUPERNET, make_discs, run_here
 from huggingface_hub import hf_hub_download
 from hypothesis import settings
-from matplotlib.figure import Figure
 
 from lib.runs import resuming
 from lib.utils.logger import log_to, warnings_so_far
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+shortcuts.take()
+LONGEST_FILES = ("test_cuda.py", "test_any_network.py", "test_export.py", "test_part_search.py", "test_cluster.py")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that the workers end together."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
 
 
 @pytest.fixture(autouse=True)
@@ -24,16 +31,10 @@ def _work_in_a_temporary_folder(tmp_path, monkeypatch):
     warnings_so_far(forget=True)
 
 
-@pytest.fixture(autouse=True)
-def _leave_the_commonest_plots_empty(monkeypatch):
-    """Rendering them is a third of a tiny run. Real processes, and the runs that tests share, do render them."""
-    render = Figure.savefig
-
-    def savefig(figure, file, **options):
-        if not any(name in str(file) for name in ("curves.png", "density.png")):
-            render(figure, file, **options)
-
-    monkeypatch.setattr(Figure, "savefig", savefig)
+@pytest.fixture
+def renders():
+    """For a test that looks at a plot, or at TensorBoard's graph."""
+    shortcuts.drawn.clear()
 
 
 @pytest.fixture
@@ -91,6 +92,11 @@ def lenet_run(tmp_path_factory):
 @pytest.fixture(scope="session")
 def discs(tmp_path_factory):
     return make_discs(tmp_path_factory.mktemp("discs"))
+
+
+@pytest.fixture(scope="session")
+def other_discs(tmp_path_factory):
+    return make_discs(tmp_path_factory.mktemp("other-discs"), seed=1)
 
 
 @pytest.fixture(scope="session")

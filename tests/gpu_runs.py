@@ -6,7 +6,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from released import tiny_runs
+import tiny_runs
 
 from lib import distributed
 

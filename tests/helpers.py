@@ -9,12 +9,14 @@ import os
 import random
 import re
 import runpy
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -106,7 +108,9 @@ def refused(script, *flags):
 
 def in_process(script, *words):
     """A script's `main` inside this process. Returns the result, and raises a UserError for a mistake."""
-    words = [*map(str, words), *([] if "--out" in words else ["--out", "run", "--overwrite"])]
+    if "--out" not in words:
+        shutil.rmtree("run", ignore_errors=True)
+    words = [*map(str, words), *([] if "--out" in words else ["--out", "run"])]
     module = importlib.import_module(script.removesuffix(".py"))
     parser, main = module.load(words.pop(0)) if script == "prune.py" else (module.flags(), module.main)
     main(parser.read([*words, "--device", "cpu"]))
@@ -206,7 +210,8 @@ def make_folder(root, counts, colours=((220, 30, 30), (30, 30, 220), (30, 220, 3
     for path, count in counts.items():
         Path(root, path).mkdir(parents=True)
         for index in range(count):
-            picture(colours[names.index(Path(path).name)], index).save(Path(root, path, f"{index}.png"))
+            seed = zlib.crc32(f"{root}/{path}/{index}".removeprefix(f"{Path.cwd()}/").encode())
+            picture(colours[names.index(Path(path).name)], seed).save(Path(root, path, f"{index}.png"))
     return Path(root)
 
 
@@ -220,9 +225,9 @@ def sample_folder(root, per_class=12, classes=range(10), first=0):
     return Path(root)
 
 
-def make_discs(folder):
+def make_discs(folder, seed=0):
     """A data set whose faces are yellow discs."""
-    rng, lines = random.Random(0), []
+    rng, lines = random.Random(seed), []
     (folder / "images" / "an event").mkdir(parents=True)
     for number in range(32):
         picture, side = Image.new("RGB", (80 + number, 72), (20, 40, 90)), rng.randint(18, 30)

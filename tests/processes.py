@@ -10,15 +10,20 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
+
+import shortcuts
 
 SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(
-    ["torch.distributed.run", "torch._dynamo", "torch.utils.tensorboard", "torchvision", "matplotlib.figure", "pandas"]
-)
+SLOW_IMPORTS = ["torch.distributed.run", "torch._dynamo", "torch.utils.tensorboard", "timm", "scipy.optimize"]
+SERVER.set_forkserver_preload([*SLOW_IMPORTS, "lib.cli", "shortcuts"])
+TESTS = Path(__file__).resolve().parent
 
 
 def _run(torchrun, words, cwd, env, outputs):
     os.setsid()  # a signal to its process group must not reach the tests
+    shortcuts.is_forked = True
+    shortcuts.take()
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
@@ -38,7 +43,8 @@ class Forked:
 
     def __init__(self, *arguments):
         self.process = SERVER.Process(target=_run, args=arguments)
-        self.process.start()
+        with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(map(str, (TESTS, TESTS.parent)))):
+            self.process.start()  # the first start is the server's too, which must find what it preloads
         self.pid, self.terminate = self.process.pid, self.process.terminate
 
     def poll(self):

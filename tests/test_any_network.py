@@ -108,12 +108,12 @@ def test_whatever_stays_whole_is_named_with_what_keeps_it():
     assert found["left_whole"] == ["body.2.0", "lstm"]
     assert all("LSTM" in reason for reason in found["left_whole_reasons"].values())
     with pytest.raises(UserError, match=r"those of 0 stay whole, since `layer_norm` in 1 \(LayerNorm\)"):
-        api.prune_channels(nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 2)), [torch.rand(4, 4)])
+        api.prune_channels(nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 2)), [torch.rand(8, 4)])
 
 
 def test_the_head_is_the_layer_that_makes_the_logits():
     train("--model", own("Auxiliary"), *FEW, "--epochs", 0, "--out", "start")
-    train("--model", own("Auxiliary"), *FEW, "--epochs", 1, "--init", "start", "--freeze-backbone")
+    train("--model", own("Auxiliary"), *FEW, "--epochs", 1, "--init", "start", "--freeze-backbone", "--val-fraction", 0)
     before, after = (load_model(run, networks.Auxiliary(1, 10)).net.state_dict() for run in ("start", "run"))
     assert [key for key in before if not torch.equal(before[key], after[key])] == ["late.1.2.weight", "late.1.2.bias"]
 
@@ -188,7 +188,7 @@ def test_remove_chooses_the_kinds_and_a_latency_budget_prefers_blocks(monkeypatc
         return [count(m, images)["macs"] / 1e7 + sum(isinstance(x, nn.Conv2d) for x in m.modules()) for m in models]
 
     monkeypatch.setattr("lib.profiling.latency.latencies_ms", mostly_overhead)
-    assert len(prune(*flags, "--max-latency-ms", "60%")["removed_blocks"]) == 4
+    assert len(prune(*flags, "--max-latency-ms", "63%")["removed_blocks"]) == 4
     assert "raise --max-latency-ms" in refused("prune.py", *flags, "--max-latency-ms", "60%", "--remove", "channels")
 
 

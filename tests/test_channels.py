@@ -184,7 +184,7 @@ def test_a_users_network_is_pruned_trained_on_and_pruned_again_by_another_proces
     run_script(
         "train_cifar.py", *flags, "--init", "first", "--teacher", "first/pretrain", "--teacher-model", "own.py:Net"
     )
-    assert float(table("runs/train_cifar/latest/metrics.csv")[0]["train_teacher_loss"]) > 0
+    assert float(table("runs/train_cifar/latest/metrics.csv")[-1]["train_teacher_loss"]) > 0
     again = prune("channels", *flags, "--init", "runs/train_cifar/latest", "--max-params", "80%", "--importance", "l2")
     first = result("first")
     assert first["macs"] == again["start_macs"] <= 0.6 * first["start_macs"]
@@ -205,7 +205,7 @@ def test_refitting_keeps_more_than_new_statistics_do_and_a_scan_covers_each_grou
         ("conv2", 45),
         ("conv2", 1),
     ]
-    assert all(mild["top1"] > harsh["top1"] for mild, harsh in zip(scan[::2], scan[1::2], strict=True))
+    assert all(mild["agreement"] > harsh["agreement"] for mild, harsh in zip(scan[::2], scan[1::2], strict=True))
     assert Path("run/sensitivity.png").exists()
 
 

@@ -156,6 +156,6 @@ def test_labels_of_another_task_are_refused(kind):
 def test_a_users_test_set_that_lacks_a_class_keeps_its_names():
     Path("lacking.py").write_text(OWN)
     sample_folder("train", 2, (1, 5, 8))
-    sample_folder("test", 1, (1, 5))
+    sample_folder("test", 1, (1, 5), first=2)
     data = load_data(DataSpec("lacking.py:folders", workers=0), CPU)
     assert [data.classes[data.test.label(index)] for index in range(2)] == ["Sandal", "Trouser"]

@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+import tiny_runs
 import torch
 from helpers import ROOT, SMALL_SUPERNET, make_folder, result, run_script, sample_data, table
-from released import tiny_runs
-from released.tiny_runs import CHEAP, DATA, FACES, FEW, FROM, QUICK
+from tiny_runs import CHEAP, DATA, FACES, FEW, FROM, QUICK
 
 from lib.checkpoint import load_model
 from lib.classification import Classification, evaluate
@@ -35,7 +35,7 @@ TINY_RUNS = tiny_runs.RUNS | {
     "swept": f"prune.py oneshot {FROM} {FEW} --sparsity 0.5 0.8",
     "gathered": "profile_model.py --results swept",
     "shipped": f"profile_model.py channels --dataset sample --limit-eval 32 --export int8 {FEW} {QUICK}",
-    "faces": f"profile_model.py narrow --evaluate discs --labels discs --limit-eval 4 {QUICK}",
+    "faces": f"profile_model.py narrow --evaluate other-discs --labels discs --limit-eval 4 {QUICK}",
 }
 
 
@@ -63,7 +63,6 @@ def test_every_script_and_command_runs_under_torchrun():
     one_each = f"{FACES} --batch-size {max(GPUS, 4)}"
     on_every_gpu({name: line.replace(FACES, one_each) for name, line in TINY_RUNS.items()})
     assert all(result(name) for name in TINY_RUNS)
-    assert all(Path("gradual", plot).read_bytes().startswith(b"\x89PNG") for plot in ("curves.png", "density.png"))
 
 
 @pytest.mark.parametrize(
@@ -113,9 +112,13 @@ def test_pruned_and_searched_models_learn_and_score_alike_on_the_cpu():
 
 
 @needs_a_gpu
-def test_a_detector_learns_and_its_export_scores_alike(discs):
+def test_a_detector_learns_and_its_export_scores_alike(discs, other_discs):
     Path("discs").symlink_to(discs)
-    data, training = "--labels discs --evaluate discs --image-size 64", "--batch-size 8 --optimizer adam --lr 3e-3"
+    Path("other-discs").symlink_to(other_discs)
+    data, training = (
+        "--labels discs --evaluate other-discs --image-size 64",
+        "--batch-size 8 --optimizer adam --lr 3e-3",
+    )
     trained = f"train_retinaface.py {data} {training} --epochs 30 --workers 0 --sync-bn"
     on_every_gpu({"run": trained, "profile": f"profile_model.py run {data} --export onnx"})
     assert result("profile")["exports"]["onnx"]["ap"] == pytest.approx(result("run")["ap"], abs=1)

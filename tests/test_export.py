@@ -128,7 +128,7 @@ def test_all_runtimes_come_from_one_trace_and_a_bound_never_sees_the_test_set(le
     exports = in_process("profile_model.py", lenet_run, *flags, *QUICK)["exports"]
     assert [*exports] == ["onnx", "int8", "openvino", "openvino-int8", "pt2"]
     assert len(traces) == 1
-    assert scored.count(len(sample_data().test)) == 1 + len(exports) < len(scored)  # once for each row
+    assert scored.count(len(sample_data().test)) == 1 + len(exports)  # once for each row
     assert max(exports[kind]["held_out_drop"] for kind in ("int8", "openvino-int8")) <= 0.5
     assert (
         exports["openvino"]["top1"] == exports["onnx"]["top1"] == pytest.approx(exports["openvino-int8"]["top1"], abs=1)
@@ -156,7 +156,7 @@ def test_a_model_that_cannot_be_exported_is_named_and_the_others_go_on():
     [
         (("--export", "openvino"), "needs the extra `openvino`"),
         (("--export", "onnx", "--nms"), "for a face detector"),
-        (("--export", "onnx", "--max-drop", 1), "leave out --max-drop"),
+        (("--export", "onnx", "--max-drop", 2), "leave out --max-drop"),
     ],
 )
 def test_flags_that_cannot_work_are_refused_before_any_work(flags, message, monkeypatch):

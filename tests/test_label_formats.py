@@ -203,10 +203,10 @@ def test_the_four_formats_give_the_same_first_batch_and_the_same_ap():
         torch.testing.assert_close(batch, batches[0], rtol=0, atol=0)
 
 
-def test_training_pictures_are_not_taken_for_a_missing_validation_split_unsaid():
+def test_training_pictures_are_not_taken_for_a_missing_validation_split():
     LAYOUTS["voc with image sets"][0]()
-    read_labels("d", split="val")
-    assert "has no list for val, so all pictures are taken" in warnings_so_far()[-1]
+    with pytest.raises(UserError, match="has no list for val"):
+        read_labels("d", split="val")
     pictures("e/images/train")
     elsewhere("e/images/val")
     voc("e/annotations")
@@ -232,12 +232,27 @@ def test_several_categories_need_a_choice_in_training_scoring_and_pruning(stored
     save("d/labels/empty.txt", "1 0.5 0.5 0.5 0.5\n")
     assert rows_of("d", categories=["0"]) == ROWS
     save("d/classes.txt", "Face\ncar\n")
-    flags = ("--init", stored / "detector", "--labels", "d", "--evaluate", "d", "--epochs", 1, "--batch-size", 3)
+    shutil.copytree("d", "e")
+    for path in Path("e/images").iterdir():
+        Image.open(path).rotate(180).save(path)
+    flags = (
+        "--init",
+        stored / "detector",
+        "--labels",
+        "d",
+        "--evaluate",
+        "e",
+        "--val-fraction",
+        0,
+        "--epochs",
+        1,
+        "--batch-size",
+        3,
+    )
     assert "Face (3), car (1); say which are faces with --categories" in refused("train_retinaface.py", *flags)
     assert "did you mean Face?" in refused("train_retinaface.py", *flags, "--categories", "Faec")
     for script in (("train_retinaface.py",), ("prune.py", "gradual", "--sparsity", 0.5)):
-        warnings = in_process(*script, *flags, "--categories", "face")["warnings"]
-        assert "3 of the 3 test pictures are training pictures too, so AP is too high" in warnings
+        assert in_process(*script, *flags, "--categories", "face")["test_images"] == 3
         assert "3 training pictures with 3 faces" in Path("run/log.txt").read_text()
         shutil.rmtree("run")
     shutil.rmtree("d/labels")
@@ -286,7 +301,7 @@ def test_shares_are_of_the_upright_picture_and_pixels_for_another_size_are_refus
     ("name", "text", "cause"),
     [
         ("labels/a.1.txt", "0 20 30 10 10", "line 1: YOLO's `x y w h` are shares"),
-        ("labels/a.1.txt", "\n0 .1 .1 .2 .1 .2 .3 .1 .3", "line 2: 9 numbers are no box"),
+        ("labels/a.1.txt", "\n0 .1 .1 .2 .1 .2 .3 .1", "line 2: 8 numbers are no box"),
         ("labels/a.1.txt", "0 0,5 0,5 0,1 0,1", "line 1: expected the numbers"),
         ("labels/gone.txt", "0 .5 .5 .1 .1", "are not in d/images: gone.txt"),
         ("a.json", '{"images": [{"id": 1, "file_name": "gone.png"}]}', "are not in d/images: gone.png"),
@@ -307,3 +322,37 @@ def test_a_mistake_is_named(name, text, cause):
     save(f"d/{name}", text)
     with pytest.raises(UserError, match=cause):
         read_labels("d")
+
+
+@pytest.mark.parametrize("extension", ["tiff", "jpg"])
+def test_yolo_boxes_are_of_the_upright_picture(extension):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # stored 100 wide and 40 high, and shown turned by a quarter
+    Path("set/images").mkdir(parents=True)
+    Image.new("RGB", (100, 40)).save(f"set/images/a.{extension}", exif=exif)
+    save("set/labels/a.txt", "0 0.5 0.25 0.5 0.1")
+    assert read_labels("set")[0].faces[0, :4].tolist() == pytest.approx([10, 20, 30, 30])
+
+
+@pytest.mark.parametrize("vertices", [3, 4, 7, 12])
+def test_a_yolo_polygon_is_its_bounding_box(vertices):
+    Path("set/images").mkdir(parents=True)
+    Image.new("RGB", (100, 100)).save("set/images/a.png")
+    angles = 2 * np.pi * np.arange(vertices) / vertices
+    points = np.stack([0.5 + 0.2 * np.cos(angles), 0.4 + 0.3 * np.sin(angles)], 1)
+    save("set/labels/a.txt", " ".join(map(str, [0, *points.ravel()])))
+    (face,) = read_labels("set")[0].faces
+    assert face.tolist() == pytest.approx([*100 * points.min(0), *100 * points.max(0), *[-1] * 11], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "path", ["/content/faces-1/train/images", "faces-1/train/images", r"D:\work\faces\train\images"]
+)
+def test_a_data_file_from_another_machine_finds_the_folder_beside_it(path):
+    pictures("set/train/images")
+    yolo("set/train/labels")
+    save("set/data.yaml", f"train: {path}\nnames: [face]\n")
+    assert sum(len(picture.faces) for picture in read_labels("set/data.yaml")) == 3
+    save("set/data.yaml", f"train: {path}\nnames:\n  0:\n  1: face\n")
+    with pytest.raises(UserError, match="name"):
+        read_labels("set/data.yaml")

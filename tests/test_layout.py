@@ -7,9 +7,17 @@ import pytest
 from helpers import ROOT
 
 SCRIPTS = sorted([*ROOT.glob("*.py"), *ROOT.glob("prune_commands/*.py")])
-LIB = sorted(path for path in ROOT.glob("lib/**/*.py") if "compat" not in path.parts)
+LIB = sorted(ROOT.glob("lib/**/*.py"))
 SLOW_OR_OPTIONAL = {"torchvision", "matplotlib", "scipy", "onnx", "onnxruntime", "torch_pruning", "huggingface_hub"}
-SLOW_OR_OPTIONAL |= {"safetensors", "timm", "transformers", "torch.utils.tensorboard", "openvino", "onnxscript"}
+SLOW_OR_OPTIONAL |= {
+    "safetensors",
+    "timm",
+    "transformers",
+    "torch.utils.tensorboard",
+    "openvino",
+    "onnxscript",
+    "pillow_heif",
+}
 SLOW_OR_OPTIONAL |= {"int8.quantiser", "nms"}  # of lib.export: they import onnx
 
 
@@ -18,7 +26,6 @@ def tree(path):
 
 
 def public_names(module):
-    """As the source lists them: at run time, lib/compat adds the names of earlier releases."""
     path = ROOT / module.replace(".", "/")
     body = tree(path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).body
     lists = [node.value for node in body if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__"]
@@ -42,7 +49,6 @@ def used_names(script):
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
 def test_a_script_uses_todays_public_names_alone(script):
-    """Or a copy of it could break in a later release."""
     used = set(used_names(script))
     assert used
     assert {f"{module}.{name}" for module, name in used if name not in public_names(module)} == set()

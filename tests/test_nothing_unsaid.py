@@ -43,12 +43,12 @@ def files(folder):
 def test_overwrite_keeps_all_that_the_script_did_not_write():
     Path("run/tb").mkdir(parents=True)
     Path("run/log.txt").write_text("my notes\n")
-    train(*SMALL_CLASSIFIER)
+    train(*SMALL_CLASSIFIER, "--out", "run")
     for name in ("tb/notes.txt", "model.onnx", "arch.json", "predictions/mine.txt", "seed-1/model.pt"):
         Path("run", name).parent.mkdir(exist_ok=True)
         Path("run", name).write_text("mine")
     mine = {path for path, content in files("run").items() if content == b"mine"}
-    train(*SMALL_CLASSIFIER, "--epochs", 0)
+    train(*SMALL_CLASSIFIER, "--out", "run", "--overwrite")
     assert {path for path, content in files("run").items() if content == b"mine"} == mine
     log = Path("run/log.txt").read_text()
     assert (log.startswith("my notes\n"), log.count("run folder:"), len([*Path("run/tb").glob("events*")])) == (
@@ -198,17 +198,6 @@ def test_a_copys_own_metric_chooses_the_epoch_and_is_reported(name, best):
     assert [row["train_loss"] for row in table("run/seed-0/metrics.csv")] == [
         r["train_loss"] for r in table("plain/metrics.csv")
     ]
-
-
-def test_a_typo_in_a_released_scripts_settings_is_an_error():
-    from lib.compat.training import Training
-    from lib.schedulers import ScheduleSpec
-    from lib.training import LoopSpec, OptimizerSpec
-
-    training = Training(None, LoopSpec(), OptimizerSpec(), ScheduleSpec(1), LoopSpec())
-    assert training.but(lr=0.5).optimizer.lr == 0.5
-    with pytest.raises(TypeError, match="typo"):
-        training.but(typo=1)
 
 
 def test_a_lenet_does_well_with_the_defaults():

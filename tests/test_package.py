@@ -92,16 +92,16 @@ def test_each_script_runs_by_name_from_another_folder(site, stored, discs):
     assert result("faces")["test_images"] == 2
 
 
-def test_a_copy_of_a_released_script_runs_with_a_recipe_and_shares_one_lib(site):
+def test_a_copy_of_a_script_runs_with_a_recipe_and_shares_one_lib(site):
     ending = """
     from lib.models import Classifier
     from netcarve.lib.checkpoint import load_model
     from netcarve.lib.models.classifier import Classifier as Same
-    from netcarve.lib.loop import train
+    from netcarve.lib.training import train
     from lib.training import train as today
     print("one lib:", isinstance(load_model("run"), Classifier) and Same is Classifier and train is today)
 """
-    Path("mine.py").write_text((ROOT / "tests/released/scripts/train_cifar.py").read_text() + ending)
+    Path("mine.py").write_text((ROOT / "train_cifar.py").read_text() + ending)
     recipe = ("--config", "recipes/cifar10-vgg16.yaml", "--dataset", "sample")
     assert run(site, "netcarve", "mine.py", *recipe, *SMALL_CLASSIFIER, "--out", "run").endswith("one lib: True\n")
     assert Path("runs/mine/latest").resolve() == Path("run").resolve()

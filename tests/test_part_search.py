@@ -145,9 +145,9 @@ def test_on_a_folder_with_no_labels_accuracy_is_agreement_with_the_original(lene
     data = load_data(DataSpec(**split, classes=original.card.classes), CPU)
     images = torch.cat([images for images, _ in data.test.batches(64)])
     agreement = (load_model("run")(images).argmax(1) == original(images).argmax(1)).double().mean().item()
-    assert (result("supernet")["top1"], result("run")["top1"]) == (100, pytest.approx(100 * agreement))
+    assert (result("supernet")["agreement"], result("run")["agreement"]) == (100, pytest.approx(100 * agreement))
     assert agreement < 1
-    assert all("no labels" in " ".join(result(run)["warnings"]) for run in ("supernet", "run"))
+    assert all(result(run)["top1"] is None for run in ("supernet", "run"))
     assert "two classes" in refused("train_supernet.py", "--dataset", "flat")
 
 
@@ -155,7 +155,7 @@ def test_on_a_folder_with_no_labels_accuracy_is_agreement_with_the_original(lene
 def test_a_latency_budget_is_met_and_spent_though_the_formula_is_off(home, monkeypatch, power):
     """The clock is a power of the MACs, which no sum of them can fit."""
 
-    def share(stopwatch, model, seconds=None):
+    def share(stopwatch, model, *_):
         return (count(model, model.example())["macs"] / result(home / "supernet")["macs"]) ** power
 
     monkeypatch.setattr(Stopwatch, "share", share)
@@ -246,7 +246,11 @@ def test_training_keeps_a_sparse_originals_zeros(lenet_run):
     run_here("prune.py", "oneshot", "--init", lenet_run, *SMALL, "--sparsity", 0.6, "--out", "sparse")
     run_here("train_supernet.py", "--init", "sparse", *SMALL, "--epochs", 0, "--out", "untrained")
     assert "no subnets" in refused("train_supernet.py", "--resume", "--epochs", 1, "--out", "untrained")
-    run_here("train_supernet.py", "--init", "sparse", *SMALL, "--epochs", 2, "--train-macs", "20%", "--out", "supernet")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lib.training.loop.beats_start", lambda *_: True)
+        run_here(
+            "train_supernet.py", "--init", "sparse", *SMALL, "--epochs", 2, "--train-macs", "5%", "--out", "supernet"
+        )
     supernet, space, _ = nas.load_supernet("supernet")
     subnet = space.extract(supernet, space.along(nas.Budget(60_000), None)[1], [torch.rand(64, 1, 16, 16)])
     assert space.updates

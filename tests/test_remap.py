@@ -16,7 +16,7 @@ from torchvision.models.resnet import Bottleneck
 from lib import nas
 from lib.checkpoint import load_model, save_model
 from lib.layers import recalibrate
-from lib.models import ModelSpec, Weights, read_weights, starting_model
+from lib.models import ModelSpec, Weights, read_weights, starting_model, with_implied_input
 from lib.models.architecture import Block, Skeleton
 from lib.utils import UserError
 
@@ -78,7 +78,7 @@ def test_a_supernet_gives_the_slices_that_it_trained(supernet_run):
 
 def test_a_torchvision_bottleneck_resnet_is_recognised_and_grown():
     peer = randomise_norms(torchvision.models.ResNet(Bottleneck, [1, 2, 1, 1], num_classes=10)).eval()
-    weights, pictures = Weights("peer", peer.state_dict()), torch.rand(2, 3, 40, 40)
+    weights, pictures = with_implied_input(Weights("peer", peer.state_dict()), None), torch.rand(2, 3, 40, 40)
     space, arch = nas.space_of(weights)
     assert (space, arch) == (nas.SPACES["resnet50"], tuple((Block(1.0, 1, 3),) * n for n in (1, 2, 1, 1)))
     grown = network(tuple((Block(1.25, 1, 5),) * n for n in (2, 2, 3, 1)), weights, space)

@@ -155,15 +155,13 @@ def test_a_control_and_a_script_of_ones_own_are_named_as_such():
     assert read_results("runs")["method"].tolist() == ["init unpruned", "mine"]
 
 
-def test_a_resume_with_another_rate_does_not_relabel_or_silently_average_finished_runs():
+def test_repeats_cannot_resume_with_another_rate():
     in_process(
         "train_cifar.py", *TINY, "--model", "lenet300", "--epochs", 1, "--lr", 0.1, "--repeats", 2, "--out", "run"
     )
     assert "warnings" not in in_process("train_cifar.py", "--resume", "--out", "run")
     shutil.rmtree("run/seed-1")
-    (warning,) = in_process("train_cifar.py", "--resume", "--lr", 0.001, "--out", "run")["warnings"]
-    assert "keep their --lr" in warning
-    assert read_results("run")["setting"].tolist() == ["lr=0.1", "lr=0.001"]
+    assert "the means would mix" in refused("train_cifar.py", "--resume", "--lr", 0.001, "--out", "run")
     assert "warnings" not in in_process("train_cifar.py", "--resume", "--epochs", 2, "--out", "run")
     assert "give the subfolder of one of its runs" in refused("profile_model.py", "run")
 

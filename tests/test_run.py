@@ -33,7 +33,7 @@ def test_a_resume_does_not_start_afresh_over_a_lone_model():
 
 def test_two_runs_never_share_a_folder():
     first, second = Run("test", None, {}), Run("test", None, {})
-    assert first.folder.resolve() != second.folder.resolve() == Path("runs/test/latest").resolve()
+    assert first.folder.resolve() != second.folder.resolve() == Path("runs/test/last-started").resolve()
     with pytest.raises(UserError, match="another run is writing"):
         Run("test", first.folder, {}, overwrite=True)
     first.close()
@@ -113,7 +113,7 @@ def test_overwriting_spares_a_folder_that_is_no_runs_and_what_else_an_inner_fold
     with pytest.raises(UserError, match=r"holds a run of test\.py; choose another"):
         Run("other", "run", {})
     Run("test", "run", {}, overwrite=True).close()
-    assert {path.as_posix() for path in Path().glob("*/*/[nr]*")} == {
+    assert {path.as_posix() for path in Path().glob("*/*/[nr][oe]*")} == {
         "papers/model-2024/result.json",
         "run/seed-1/notes.txt",
         "run/my-pruned/result.json",

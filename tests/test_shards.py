@@ -68,7 +68,7 @@ def test_shards_read_as_the_same_pictures_in_folders_do():
 )
 def test_labels_and_class_files_read_as_people_save_them(label, pictures):
     write_shard("other/train.TAR", samples(pictures, label, "PNG"))
-    write_shard("other/test.tar", samples(pictures[9:13], label))
+    write_shard("other/test.tar", samples(sorted(Path("photos/val").glob("*/*")), label))
     Path("other/classes.txt").write_bytes("\ufeffblue \r\nred\r\n\r\n".encode())
     assert load("other").classes == CLASSES
     assert_identical(everything(load("other").train), everything(load("photos").train))
@@ -109,7 +109,7 @@ def test_a_damaged_header_does_not_pass_for_the_end():
         ({"a.cls": b"0"}, "w", "a has 0 pictures"),
         ({"a.png": b"", "a.json": b"{}"}, "w", "a.json has no label"),
         ({"a.png": b"", "a.cls": b"2"}, "w", "label 2, which is none of its 2 classes"),
-        ({"a.png": b"", "a.cls": b"-1"}, "w", "label -1"),
+        ({"a.png": b"", "a.cls": b"-2"}, "w", "label -2"),
     ],
 )
 def test_a_shard_that_cannot_be_used_is_named_with_the_cause(files, mode, message):
@@ -132,3 +132,21 @@ def test_more_ranks_than_shards_count_each_picture_once_and_resume_exactly():
     run_script("train_cifar.py", "--resume", "--max-steps", 99, "--out", "parts", processes=2)
     assert result("whole")["test_images"] == 7
     assert_identical(*(last_state(name)["stepper"]["model"] for name in ("whole", "parts")))
+
+
+def test_the_split_in_a_shards_name_holds_at_any_depth(pictures):
+    write_shard("hub/data/train-00000-of-00001.tar", samples(pictures))
+    write_shard("hub/data/test-00000-of-00001.tar", samples(sorted(Path("photos/val").glob("*/*"))))
+    data = load("hub")
+    assert (len(data.train), len(data.test)) == (20, 7)
+
+
+def test_a_null_label_is_no_class(pictures):
+    def labelled(name):
+        return {"json": json.dumps({"label": name}).encode()}
+
+    write_shard("hub/train-0.tar", samples(pictures[:-2], labelled) | samples(pictures[-2:], lambda _: labelled(None)))
+    write_shard("hub/validation-0.tar", samples(sorted(Path("photos/val").glob("*/*")), labelled))
+    write_shard("hub/test-0.tar", samples(pictures[:3], lambda _: labelled(None)))
+    data = load("hub")
+    assert (data.classes, len(data.train), len(data.test)) == (CLASSES, 18, 7)

@@ -1,4 +1,4 @@
-"""A picture keeps its split, and a run says when it scores a model on its own training pictures."""
+"""A picture keeps its split, and a model remembers it."""
 
 import os
 import random
@@ -79,7 +79,7 @@ def test_numbered_pictures_are_split_in_nearly_exact_shares_and_others_by_chance
     assert (hold_out_by_name(["a.png", "b.png", "c.png"], fraction, 0, "test")[0] == held).all()
 
 
-def test_a_model_remembers_its_split_and_notices_its_training_pictures():
+def test_a_model_remembers_its_split_and_its_training_pictures():
     sample_folder("photos")
     first = train("--dataset", "photos", *SMALL, "--epochs", 2, "--split-seed", 3, "--val-fraction", 0.2, "--out", "m")
     again = train(*FROM)
@@ -88,6 +88,7 @@ def test_a_model_remembers_its_split_and_notices_its_training_pictures():
     ]
     assert "warnings" not in first | again
 
+    trained_on = {path.name for path in paths(load(split_seed=3, val_fraction=0.2).train)}
     picture((9, 9, 9)).save("photos/Bag/000 first of all.png")
     shutil.move("photos", "moved")
     again = train(*FROM, "--dataset", "moved")
@@ -97,30 +98,19 @@ def test_a_model_remembers_its_split_and_notices_its_training_pictures():
     assert "warnings" not in taught
     assert load_model("run").card.split["split_seed"] == 3
 
-    trained_on = len(load("moved", split_seed=3, val_fraction=0.2).train) - (
-        again["test_images"] == first["test_images"]
-    )
-    (warning,) = train("--init", "m", "--evaluate", "moved", "--out", "a")["warnings"]
-    assert trained_on <= int(warning.split()[2]) <= trained_on + 1
-    assert "test accuracy is too high" in train(*FROM, "--dataset", "moved", "--split-seed", 4)["warnings"][-1]
+    assert train("--init", "m", "--evaluate", "moved", "--out", "a")["seen_test_images"] == len(trained_on)
+    other_test = {path.name for path in paths(load("moved", split_seed=4).test)}
+    assert train(*FROM, "--dataset", "moved", "--split-seed", 4)["test_images"] == len(other_test - trained_on)
     profiled = in_process(
         "profile_model.py", "m", "--dataset", "moved", "--seconds", 0.01, "--workers", 0, "--out", "b"
     )
     assert (profiled["top1"], "warnings" in profiled) == (again["top1"], False)
 
 
-def test_a_copy_of_a_training_picture_in_the_test_split_is_noticed():
-    sample_folder("photos/train", 3)
-    sample_folder("photos/test", 1, first=3)
-    shutil.copy(next(Path("photos/train/Bag").iterdir()), "photos/test/Bag/renamed.png")
-    (warning,) = train("--dataset", "photos", *SMALL, "--epochs", 1)["warnings"]
-    assert warning.startswith("at least 1 of the test pictures are training pictures of this run")
-
-
-def test_validation_images_of_a_named_set_that_the_model_has_trained_on_are_noticed(sample_model):
+def test_validation_images_of_a_named_set_that_the_model_has_trained_on_give_no_accuracy(sample_model):
     flags = ("--val-fraction", 0.1, "--epochs", 0, "--limit-eval", 64)
-    assert "validation accuracy is too high" in train("--init", sample_model, *flags, "--out", "next")["warnings"][0]
-    assert "warnings" in train("--init", "next", *flags)
+    assert train("--init", sample_model, *flags, "--out", "next")["val_top1"] is None
+    assert train("--init", "next", *flags)["val_top1"] is None
 
 
 def test_a_search_keeps_the_supernets_split_when_the_folder_grows():
@@ -161,7 +151,7 @@ def test_runs_and_models_of_release_01_keep_their_splits():
     as_release_01_wrote_it("m")
     again = train(*FROM, "--dataset", "fashion")
     assert (again["test_loss"], again["test_images"]) == (first["test_loss"], 20)
-    assert "release 0.1" in again["warnings"][0]
+    assert train("--init", "m", "--evaluate", "fashion")["test_images"] == 20
     Path("fashion/Bag").rename("fashion/Purse")
     assert "missing classes: Bag; new classes: Purse" in refused("train_cifar.py", "--resume", "--out", "m")
     Path("fashion/Purse").rename("fashion/Bag")
@@ -182,8 +172,8 @@ def swap_two_pictures():
         (lambda: Path("photos/Bag").rename("photos/Zip bag"), "missing classes: Bag; new classes: Zip bag"),
         (lambda: picture((9, 9, 9)).save("photos/Bag/new.png"), "pictures, and now has"),
         (lambda: next(Path("photos/Bag").iterdir()).unlink(), "pictures, and now has"),
-        (lambda: shutil.move(next(Path("photos/Bag").iterdir()), "photos/Coat"), "other names, labels or content"),
-        (swap_two_pictures, "other names, labels or content"),
+        (lambda: shutil.move(next(Path("photos/Bag").iterdir()), "photos/Coat"), "other labels or content"),
+        (swap_two_pictures, "other labels or content"),
     ],
 )
 def test_a_resume_refuses_data_that_have_changed(change, message):
@@ -228,11 +218,6 @@ def test_splits_are_known_by_their_usual_names(train_name, test_name):
     ("folders", "classes", "warning"),
     [
         (["train/red", "train/blue", "test/red", "extra/red"], ["blue", "red"], "are not used: extra/"),
-        (
-            ["first/red", "first/blue", "second/red", "second/blue"],
-            ["first", "second"],
-            "each has the folders blue, red",
-        ),
         (["bullet_train/red", "test_tube", "car"], ["bullet_train", "car", "test_tube"], None),
     ],
 )
@@ -253,3 +238,9 @@ def test_runs_inside_the_data_folder_are_no_class():
     for out in ((), ("--out", "mine"), ()):
         run_here("train_cifar.py", "--dataset", ".", *SMALL, "--epochs", 1, *out)
     assert len(load_model("runs/train_cifar/latest").card.classes) == 10
+
+
+def test_folders_that_may_be_splits_or_classes_are_refused():
+    make_folder("photos", dict.fromkeys(["first/red", "first/blue", "second/red", "second/blue"], 8))
+    with pytest.raises(UserError, match="may be first, second, or the folders blue, red"):
+        load()

@@ -48,9 +48,10 @@ def test_a_stored_model_gives_its_outputs_and_its_run_resumes(version, name, unp
     shutil.copytree(released, ".", dirs_exist_ok=True)
     if name == "detector":
         make_discs(Path("discs"))
+        make_discs(Path("other-discs"), seed=1)
     command = yaml.safe_load(Path(name, "config.yaml").read_text()).get("command")
     after = in_process(owner_of(Path(name)), *filter(None, [command]), "--resume", "--out", name)
-    assert before.keys() <= after.keys()
+    assert before.keys() - {"warnings"} <= after.keys()
     assert after["train_seconds"] == before["train_seconds"]  # so nothing was trained again
     torch.testing.assert_close(stored_outputs(name), wanted, **close)
 

@@ -18,7 +18,7 @@ SCRIPT = "train_retinaface.py"
 
 
 @pytest.fixture(scope="module")
-def trained(discs):
+def trained(discs, other_discs):
     flags = (
         "--labels",
         discs,
@@ -33,21 +33,21 @@ def trained(discs):
         "--lr",
         3e-3,
     )
-    run_here(SCRIPT, *flags, "--keep-every", 12, "--evaluate", discs, "--out", "run", cwd=discs)
+    run_here(SCRIPT, *flags, "--keep-every", 12, "--evaluate", other_discs, "--out", "run", cwd=discs)
     return discs / "run"
 
 
-def test_it_learns_and_its_files_tell_the_same(trained, discs):
+def test_it_learns_and_its_files_tell_the_same(trained, discs, other_discs):
     assert result(trained)["ap"] > 70
     assert {"train_box_loss", "train_class_loss", "train_landmark_loss"} <= table(trained / "metrics.csv")[0].keys()
     assert sorted(path.name for path in (trained / "epochs").iterdir()) == ["epoch-12.pt", "epoch-24.pt"]
     assert Image.open(trained / "batch.png").size == (192, 192)
-    assert score_files(trained, None, discs)(Path())["ap"] == result(trained)["ap"]
+    assert score_files(trained, None, other_discs)(Path())["ap"] == result(trained)["ap"]
     boxes, scores, points = load_model(trained)(torch.rand(2, 1, 33, 65))
     assert (boxes.shape, scores.shape, points.shape) == ((2, 132, 4), (2, 132), (2, 132, 10))
 
 
-def test_two_processes_score_alike_and_draw_what_they_detect(trained, discs):
+def test_two_processes_score_alike_and_draw_what_they_detect(trained, discs, other_discs):
     Path("broken.jpg").write_text("no picture")
     same = discs / "images" / "an event" / "3.PNG"
     run_script(
@@ -55,7 +55,7 @@ def test_two_processes_score_alike_and_draw_what_they_detect(trained, discs):
         "--init",
         trained,
         "--evaluate",
-        discs,
+        other_discs,
         "--detect",
         same,
         "broken.jpg",
@@ -72,7 +72,7 @@ def test_two_processes_score_alike_and_draw_what_they_detect(trained, discs):
     assert Image.open(same).getpixel(((left + right) // 2, (top + bottom) // 2)) == (255, 255, 0)
 
 
-def test_a_killed_training_resumes_bit_for_bit(discs):
+def test_a_killed_training_resumes_bit_for_bit(discs, other_discs):
     flags = (
         "--labels",
         discs,
@@ -104,8 +104,21 @@ def test_a_killed_training_resumes_bit_for_bit(discs):
     ],
     ids=lambda words: words[0],
 )
-def test_a_detector_is_pruned_and_scored_by_ap(words, trained, discs):
-    data = ("--labels", discs, "--evaluate", discs, "--limit-eval", 12, "--limit-train", 8, "--epochs", 1, "--lr", 1e-5)
+def test_a_detector_is_pruned_and_scored_by_ap(words, trained, discs, other_discs):
+    data = (
+        "--labels",
+        discs,
+        "--evaluate",
+        other_discs,
+        "--limit-eval",
+        12,
+        "--limit-train",
+        8,
+        "--epochs",
+        1,
+        "--lr",
+        1e-5,
+    )
     metrics, model = prune(*words, "--init", trained, *data), load_model("run")
     assert metrics["ap"] > 50
     assert sum(p.numel() for p in model.parameters()) == metrics["params"]
@@ -115,7 +128,7 @@ def test_a_detector_is_pruned_and_scored_by_ap(words, trained, discs):
         assert sum(int(mask.sum()) for mask in masks_of(model.net).values()) == round(0.8 * metrics["prunable_params"])
 
 
-def test_names_alone_are_no_labels_and_any_kind_of_picture_is_searched(trained, discs):
+def test_names_alone_are_no_labels_and_any_kind_of_picture_is_searched(trained, discs, other_discs):
     (discs / "names.txt").write_text("# an event/0.PNG\n")
     test, model = load_test_set(discs / "names.txt", None, "original"), load_model(trained)
     assert "ap" not in test.score(model)
@@ -149,7 +162,8 @@ def test_mistakes_are_explained(trained, lenet_run):
 def test_the_published_predictions_score_as_under_the_original_evaluator(real_data):
     wider = real_data("widerface")
     metrics = score_files(wider / "predictions/retinaface_mnet025", wider / "ground_truth", None)(Path())
-    assert list(metrics.values()) == pytest.approx([90.696, 88.158, 73.829, 3226], abs=0.005)
+    found = [metrics[key] for key in ("ap_easy", "ap_medium", "ap_hard", "test_images")]
+    assert found == pytest.approx([90.696, 88.158, 73.829, 3226], abs=0.005)
 
 
 def test_the_published_weights_score_as_under_the_original_code(real_data):

@@ -94,7 +94,7 @@ def test_torchvisions_published_view_is_torchvisions(name, monkeypatch):
 def test_a_named_set_has_the_view_that_its_pictures_would_have_in_a_folder():
     spec = {"image_size": 32, "crop_fraction": 0.8, "interpolation": "bicubic"}
     test = load_data(DataSpec(**spec), CPU).test
-    wanted = View(**spec).of_picture(TF.to_pil_image(test.images[0].permute(2, 0, 1))) / 255
+    wanted = View(**spec).of_picture(TF.to_pil_image(test.images[0].permute(2, 0, 1)))[..., 0] / 255
     assert (next(test.batches(1))[0][0, 0] - wanted).abs().mean() < 0.005
 
 

@@ -53,7 +53,7 @@ def test_a_file_saved_on_a_gpu_loads(weights, monkeypatch):
         patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:7")
         torch.save(weights, "a.pth")
     assert b"cuda:7" in Path("a.pth").read_bytes()
-    assert_identical(start("a.pth").net.state_dict(), weights)
+    assert_identical(start("a.pth", mean=[0.1], std=[0.9]).net.state_dict(), weights)
 
 
 def test_a_hub_model_brings_its_name_and_normalisation_and_gets_a_new_head(monkeypatch, capsys):
@@ -71,7 +71,7 @@ def test_a_hub_model_brings_its_name_and_normalisation_and_gets_a_new_head(monke
 def test_any_other_mismatch_lists_the_keys(weights):
     torch.save({"stray": weights.pop("fc1.bias"), **weights, "conv2.bias": torch.zeros(3)}, "a.pth")
     with pytest.raises(UserError, match=r"missing: fc1.bias; unexpected: stray; of another shape: conv2.bias"):
-        start("a.pth")
+        start("a.pth", mean=[0.1], std=[0.9])
 
 
 def test_pickled_code_is_never_run():

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from .. import distributed
 from ..data import Split
 from ..models import Model
-from ..utils import UserError, true_float32, warn
+from ..utils import UserError, true_float32, warn, wilson_interval
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,21 @@ class Accuracy:
     top1: float
     top5: float
     confusion: Tensor | None = None  # [true class, predicted class]
+    metric: str = "top1"  # or `agreement`, where the labels are another model's answers
+    copies: int = 0  # images that repeat another, and so do not narrow the interval
 
     def metrics(self, prefix: str = "") -> dict[str, float]:
-        """Return the loss and the accuracies, under keys that start with `prefix`."""
-        return {f"{prefix}loss": self.loss, f"{prefix}top1": self.top1, f"{prefix}top5": self.top5}
+        """Return the loss, the accuracies and the count, under keys that start with `prefix`."""
+        top5 = {f"{prefix}top5": self.top5} if self.metric == "top1" else {}
+        return {f"{prefix}loss": self.loss, f"{prefix}{self.metric}": self.top1, **top5, f"{prefix}images": self.images}
+
+    def result(self) -> dict[str, Any]:
+        """Return its keys of result.json, as a test's."""
+        is_known = not math.isnan(self.top1)
+        low, high = wilson_interval(self.top1, max(1, self.images - self.copies)) if is_known else (math.nan,) * 2
+        scores = {"top1": None, "top5": self.top5 if self.metric == "top1" else None}
+        scores |= {self.metric: self.top1, f"{self.metric}_low": low, f"{self.metric}_high": high}
+        return scores | {"test_loss": self.loss, "test_images": self.images}
 
 
 @torch.no_grad()
@@ -53,11 +66,14 @@ def evaluate(
     count, loss, first, first_five = sums[:4].tolist()
     if not count:
         raise UserError("none of the pictures to evaluate on could be read; check the files")
+    if split.metric is None:
+        return Accuracy(int(count), loss / count, math.nan, math.nan)
     if isinstance(model, Model) and model.card.untrained_head:
         warn("the head has new, random rows until it is trained, so there is no accuracy to report before that")
         return Accuracy(int(count), loss / count, math.nan, math.nan)
     confusion = sums[4:].long().view(confusion_classes, confusion_classes) if confusion_classes else None
-    return Accuracy(int(count), loss / count, 100 * first / count, 100 * first_five / count, confusion)
+    top1, top5, copies = 100 * first / count, 100 * first_five / count, len(split) - len(np.unique(split.ids))
+    return Accuracy(int(count), loss / count, top1, top5, confusion, split.metric, copies)
 
 
 def evaluate_splits(model: nn.Module, splits: Mapping[str, Split | None], batch_size: int = 128) -> dict[str, float]:

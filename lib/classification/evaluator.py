@@ -1,31 +1,31 @@
 """Scoring a classifier during and after training, and the keys that its result.json has."""
 
-import math
 from pathlib import Path
 from typing import Any
 
 from .. import distributed
 from ..checkpoint import fingerprint
 from ..data import Data
-from ..models import Model
+from ..models import Classifier, Model
 from ..profiling import count, describe_cost
 from ..runs import Result
 from ..training import Evaluator, Outcome
-from ..utils import log
+from ..utils import describe_score, log
 from .evaluation import Accuracy, evaluate, evaluate_splits
+from .prediction import label_by_model
 
 
-def classifier_result(model: Model, data: Data, test: Accuracy, val_top1: float | None) -> dict[str, Any]:
+def classifier_result(model: Model, data: Data, test: Accuracy, val_score: float | None) -> dict[str, Any]:
     """Return the keys that every classifier's result.json has. All ranks must call it, last of all."""
-    accuracy = {"top1": test.top1, "top5": test.top5, "test_loss": test.loss, "val_top1": val_top1}
-    images = {"test_images": test.images, "unreadable_images": len(data.unreadable.everywhere())}
-    return accuracy | images | count(model, model.example())
+    validation = {"val_top1": None} | {data.val_key: val_score if data.val else None}
+    left_out = {"seen_test_images": data.seen_test_images, "unreadable_images": len(data.unreadable.everywhere())}
+    return test.result() | validation | left_out | count(model, model.example())
 
 
 def describe_result(result: dict[str, Any]) -> str:
-    """Write a classifier's accuracy and cost as one line."""
-    accuracy = "no accuracy" if math.isnan(result["top1"]) else f"{result['top1']:.2f}% test top-1"
-    return f"{accuracy}, {describe_cost(result)}"
+    """Write a classifier's test accuracy and cost as one line."""
+    key = "agreement" if "agreement" in result else "top1"
+    return f"test {key} {describe_score(result, key)}, {describe_cost(result)}"
 
 
 class ClassifierEvaluator(Evaluator):
@@ -49,13 +49,19 @@ class ClassifierEvaluator(Evaluator):
         metrics = evaluate_splits(model, {"val_": self.data.val}, self.batch_size)
         return metrics | (self._test(model).metrics("test_") if self.test_curve else {})
 
-    def accuracy(self, model: Model, held_out: bool = False) -> float:
-        return (
-            evaluate(model.eval(), self.data.val, self.batch_size) if held_out and self.data.val else self._test(model)
-        ).top1
+    def test_scores(self, model: Model) -> Result:
+        return self._test(model).result()
+
+    def held_out_score(self, model: Model) -> float:
+        assert self.data.val
+        return evaluate(model.eval(), self.data.val, self.batch_size).top1
+
+    def compare_with(self, original: Classifier) -> None:
+        label_by_model(self.data, original, self.batch_size)
+        self.val_metric = self.data.val_key.removeprefix("val_")
 
     def test(self, outcome: Outcome[Any], folder: Path) -> Result:
         accuracy = self._test(outcome.model)
-        result = classifier_result(outcome.model, self.data, accuracy, outcome.row.get("val_top1"))
+        result = classifier_result(outcome.model, self.data, accuracy, outcome.row.get(self.data.val_key))
         log(describe_result(result))
         return result | {"epoch": outcome.row["epoch"]} | outcome.timing

@@ -29,7 +29,7 @@ class Teacher:
     temperature: float = 4.0
     label_weight: float = 1.0
     teacher_weight: float = 1.0
-    size: int | None = None  # of its images, if not the student's
+    size: int | tuple[int, int] | None = None  # of its images, if not the student's
     columns: Tensor | None = None  # its output for each of the student's classes, if they differ
 
     def loss(self, images: Tensor, logits: Tensor) -> Tensor:

@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .. import distributed
-from ..data import Data, Unreadable, UnreadableError, describe_class, open_picture, to_float
+from ..data import Data, Split, Unreadable, UnreadableError, describe_class, open_picture, to_float
+from ..layers import evaluating
 from ..models import Card, Classifier, own_network, restore, to_device
-from ..utils import UserError, is_user_code, log, model_file, read_checkpoint, true_float32, warn, write_csv
+from ..utils import UserError, finished_model_file, is_user_code, log, read_checkpoint, true_float32, write_csv
 from .evaluation import with_tta
 
 
@@ -21,7 +21,7 @@ def load_classifier(
     path: str, model: str | None, device: torch.device, flag: str = "--model", image_size: int | None = None
 ) -> Classifier:
     """Load a model file's classifier onto the device. A user's own network needs `model`, which `flag` gave."""
-    content = read_checkpoint(model_file(path), "model")
+    content = read_checkpoint(finished_model_file(path), "model")
     if content["task"] != "classifier":
         raise UserError(f"{path} is a face detector, and a classifier is needed; see train_retinaface.py --detect")
     if is_user_code(content["card"]["name"]) and not (model and is_user_code(model)):
@@ -73,18 +73,27 @@ def predict(
 
 @torch.no_grad()
 @true_float32()
+def _with_answers(split: Split, model: Classifier, batch_size: int) -> Split:
+    answers = model.mean.new_zeros(len(split), dtype=torch.long)
+    numbered = split.with_answers(torch.arange(len(split)))  # so that a batch tells which pictures could be read
+    with evaluating(model):
+        for images, places in numbered.batches(batch_size, shard=True):
+            answers[places] = model(images).argmax(1)
+    return split.with_answers(distributed.sum_over_ranks(answers))
+
+
 def label_by_model(data: Data, model: Classifier, batch_size: int = 128) -> None:
-    """Give unlabelled data the model's own answers as its labels. All ranks must call it."""
-    if not data.is_unlabelled:
-        return
-    if model.card.untrained_head:
+    """Where the data can give no accuracy, put the model's answers in place of the labels. All ranks must call it.
+
+    That is so for all of unlabelled data, and for validation pictures that the model has learnt from. Other models are
+    then scored by their `agreement` with it.
+    """
+    if data.is_unlabelled and model.card.untrained_head:
         raise UserError("a new head needs labels; give --dataset a folder of pictures for each class")
-    warn("the pictures have no labels, so each accuracy is the share of answers that equal the starting model's")
-    splits: list[Any] = [split for split in (data.train, data.val, data.test) if split]
-    for source in dict.fromkeys(split.source for split in splits):
-        answers = model.mean.new_zeros(len(source), dtype=torch.long)
-        source.labels = np.arange(len(source))  # so that a batch tells which pictures could be read
-        for split in (split for split in splits if split.source is source):
-            for images, places in split.batches(batch_size, shard=True):
-                answers[places] = model.eval()(images).argmax(1)
-        source.labels = distributed.sum_over_ranks(answers).cpu().numpy()
+    if model.card.untrained_head or data.train.metric == "agreement":
+        return
+    if val := data.seen_val or (data.val if data.is_unlabelled else None):
+        log("validation is by agreement with the starting model's answers")
+        data.val = _with_answers(val, model, batch_size)
+    if data.is_unlabelled:
+        data.train, data.test = (_with_answers(split, model, batch_size) for split in (data.train, data.test))

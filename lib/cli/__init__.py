@@ -4,7 +4,8 @@ from . import values
 from .args import Args
 from .builders import (
     build_evaluator, build_objective, calibration_batches, face_test_set, load_dataset, load_or_build_model,
-    log_setup, training_batches, with_calibration_default, with_model_defaults, with_teacher,
+    log_setup, repair_images, training_batches, with_calibration_default, with_model_defaults, with_optimizer_defaults,
+    with_teacher,
 )
 from .entry import launch
 from .flags import (
@@ -15,7 +16,7 @@ from .help import flag_adder
 from .parser import Parser
 from .profiled_models import ProfiledModel, load_profiled_models
 from .pruning_flags import add_pruning_flags, add_target_flags
-from .pruning_steps import pretrain, rank_by_error, sparsity_target, stopwatch, with_gentle_defaults
+from .pruning_steps import pretrain, rank_by_error, sparsity_target, starts_trained, stopwatch
 from .recipes import find_recipe
 from .running import benchmark, open_run
 from .specs import (
@@ -26,13 +27,59 @@ from .trained_models import trained_classifier
 from .unused_flags import flags_added_by
 
 __all__ = [
-    "Args", "Parser", "ProfiledModel", "SweepPoint", "add_data_flags", "add_face_flags", "add_head_flags",
-    "add_init_flags", "add_latency_flags", "add_loop_flags", "add_model_flags", "add_objective_flags",
-    "add_pruning_flags", "add_repeat_flags", "add_run_flags", "add_split_flags", "add_target_flags",
-    "add_training_flags", "batch_spec", "benchmark", "build_evaluator", "build_objective", "calibration_batches",
-    "data_spec", "face_spec", "face_test_set", "find_recipe", "flag_adder", "flags_added_by", "head_options", "launch",
-    "load_dataset", "load_or_build_model", "load_profiled_models", "log_setup", "loop_spec", "model_options",
-    "model_spec", "open_run", "optimizer_spec", "pretrain", "rank_by_error", "repeatable", "schedule_spec",
-    "sparsity_target", "stopwatch", "trained_classifier", "training_batches", "values", "with_calibration_default",
-    "with_gentle_defaults", "with_model_defaults", "with_teacher",
+    "Args",
+    "Parser",
+    "ProfiledModel",
+    "SweepPoint",
+    "add_data_flags",
+    "add_face_flags",
+    "add_head_flags",
+    "add_init_flags",
+    "add_latency_flags",
+    "add_loop_flags",
+    "add_model_flags",
+    "add_objective_flags",
+    "add_pruning_flags",
+    "add_repeat_flags",
+    "add_run_flags",
+    "add_split_flags",
+    "add_target_flags",
+    "add_training_flags",
+    "batch_spec",
+    "benchmark",
+    "build_evaluator",
+    "build_objective",
+    "calibration_batches",
+    "data_spec",
+    "face_spec",
+    "face_test_set",
+    "find_recipe",
+    "flag_adder",
+    "flags_added_by",
+    "head_options",
+    "launch",
+    "load_dataset",
+    "load_or_build_model",
+    "load_profiled_models",
+    "log_setup",
+    "loop_spec",
+    "model_options",
+    "model_spec",
+    "open_run",
+    "optimizer_spec",
+    "pretrain",
+    "rank_by_error",
+    "repair_images",
+    "repeatable",
+    "schedule_spec",
+    "sparsity_target",
+    "starts_trained",
+    "stopwatch",
+    "trained_classifier",
+    "training_batches",
+    "values",
+    "with_calibration_default",
+    "with_model_defaults",
+    "with_optimizer_defaults",
+    "with_teacher",
 ]

@@ -9,7 +9,17 @@ from ..utils import FORMAT_VERSION, UserError, warn
 
 # These say where and how a command runs, not what the experiment is, so config.yaml leaves them out.
 NOT_SETTINGS = {"config", "out", "resume", "overwrite", "local_rank", "help_all"}
-NOT_FLAGS = {"script", "given", "changed", "saved", "open_inner", "target_flags", "sweep_cache"}
+NOT_FLAGS = {
+    "script",
+    "script_file",
+    "adaptable",
+    "given",
+    "changed",
+    "saved",
+    "open_inner",
+    "target_flags",
+    "sweep_cache",
+}
 T = TypeVar("T")
 
 
@@ -22,6 +32,8 @@ class Args(argparse.Namespace):
     """The flags' values, as attributes."""
 
     script: str
+    script_file: str
+    adaptable: set[str]  # the shared flags whose defaults the script has not set
     given: set[str]  # typed, or in a recipe
     changed: set[str]  # given, and not at their default
     saved: dict[str, Any]  # the settings that a resumed run had
@@ -30,15 +42,19 @@ class Args(argparse.Namespace):
     target_flags: Sequence[str] = ()  # those of which several values make a sweep
     sweep_cache: dict[str, Any] | None = None  # in a sweep: what `once` has made
 
+    def _is_newly_changed(self, name: str) -> bool:
+        """A resumed run's settings were checked when it began, and also hold the defaults that its model set."""
+        return name in self.changed and not (name in self.saved and self.saved[name] == vars(self).get(name))
+
     def refuse(self, reason: str, *names: str) -> None:
         """Raise a UserError if any of these flags was changed, since it would do nothing."""
         for name in names:
-            if name in self.changed:
+            if self._is_newly_changed(name):
                 raise UserError(f"leave out {flag_name(name)}: {reason}")
 
     def ignore(self, reason: str, *names: str) -> None:
         """Warn of those of these flags that were changed, since they do nothing."""
-        if unused := [flag_name(name) for name in names if name in self.changed]:
+        if unused := [flag_name(name) for name in names if self._is_newly_changed(name)]:
             warn(f"{', '.join(unused)} {'is' if len(unused) == 1 else 'are'} not used: {reason}")
 
     def hold(self, reason: str, *names: str) -> None:
@@ -51,10 +67,16 @@ class Args(argparse.Namespace):
         """Return a copy with other values."""
         return Args(**vars(self) | changes)
 
+    def is_open(self, name: str) -> bool:
+        """Return whether the script has this flag, and neither it, the user nor a resumed run has chosen its value."""
+        if name not in self or name in self.given or name in self.saved:
+            return False
+        return vars(self)[name] is None or name in self.adaptable
+
     def with_defaults(self, **defaults: Any) -> "Args":
-        """Return a copy with these values for those of its flags that neither the user nor a resumed run has set."""
-        settled = self.given | self.saved.keys()
-        return self.replace(**{name: value for name, value in defaults.items() if name in self and name not in settled})
+        """Return a copy with these values for those of the flags that are open. They are then open no longer."""
+        chosen = {name: value for name, value in defaults.items() if self.is_open(name)}
+        return self.replace(**chosen, adaptable=self.adaptable - chosen.keys())
 
     def only(self, *names: str) -> dict[str, Any]:
         """Return the values of those of the named flags that the script has and that are set, as keyword arguments."""

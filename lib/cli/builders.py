@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import distributed
+from .. import distributed, pruning
 from ..classification import Classification, ClassifierEvaluator, Teacher, load_classifier
-from ..data import Data, TrainingBatches, View, load_data, match_classes, unmatched, warn_of_seen_pictures
+from ..data import Data, SplitRecord, TrainingBatches, View, load_data, match_classes, unmatched
 from ..detection import (
     Detection,
     DetectorEvaluator,
@@ -16,21 +16,23 @@ from ..detection import (
     FaceData,
     TestSet,
     crop_size,
+    learnt_faces,
     load_faces,
     load_test_set,
-    record_split,
     starting_detector,
 )
 from ..layers import ChannelScale, apply_edits, fold_weights
 from ..models import Model, Weights, refuse_detector, starting_model, to_device
 from ..profiling import count
-from ..training import Evaluator, Objective
-from ..utils import UserError, format_list, log, warn
+from ..training import Evaluator, Objective, suitable_optimizer
+from ..utils import UserError, format_list, log
 from .args import Args
 from .pruning_flags import DEFAULT_MODEL
 from .specs import batch_spec, data_spec, face_spec, model_spec, model_split
 
-DETECTOR_DEFAULTS = {"lr": 1e-3, "pretrain_lr": 1e-3, "batch_size": 32, "calibration_images": 64}
+DETECTOR_LR = 1e-3
+DETECTOR_DEFAULTS = {"pretrain_lr": DETECTOR_LR, "batch_size": 32, "calibration_images": 64}
+CALIBRATION_IMAGES = 1024
 CALIBRATION_MACS = 9 * 10**12  # of one pass over the calibration images: 512 for ViT-B/16
 LENET_PRETRAIN_EPOCHS = 10
 DETECTOR_FLAGS = ("labels", "evaluate", "categories", "ground_truth", "test_scale")
@@ -57,7 +59,7 @@ CLASSIFIER_FLAGS = (
 def with_model_defaults(args: Args, weights: Weights | None) -> Args:
     """Return the flags with the defaults that the starting model sets.
 
-    Its data are split as they were for its training. A detector has a lower learning rate and smaller batches. A
+    Its data are split as they were for its training. A detector has smaller batches. A
     LeNet's images are not shifted, which it bears badly, and it is cheap enough to pre-train for longer.
     """
     defaults = model_split(args, weights)
@@ -68,6 +70,15 @@ def with_model_defaults(args: Args, weights: Weights | None) -> Args:
         needs_training = weights is None and vars(args).get("pretrain_epochs") is None
         defaults |= {"shift": 0} | ({"pretrain_epochs": LENET_PRETRAIN_EPOCHS} if needs_training else {})
     return args.with_defaults(**defaults)
+
+
+def with_optimizer_defaults(args: Args, model: Model, batches: Any, is_trained: bool, sgd_lr: float) -> Args:
+    """Return the flags with the `suitable_optimizer` and its rate, where those are open. `sgd_lr` is SGD's rate."""
+    name = None if args.is_open("optimizer") and args.is_open("lr") else args.optimizer or "sgd"
+    sgd_lr = min(sgd_lr, DETECTOR_LR) if model.task == "detector" else sgd_lr
+    steps = max(1, args.epochs or 0) * len(batches)
+    spec = suitable_optimizer(model, len(batches.data.train), steps, is_trained, sgd_lr, name)
+    return args.with_defaults(optimizer=spec.optimizer, lr=spec.lr)
 
 
 def load_dataset(args: Args, weights: Weights | None, device: torch.device) -> Any:
@@ -88,7 +99,7 @@ def load_or_build_model(args: Args, data: Data | FaceData, weights: Weights | No
     model: Model
     if isinstance(data, FaceData):
         model = starting_detector(weights, image_size=args.image_size)
-        record_split(model, data)
+        model.card = replace(model.card, split=data.split)
     else:
         spec = replace(model_spec(args, data, weights, DEFAULT_MODEL), **args.only("calibration_images"))
         model = starting_model(spec, data, weights)
@@ -119,11 +130,9 @@ def training_batches(args: Args, data: Data | FaceData) -> Any:
 
 
 def with_calibration_default(args: Args, model: Model) -> Args:
-    """Return the flags with fewer --calibration-images for a large network, unless that is given."""
-    if "calibration_images" in (*args.given, *args.saved):
-        return args
+    """Return the flags with a value for --calibration-images, which is lower for a large network."""
     affordable = CALIBRATION_MACS // max(1, count(model, model.example())["macs"])
-    return args.replace(calibration_images=min(args.calibration_images, max(128, affordable)))
+    return args.with_defaults(calibration_images=min(CALIBRATION_IMAGES, max(128, affordable)))
 
 
 def calibration_batches(args: Args, data: Data | FaceData, seed: int = 0) -> list[Tensor]:
@@ -132,19 +141,35 @@ def calibration_batches(args: Args, data: Data | FaceData, seed: int = 0) -> lis
     return data.calibration(args.calibration_images, batch_size, seed)
 
 
-def face_test_set(args: Args) -> TestSet:
-    """Return the pictures of --evaluate, with their labels or with --ground-truth."""
-    return load_test_set(args.evaluate, args.ground_truth, args.test_scale, args.limit_eval, args.categories)
+def repair_images(args: Args, data: Data | FaceData, seed: int = 0) -> tuple[list[Tensor], list[Tensor]]:
+    """Return the `calibration_batches` that a pruned network is repaired on, and others that judge the repair."""
+    held_out = pruning.held_out_count(len(data.train))
+    count = min(args.calibration_images, len(data.train) - held_out)
+    pruning.require_examples(count)
+    batch_size = 4 if isinstance(data, FaceData) else min(64, args.eval_batch_size)
+    held_out = min(held_out, 16) if isinstance(data, FaceData) else held_out
+    return data.calibration(count, batch_size, seed), data.calibration(held_out, batch_size, seed, skip=count)
+
+
+def face_test_set(args: Args, *splits: SplitRecord) -> TestSet:
+    """Return the pictures of --evaluate, with their labels or --ground-truth, but for those that a split has seen."""
+    seen = distributed.on_main(lambda: learnt_faces(splits)[0])
+    test_set = load_test_set(args.evaluate, args.ground_truth, args.test_scale, None, args.categories)
+    return test_set.unseen(seen, may_be_none=bool(args.saved)).limited(args.limit_eval)
 
 
 def build_evaluator(args: Args, data: Data | FaceData) -> Evaluator:
     """Return what scores models on this data: by top-1 accuracy, or by AP on --evaluate."""
     if isinstance(data, Data):
         return ClassifierEvaluator(data, args.eval_batch_size, args.test_curve)
-    test_set = args.once("test set", lambda: face_test_set(args))
+    test_set = args.once("test set", lambda: face_test_set(args, data.split))
     if not test_set.truths:
         raise UserError("a pruned detector is scored by AP; give --evaluate labels with faces, or give --ground-truth")
     return DetectorEvaluator(data, test_set)
+
+
+def _are_only_numbers(classes: list[str]) -> bool:
+    return classes == [str(number) for number in range(len(classes))]
 
 
 def load_teacher(args: Args, data: Data, device: torch.device) -> Teacher | None:
@@ -158,13 +183,11 @@ def load_teacher(args: Args, data: Data, device: torch.device) -> Teacher | None
         raise UserError(f"the head of {args.teacher} was never trained, so it has nothing to teach")
     if not (unknown := unmatched(data.classes, card.classes)):
         columns = match_classes(data.classes, card.classes)
-    elif len(unknown) == len(data.classes) == len(card.classes):
-        warn(f"the teacher's classes have other names ({format_list(card.classes, 3)}), and are matched by their order")
-        columns = list(range(len(unknown)))
+    elif len(data.classes) == len(card.classes) and any(map(_are_only_numbers, (data.classes, card.classes))):
+        columns = list(range(len(card.classes)))
     else:
         raise UserError(f"the teacher does not know the classes {format_list(unknown)}; check --dataset")
-    warn_of_seen_pictures(data, card.split, "the teacher", card.classes)
-    size = card.image_size if card.image_size != data.size else None
+    size = card.view.shape if card.view.shape != data.view.shape else None
     chosen = None if columns == list(range(len(card.classes))) else torch.tensor(columns, device=device)
     return Teacher(model, args.temperature, args.label_weight, args.teacher_weight, size, chosen)
 

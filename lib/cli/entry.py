@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from .. import distributed
 from ..distributed import peers
-from ..runs import resuming
+from ..runs import drop_empty_replacement, resuming
 from ..utils import UserError, cannot_write, first_line, is_out_of_memory, log
 from .args import Args
 from .parser import Parser
@@ -66,6 +66,7 @@ def launch(parser: Parser, main: Callable[[Args], object], argv: Sequence[str] |
             sys.exit(1)
         if advice is None:
             raise
+        drop_empty_replacement()
         if first is None and os.environ.get("LOCAL_RANK", "0") != "0":
             # The node's first process has nearly always met the same mistake, and torchrun then ends this one.
             time.sleep(PEER_GRACE_SECONDS)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..data import INTERPOLATIONS
 from ..export import RUNTIMES
+from ..runs import OPTIMIZERS
 from ..utils import FORMAT_VERSION
 from . import values as v
 from .help import flag_adder
@@ -24,7 +25,7 @@ def add_run_flags(parser: Parser) -> None:
     add = flag_adder(group, shared=True)
     add("--config", str, None, "a YAML or JSON recipe of flag values; flags on the command line win", metavar="FILE")
     add("--out", v.path, None, "the run folder (default: runs/SCRIPT/TIME)")
-    group.add_argument("--resume", action="store_true", help="continue the run in --out, or the latest run")
+    group.add_argument("--resume", action="store_true", help="continue the run in --out, or the last one started")
     group.add_argument("--overwrite", action="store_true", help="replace the run that is in --out")
     add("--seed", v.natural, 0, "seed of the initial weights, the data order and the augmentation")
     add("--device", v.device, "auto", "auto, cpu, cuda or cuda:N")
@@ -51,7 +52,12 @@ def add_split_flags(group: Any) -> None:
     add("--data-dir", v.path, os.environ.get("NETCARVE_DATA") or "data", "folder of the named sets; or $NETCARVE_DATA")
     add("--limit-train", v.positive_int, None, "train on a seeded subset of N images")
     add("--limit-eval", v.positive_int, None, "validate and test on seeded subsets of N images")
-    add("--val-fraction", v.fraction, 0.0, "share of the training images to hold out for validation")
+    add(
+        "--val-fraction",
+        v.fraction,
+        0.0,
+        "share of the training images to hold out (default: 0.1 to fine-tune, else 0)",
+    )
     add("--split-seed", v.natural, 0, "seed of the splits and subsets; unless it is given, the starting model's")
     add("--workers", v.natural, None, "DataLoader workers per process (default: one for each core, up to 8)")
 
@@ -159,17 +165,15 @@ def add_loop_flags(parser: Parser) -> None:
     add("--accumulate", v.positive_int, 1, "split each batch into N passes, to save memory")
     add("--clip-grad", v.non_negative, 0.0, "clip the gradient to this norm; 0 turns clipping off")
     add("--ema", v.fraction, 0.0, "decay of a moving average of the weights, which is then the result; 0 turns it off")
+    add("--freeze-batchnorm", bool, None, "keep the BatchNorm statistics (default: where lamb is the default optimiser)")
     add("--log-every", v.positive_int, 50, "steps between progress lines")
     add("--save-minutes", v.non_negative, 10.0, "minutes between checkpoints inside an epoch")
 
     add = shared_group(parser, "optimiser")
     add(
-        "--optimizer",
-        ("sgd", "adam", "adamw", "lamb", "rmsprop", "muon"),
-        "sgd",
-        "muon is Muon for filters and SGD elsewhere",
+        "--optimizer", OPTIMIZERS, "sgd", "(default: sgd; lamb for trained weights on few pictures, or a transformer's)"
     )
-    add("--lr", v.positive, 0.1, "peak learning rate")
+    add("--lr", v.positive, 0.1, "peak learning rate (default: one that suits the optimiser and the starting weights)")
     add("--bias-lr", v.positive, None, "learning rate of biases and BatchNorm (default: --lr)")
     add("--head-lr", v.positive, None, "learning rate of the last linear layer's weight (default: --lr)")
     add("--momentum", v.fraction, 0.9, "momentum of SGD and RMSprop, and Adam's first beta")

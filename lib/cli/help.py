@@ -29,6 +29,7 @@ def flag_adder(group: Any, shared: bool = False) -> Callable[..., None]:
         elif isinstance(kind, tuple):
             how = {"type": str.lower, "choices": kind}
         action = group.add_argument(flag, default=default, help=help.replace("%", "%%"), **how | options)
+        action.shared = shared
         action.advanced = shared and action.dest not in COMMON
 
     return add

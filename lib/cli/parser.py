@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..runs import latest
+from ..runs import folder_to_resume
 from ..utils import UserError, log, suggest
 from .args import Args, flag_name
 from .help import help_lines
@@ -54,7 +54,8 @@ class Parser(argparse.ArgumentParser):
     """argparse with recipes, resumed settings, a short and a long help, and errors of one line."""
 
     def __init__(self, file: str, description: str | None) -> None:
-        self.script = Path(file).stem
+        self.script, self.script_file = Path(file).stem, os.path.abspath(file)
+        self._own_defaults: set[str] = set()
         self.actions: list[argparse.Action] = []
         self.checks: list[Callable[[Args], None]] = []  # `read` calls each with the flags
         self.shown: set[str] = set()  # further shared flags for the short --help, by their attribute in Args
@@ -84,6 +85,11 @@ class Parser(argparse.ArgumentParser):
 
     def add_argument_group(self, *arguments: Any, **options: Any) -> Any:
         return self._record_flags_of(super().add_argument_group(*arguments, **options))
+
+    def set_defaults(self, **defaults: Any) -> None:
+        """Change defaults. They then hold for any model and data: `Args.with_defaults` leaves them alone."""
+        self._own_defaults |= defaults.keys()
+        super().set_defaults(**defaults)
 
     def as_subcommand(self, file: str, name: str) -> "Parser":
         """Run as `file name`. The name is a setting, so that no other subcommand takes this one's run or recipe."""
@@ -119,8 +125,8 @@ class Parser(argparse.ArgumentParser):
         if given.get("resume"):
             if given.get("overwrite"):
                 raise UserError("--resume keeps a run and --overwrite deletes it; give one of them")
-            if not given.get("out") and latest(self.script).is_dir():
-                given["out"] = str(latest(self.script).resolve())
+            if folder := folder_to_resume(self.script, given.get("out")):
+                given["out"] = str(folder)
             if given.get("out") and Path(given["out"], "config.yaml").is_file():
                 saved = read_recipe(Path(given["out"], "config.yaml"), actions, self.prog)
                 _check_changes(saved, given)
@@ -129,7 +135,14 @@ class Parser(argparse.ArgumentParser):
             os.environ.setdefault("LOCAL_RANK", str(typed["local_rank"]))
         defaults = vars(self.parse_args([]))
         changed = {key for key, value in (saved | given).items() if value != defaults[key]}
-        known = {"script": self.script, "given": changed | set(given), "changed": changed, "saved": saved}
+        known: dict[str, Any] = {
+            "script": self.script,
+            "given": changed | set(given),
+            "changed": changed,
+            "saved": saved,
+        }
+        shared = {action.dest for action in self.actions if getattr(action, "shared", False)}
+        known |= {"script_file": self.script_file, "adaptable": shared - self._own_defaults}
         targets = [action.dest for action in self.actions if isinstance(action, Target)]
         args = Args(**defaults | saved | given | known, target_flags=targets)
         for check in self.checks:

@@ -9,24 +9,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .. import detection
 from ..checkpoint import save_model
 from ..classification import evaluate
-from ..data import (
-    FASHION_CLASSES,
-    Data,
-    load_data,
-    unmatched,
-    warn_of_seen_pictures,
-)
+from ..data import FASHION_CLASSES, Data, SplitRecord, calibration_order, load_data, unmatched
 from ..export import any_int8, require
 from ..layers import make_copyable
 from ..models import (
     AnyModule,
     Card,
+    Detector,
     Model,
     ModelSpec,
     Weights,
@@ -36,17 +32,18 @@ from ..models import (
     starting_model,
     starting_weights,
     to_device,
+    with_implied_input,
 )
 from ..utils import UserError, first_line, format_list, generator, is_user_code, model_file, seed_torch, warn
 from .args import Args
 from .builders import face_test_set, with_model_defaults
-from .specs import data_spec, face_spec, model_spec
+from .specs import data_spec, face_spec, model_spec, model_split
 from .trained_models import stand_in_data
 
 DETECTOR = "retinaface"
 MAX_INPUT = 2**30
-SPARE_IMAGES = 2000
-TEST_SETTINGS = ("split_rule", "split_seed", "test_fraction")
+SPARE_IMAGES, SPARE_PICTURES = 512, 100  # that judge int8 with no labels: a classifier's, and a detector's
+ENOUGH_LABELLED = 200  # validation images; on fewer, one image is over half of the usual bound
 FOR_BUILDING = ("mean", "std", "head", "batchnorm", "shortcut", "widths", "arch", "num_classes", "pretrained")
 
 
@@ -62,7 +59,8 @@ class ProfiledModel:
     labels: list[Tensor] | None = None
     score: Callable[[Any], dict[str, Any]] = lambda model: {}
     calibration: Sequence[Tensor] = ()
-    held_out_accuracy: Callable[[Any], float] | None = None  # on images that are not the test's or the calibration's
+    held_out_accuracy: Callable[[Any], float] | None = None  # on validation images that it has not learnt from
+    held_out: Sequence[Tensor] = ()  # images that are not the test's or the calibration's
 
 
 def _is_file(word: str) -> bool:
@@ -92,17 +90,31 @@ def _test_batches(data: Data, count: int, size: int) -> tuple[list[Tensor], list
     return [images[rows] for rows in batches], [labels[rows] for rows in batches]
 
 
-def _spare_images(total: int, calibration: int, limit: int | None) -> tuple[int, Tensor]:
-    """With no validation images: how many training images calibrate, and the places of others to measure a drop on."""
+def _spare_images(total: int, calibration: int, wanted: int) -> tuple[int, Tensor]:
+    """How many of the training images calibrate int8, and the places of up to `wanted` others that judge it."""
     if total < 2:
-        raise UserError("--max-drop needs images that do not calibrate; give more training images")
-    calibration = min(calibration, total // 2)
-    rows = torch.randperm(total, generator=generator("calibration"))[calibration:][: limit or SPARE_IMAGES]
-    warn(
-        f"there are no validation images, so --max-drop is measured on {len(rows)} training images that do not "
-        "calibrate; a model that was trained on them may lose more elsewhere"
-    )
-    return calibration, rows
+        raise UserError("int8 is judged on images that do not calibrate it; give more training images")
+    calibration = min(calibration, max(total // 2, total - wanted))
+    return calibration, calibration_order(total)[calibration:][:wanted]
+
+
+def _held_out_ap(
+    model: Detector, val: Sequence[detection.LabelledPicture], spare: Sequence[detection.LabelledPicture], scale: str
+) -> Callable[[Any], float]:
+    """The AP on the validation pictures or, with fewer of those, against the model's own faces on the spare ones."""
+    if len(val) >= len(spare):
+        pictures = detection.TestSet.of(val, scale)
+    else:
+        pictures = detection.TestSet.of(spare, scale).answered_by(model)
+    return lambda runner: float(np.nan_to_num(pictures.score(runner)[pictures.metric]))  # NaN where there is no face
+
+
+def _weights_of(word: str, args: Args) -> Weights | None:
+    if not _is_file(word):
+        return starting_weights(None, True, word) if args.pretrained else None
+    if word.lower().endswith((".onnx", ".pt2")):
+        raise UserError(f"{word} is an export; give its model.pt, and --export to time both")
+    return with_implied_input(read_weights(word), args.model)
 
 
 def _knows_classes(word: str, weights: Weights | None, data: Data) -> bool:
@@ -137,29 +149,25 @@ def _at_shape(net: nn.Module, shape: list[int], name: str) -> Model:
 
 
 class _Loader:
-    def __init__(self, args: Args, device: torch.device) -> None:
+    """Models are compared on the first one's split, less the pictures that any of them has learnt from."""
+
+    def __init__(self, args: Args, device: torch.device, all_weights: Sequence[Weights | None]) -> None:
         self.args, self.device, self.int8 = args, device, any_int8(args.export or ())
         self.built = False  # whether some model was built from the flags
+        self.first = next((weights for weights in all_weights if weights and weights.card), None)
+        self.earlier: list[SplitRecord] = [weights.split for weights in all_weights if weights]
         self._data: dict[str, Data] = {}
 
     def data(self, weights: Weights | None) -> Data:
-        """The data set in the model's own view, split and order of classes."""
-        spec = data_spec(with_model_defaults(self.args, weights), weights)
+        """The data set in the model's own view and order of classes."""
+        spec = data_spec(with_model_defaults(self.args, self.first), weights)
+        spec = replace(spec, split_rule=model_split(self.args, self.first)["split_rule"], earlier=self.earlier)
         if repr(spec) not in self._data:
             self._data[repr(spec)] = load_data(spec, self.device)
-        data, first = self._data[repr(spec)], next(iter(self._data.values()))
-        if "test_fraction" in data.split and any(data.split[key] != first.split[key] for key in TEST_SETTINGS):
-            warn("the models were trained on different splits of the folder, so each is tested on other pictures")
-        return data
+        return self._data[repr(spec)]
 
-    def __call__(self, word: str, name: str) -> ProfiledModel:
-        args, weights = self.args, None
-        if _is_file(word):
-            if word.lower().endswith((".onnx", ".pt2")):
-                raise UserError(f"{word} is an export; give its model.pt, and --export to time both")
-            weights = read_weights(word)
-        elif args.pretrained:
-            weights = starting_weights(None, True, word)
+    def __call__(self, word: str, name: str, weights: Weights | None) -> ProfiledModel:
+        args = self.args
         is_detector = weights.is_detector if weights else word.partition("-")[0] == DETECTOR
         if vars(args).get("input_shape"):
             profiled = self.any_network(word, weights)
@@ -192,7 +200,7 @@ class _Loader:
             if weights:
                 load_into(net, weights)
         else:
-            sized = _Loader(args.replace(image_size=shape[-1]), self.device)
+            sized = _Loader(args.replace(image_size=shape[-1], mean=[0.0], std=[1.0]), self.device, [weights])
             is_detector = weights.is_detector if weights else word.partition("-")[0] == DETECTOR
             net, self.built = (
                 (sized.detector if is_detector else sized.classifier)(word, weights).model.net,
@@ -210,16 +218,16 @@ class _Loader:
         profiled, size = ProfiledModel(word, model, 0, _noise(model, args)), model.card.image_size
         if self.int8:
             faces = detection.load_faces(face_spec(with_model_defaults(args, weights), weights), size, self.device)
-            count, held = args.calibration_images or 64, faces.val
-            if vars(args).get("max_drop") is not None and not held:
-                count, rows = _spare_images(len(faces.train), count, args.limit_eval)
-                held = [faces.train[row] for row in rows.tolist()]
-            pictures = detection.TestSet.of(held, args.test_scale)
-            accuracy = lambda runner: pictures.score(runner)["ap"]  # noqa: E731
-            profiled = replace(profiled, calibration=faces.calibration(count, 4), held_out_accuracy=accuracy)
+            count, rows = _spare_images(
+                len(faces.train), args.calibration_images or 64, args.limit_eval or SPARE_PICTURES
+            )
+            profiled = replace(profiled, calibration=faces.calibration(count, 4))
+            if weights:
+                spare = [faces.train[row] for row in rows.tolist()]
+                profiled = replace(profiled, held_out_accuracy=_held_out_ap(model, faces.val, spare, args.test_scale))
         if not args.evaluate:
             return profiled
-        test = face_test_set(args)
+        test = face_test_set(args, *self.earlier)
         batches = test.views(args.batches * args.batch_size, size).to(self.device).split(args.batch_size)
         return replace(profiled, batches=list(batches), real=True, score=test.score)
 
@@ -247,40 +255,39 @@ class _Loader:
             own = self.data(weights) if args.dataset and not named else stand_in_data(args, name, weights)
             self.built = True
             spec = model_spec(args.replace(model=name), own, weights, name)
+            if weights and "mean" not in weights.facts and not (args.dataset or args.export):  # it is only timed
+                spec = replace(spec, mean=spec.mean or [0.5], std=spec.std or [0.5], image_size=own.size)
             model = starting_model(replace(spec, calibration_images=args.calibration_images or 0), own, weights)
         model = to_device(model, self.device).eval()
         if not args.dataset and not self.int8:
             return ProfiledModel(word, model, 0, _noise(model, args))
         data = self.data(weights)
         scored = _knows_classes(word, weights, data)
-        if weights and weights.card:
-            warn_of_seen_pictures(data, model.card.split, word, model.card.classes)
         batches, labels = _test_batches(data, args.batches, args.batch_size)
 
         def score(runner: Model) -> dict[str, Any]:
             if not scored:
                 return {}
-            accuracy = evaluate(runner, data.test, args.eval_batch_size)
-            return {"top1": accuracy.top1, "top5": accuracy.top5, "test_images": accuracy.images}
+            result = evaluate(runner, data.test, args.eval_batch_size).result()
+            return result | {"seen_test_images": data.seen_test_images}
 
         profiled = ProfiledModel(word, model, 0, batches, real=True, score=score)
         if has_accuracy := scored and not model.card.untrained_head:
             profiled = replace(profiled, labels=labels)
         if not self.int8:
             return profiled
-        count, held = args.calibration_images or 512, data.val
-        if vars(args).get("max_drop") is not None:
-            if not has_accuracy:
-                raise UserError(f"{word} has no accuracy on this data, so --max-drop cannot bound its loss")
-            if not held:
-                count, rows = _spare_images(len(data.train), count, args.limit_eval)
-                held = data.train.subset(rows)
-
-        def held_out_accuracy(runner: Model) -> float:
-            assert held
-            return evaluate(runner, held, args.eval_batch_size).top1
-
-        return replace(profiled, calibration=data.calibration(count), held_out_accuracy=held_out_accuracy)
+        count, rows = _spare_images(len(data.train), args.calibration_images or 512, args.limit_eval or SPARE_IMAGES)
+        profiled = replace(profiled, calibration=data.calibration(count))
+        if not (weights or is_user_code(name)):
+            args.refuse(f"{word} has random weights, and so no accuracy to keep", "max_drop")
+            return profiled
+        spare = [images for images, _ in data.train.subset(rows).batches(64)]
+        val = data.val
+        if has_accuracy and val and len(val) >= ENOUGH_LABELLED:
+            profiled = replace(
+                profiled, held_out_accuracy=lambda runner: evaluate(runner, val, args.eval_batch_size).top1
+            )
+        return replace(profiled, held_out=spare)
 
 
 def load_profiled_models(words: Sequence[str], args: Args, device: torch.device) -> list[ProfiledModel]:
@@ -292,8 +299,9 @@ def load_profiled_models(words: Sequence[str], args: Args, device: torch.device)
     if args.dataset:
         args.refuse("--dataset gives the classes", "num_classes")
     require(args.export or ())
-    loader = _Loader(args, device)
-    models = [*map(loader, words, names)]
+    all_weights = [_weights_of(word, args) for word in words]
+    loader = _Loader(args, device, all_weights)
+    models = [*map(loader, words, names, all_weights)]
     if not loader.built:
         args.refuse("these models bring their own settings", *FOR_BUILDING)
     return models

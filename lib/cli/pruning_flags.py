@@ -18,6 +18,7 @@ from .flags import (
 from .help import flag_adder
 from .parser import Parser
 
+PRETRAIN_LR = "peak learning rate of --pretrain-epochs, by SGD (default: 0.05; trained weights are fine-tuned)"
 DEFAULT_MODEL = "lenet5"
 PATTERNS = "weight, row (of a kernel), kernel, filter, column, a block such as 4x4, or N:M such as 2:4"
 
@@ -61,7 +62,7 @@ def add_pruning_flags(parser: Parser, pretrain_epochs: int | None = 0, exclude: 
         add("--exclude", str, None, "layers to leave whole: names, or patterns like 'fc*'", nargs="+", metavar="NAME")
     add("--pretrain-epochs", v.natural, pretrain_epochs, f"epochs of dense training before pruning{unset}")
     add = flag_adder(group, shared=True)
-    add("--pretrain-lr", v.positive, 0.05, "peak learning rate of --pretrain-epochs, with SGD and cosine decay")
+    add("--pretrain-lr", v.positive, None, PRETRAIN_LR)
     add_latency_flags(group)
     add_model_flags(parser, DEFAULT_MODEL)
     add_head_flags(parser)
@@ -70,5 +71,5 @@ def add_pruning_flags(parser: Parser, pretrain_epochs: int | None = 0, exclude: 
     add_data_flags(parser)
     add_training_flags(parser)
     add_run_flags(parser)
-    parser.set_defaults(lr=0.05, nesterov=True)
+    parser.set_defaults(nesterov=True)
     parser.checks.append(_hold_steps)

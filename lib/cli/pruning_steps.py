@@ -1,29 +1,27 @@
 """The steps that prune.py's commands share: the sparsity target, pre-training, and timing."""
 
 import copy
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import distributed, pruning
+from ..classification import fit_linear_probe
 from ..layers import masks_of
-from ..models import Model
+from ..models import Model, ModelSpec, loads_own_weights
 from ..profiling import Stopwatch
-from ..runs import Run, cached_rankings
+from ..runs import Run, cached_model, cached_rankings
 from ..schedulers import ScheduleSpec, build_schedule
-from ..training import Evaluator, Objective, OptimizerSpec, TrainingSetup, build_optimizer
+from ..training import Evaluator, Objective, OptimizerSpec, TrainingSetup, build_optimizer, suitable_optimizer
 from ..utils import UserError, format_list, log, warn
 from .args import Args
 from .pruning_flags import pretrain_epochs_of
 from .recipes import find_recipe
 from .specs import loop_spec
 
-HEAD_EPOCHS, HEAD_STEPS = 8, 200  # a new head trains until it has had either
-MANY_IMAGES = 5000
 MORE_TENSORS = ("prune_biases", "prune_batchnorm", "prune_shortcuts", "only_batchnorm")
 
 
@@ -58,59 +56,61 @@ def sparsity_target(
     return list(pruning.prunable_tensors(tensors, target, masks_of(model.net))), target
 
 
-def _train_head(args: Args, model: Any, objective: Objective, batches: Any, run: Run) -> Any:
-    """What a random head's outputs depend on is no guide to pruning, and it cannot teach."""
-    trainable = {name: parameter.requires_grad for name, parameter in model.named_parameters()}
-    model.freeze_backbone()
-    adamw = partial(build_optimizer, spec=OptimizerSpec("adamw", lr=5e-3, weight_decay=1e-2))
-    epochs = min(HEAD_EPOCHS, math.ceil(HEAD_STEPS / len(batches)))
-    head = TrainingSetup(batches, objective, adamw, build_schedule(ScheduleSpec(epochs), len(batches)), loop_spec(args))
-    log(f"training the new head for {epochs} epoch(s); --pretrain-epochs would train the whole network")
-    model = head.with_loop(epochs=epochs, max_steps=None).stage(model, pruning.Masking(), run).model
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(trainable[name])
-    model.frozen = False
-    return model
-
-
 def _train_dense(args: Args, model: Any, objective: Objective, batches: Any, evaluator: Evaluator, run: Run) -> Any:
-    epochs = pretrain_epochs_of(args)
-    sgd = partial(build_optimizer, spec=OptimizerSpec(lr=args.pretrain_lr, nesterov=True, weight_decay=5e-4))
+    epochs, is_trained = pretrain_epochs_of(args), bool(args.init or args.pretrained)
+    is_trained = is_trained or loads_own_weights(ModelSpec(args.model, seed=args.seed), model)
+    spec = OptimizerSpec(lr=args.pretrain_lr or 0.05)
+    if is_trained and not args.pretrain_lr:
+        spec = suitable_optimizer(model, len(batches.data.train), epochs * len(batches), is_trained, 0.01)
+    make_optimizer = partial(build_optimizer, spec=replace(spec, nesterov=True, weight_decay=5e-4))
     schedule = build_schedule(ScheduleSpec(epochs, warmup_epochs=0.5), len(batches))
-    dense = TrainingSetup(batches, objective, sgd, schedule, loop_spec(args), evaluator.validate)
+    dense = TrainingSetup(batches, objective, make_optimizer, schedule, loop_spec(args), evaluator.validate)
     log(f"pre-training for {epochs} epoch(s)")
-    return dense.with_loop(epochs=epochs).stage(model, pruning.Masking(), run).model
+    keep_start = is_trained and bool(batches.data.val)
+    return dense.with_loop(epochs=epochs, keep_start=keep_start).stage(model, pruning.Masking(), run).model
+
+
+def starts_trained(args: Args, model: Model) -> bool:
+    """Return whether pruning starts from trained weights: given, pre-trained, or loaded by a user's function."""
+    if args.init or args.pretrained or pretrain_epochs_of(args):
+        return True
+    return loads_own_weights(ModelSpec(args.model, seed=args.seed), model)
 
 
 def pretrain(args: Args, model: Any, objective: Objective, batches: Any, evaluator: Evaluator, run: Run) -> Any:
-    """Return the model after --pretrain-epochs of dense training by SGD, in the subfolder `pretrain`.
+    """Return the trained model that pruning starts from, and have the evaluator `compare_with` it.
 
-    Where that flag is unset and the starting weights have a new head, the head alone is trained. A sweep pre-trains
-    once for all its targets.
+    A new head is fitted first, since a random one is no guide to pruning and cannot teach. --pretrain-epochs of dense
+    training follow. The result is kept in the subfolder `pretrain`. A sweep makes it once for all its targets.
     """
-    if args.pretrain_epochs is None and model.card.untrained_head and args.run_format > 1:
-        train = partial(_train_head, args, model, objective, batches)
-    elif pretrain_epochs_of(args):
-        train = partial(_train_dense, args, model, objective, batches, evaluator)
-    else:
+    model = _pretrained(args, model, objective, batches, evaluator, run)
+    if args.init or args.pretrained or pretrain_epochs_of(args):
+        evaluator.compare_with(model)
+    return model
+
+
+def _pretrained(args: Args, model: Any, objective: Objective, batches: Any, evaluator: Evaluator, run: Run) -> Any:
+    needs_head = model.card.untrained_head and args.run_format > 1
+    if not (needs_head or pretrain_epochs_of(args)):
         return model
+
+    def train(inner: Run) -> Any:
+        if pretrain_epochs_of(args):
+            if needs_head:
+                fit_linear_probe(model, batches.data, args.eval_batch_size)
+            return _train_dense(args, model, objective, batches, evaluator, inner)
+
+        def with_head() -> tuple[Model, dict[str, Any]]:
+            fit_linear_probe(model, batches.data, args.eval_batch_size)
+            return model, {}
+
+        fitted, _ = cached_model(inner, with_head, model, args.sync_bn, "model.pt")
+        inner.finish(evaluator.validate(fitted))
+        return fitted
+
     if args.sweep_cache is None:
         return train(run.inner("pretrain"))
     return copy.deepcopy(args.once("pretrain", lambda: train(run.sibling("pretrain"))))
-
-
-def with_gentle_defaults(args: Args, model: Model, data: Any) -> Args:
-    """Return the flags with small steps and a heavy feature loss, where SGD would undo the refit.
-
-    That is so with few images, and in transformers. LAMB's rate is a share of each tensor, so it suits any network.
-    """
-    is_transformer = any(isinstance(module, nn.LayerNorm) for module in model.modules())
-    is_settled = args.saved or args.given & {"optimizer", "lr"}
-    if is_settled or model.task != "classifier" or (len(data.train) >= MANY_IMAGES and not is_transformer):
-        return args
-    lr = min(2e-3, 5e-5 * math.sqrt(max(1, args.epochs) * len(data.train) / args.batch_size))
-    gentle = {"optimizer": "lamb", "lr": lr, "feature_weight": 1000.0}
-    return args.replace(**{name: value for name, value in gentle.items() if name not in args.given})
 
 
 def rank_by_error(

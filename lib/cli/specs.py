@@ -1,8 +1,9 @@
 """From each group of flags to its own dataclass. A flag that is not named here changes none of them."""
 
+from dataclasses import asdict
 from typing import Any
 
-from ..data import BatchSpec, Data, DataSpec, dataset_key, unmatched
+from ..data import BatchSpec, Data, DataSpec, View, dataset_key, unmatched
 from ..detection import FaceSpec
 from ..models import ModelSpec, Weights, read_weights, refuse_detector
 from ..nas import load_arch
@@ -16,14 +17,19 @@ SPLIT_SETTINGS = ("split_rule", "split_seed", "test_fraction", "val_fraction")  
 VIEW_FLAGS = ("image_size", "crop_fraction", "interpolation")
 
 
+def _teacher(args: Args) -> Weights | None:
+    return args.once("teacher", lambda: read_weights(args.teacher)) if vars(args).get("teacher") else None
+
+
 def model_split(args: Args, weights: Weights | None) -> dict[str, Any]:
     """Return how the data of the starting weights, or else of --teacher, were split, if this run has the same data."""
     if args.run_format == 1:
         return {"split_rule": "order"}
-    weights = weights if weights and weights.card else read_weights(args.teacher) if vars(args).get("teacher") else None
-    split = weights.facts.get("split", {}) if weights else {}
+    weights = weights if weights and weights.card else _teacher(args)
+    split = weights.split if weights else {}
     dataset = "faces" if weights and weights.is_detector else dataset_key(vars(args).get("dataset") or "sample")
-    return {key: split[key] for key in SPLIT_SETTINGS if split.get(key)} if split.get("dataset") == dataset else {}
+    own = {key: split[key] for key in SPLIT_SETTINGS if split.get(key)} if split.get("dataset") == dataset else {}
+    return {"split_rule": "name" if args.run_format == 2 else "content"} | own
 
 
 def data_spec(args: Args, weights: Weights | None = None, keep_absent_classes: bool = True) -> DataSpec:
@@ -32,20 +38,25 @@ def data_spec(args: Args, weights: Weights | None = None, keep_absent_classes: b
     With `keep_absent_classes`, data that has only some of the model's classes is labelled among all of them.
     """
     known = weights.facts if weights else {}
+    is_folder = dataset_key(vars(args).get("dataset") or "") == "folder"
+    if weights and known.get("view_is_implied") and (args.run_format < 3 or not (is_folder or "classes" in known)):
+        known = {key: known[key] for key in known.keys() & {"classes"}}  # it was fine-tuned, on a set of another size
     if args.run_format == 1:  # took only the size, and only in the scripts that start from any model
         has_size = weights and weights.card and "model" in args
         known = {"image_size": known["image_size"]} if has_size else {}
-    fields = {key: known[key] for key in (*VIEW_FLAGS, "squash", "classes") if key in known}
+    fields = {key: known[key] for key in (*asdict(View(0)), "classes") if key in known}
     fields |= args.only("dataset", "test_fraction", *VIEW_FLAGS, *SPLIT_FLAGS)
-    rule = model_split(args, weights).get("split_rule", "name")
-    return DataSpec(**fields, split_rule=rule, keep_absent_classes=keep_absent_classes)
+    fields |= {"split_rule": model_split(args, weights)["split_rule"], "resumed": bool(args.saved)}
+    earlier = [model.split for model in (weights, _teacher(args)) if model]
+    return DataSpec(**fields, earlier=earlier, keep_absent_classes=keep_absent_classes)
 
 
 def face_spec(args: Args, weights: Weights | None = None) -> FaceSpec:
     """Say which pictures a detector trains on."""
     return FaceSpec(
         **args.only("labels", "categories", *SPLIT_FLAGS),
-        split_rule=model_split(args, weights).get("split_rule", "name"),
+        split_rule=model_split(args, weights)["split_rule"],
+        earlier=[weights.split] if weights and weights.is_detector else [],
     )
 
 
@@ -77,14 +88,21 @@ def model_spec(args: Args, data: Data, weights: Weights | None, default: str) ->
         name, options = name or "resnet_nas", options | space.options(arch)
     elif "arch" in args and args.space:
         raise UserError("--space needs an architecture; give --arch FILE")
-    return ModelSpec(name or (None if weights else default), options, args.mean, args.std, args.seed)
+    name, mean, std, size = name or (None if weights else default), args.mean, args.std, args.image_size
+    if args.saved and args.run_format < 3 and weights and "mean" not in weights.facts:  # it goes on as it began
+        mean, std = mean or data.mean, std or data.std
+    return ModelSpec(name, options, mean, std, args.seed, image_size=data.size if args.saved else size)
 
 
 def optimizer_spec(args: Args) -> OptimizerSpec:
     """Say which optimiser `build_optimizer` makes."""
     rates, momenta = args.only("lr", "bias_lr", "head_lr"), args.only("momentum", "muon_momentum", "nesterov")
     return OptimizerSpec(
-        args.optimizer, **rates, **momenta, **args.only("weight_decay", "decay_all"), by_shape=args.run_format == 1
+        **args.only("optimizer"),
+        **rates,
+        **momenta,
+        **args.only("weight_decay", "decay_all"),
+        by_shape=args.run_format == 1,
     )
 
 
@@ -100,4 +118,4 @@ def loop_spec(args: Args) -> LoopSpec:
     own_network = is_user_code(vars(args).get("model") or "")  # which may leave some parameters out of a step
     step |= {"cpu_bf16": args.run_format > 1}
     length = args.only("epochs", "max_steps")
-    return LoopSpec(**step, **length, **args.only("ema", "log_every", "save_minutes"), find_unused=own_network)
+    return LoopSpec(**step, **length, **args.only("ema", "log_every", "save_minutes", "freeze_batchnorm"), find_unused=own_network)

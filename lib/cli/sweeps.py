@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import distributed
-from ..runs import Result, Run, finish_sweep, flags_that_differ, summarise_repeats, sweep_row, write_sweep
-from ..utils import UserError, log, own_warnings, silence, warn
+from ..runs import Result, Run, finish_sweep, summarise_repeats, sweep_row, write_sweep
+from ..utils import UserError, log, own_warnings, silence
 from .args import Args, flag_name
-from .parser import CHANGEABLE
 from .running import open_run
 
+STEP_FLAGS = ("lr", "pretrain_lr", "clip_grad", "precision", "loss_scale", "accumulate")
 Experiment = Callable[[Args], Result]
 
 
@@ -64,15 +64,6 @@ def _check_and_open(experiment: Experiment, args: Args, points: Points) -> Run:
     return open_run(first.replace(**as_given, open_inner=args.open_inner), data)
 
 
-def _warn_of_mixed_settings(run: Run) -> None:
-    """A resume may change a flag such as --lr, which the runs that were done by then never saw."""
-    if run.resume and run.parent is None:
-        flags = sorted(flag_name(name)[2:] for name in CHANGEABLE - {"device"})
-        if mixed := distributed.on_main(lambda: flags_that_differ(run.folder, flags)):
-            named, advice = ", ".join(f"--{flag}" for flag in mixed), "profile_model.py --results gives each run's own"
-            warn(f"runs that were done before a resume keep their {named}, so this summary may mix settings; {advice}")
-
-
 def _sweep(experiment: Experiment, points: Points, args: Args) -> Result:
     """Run each point that is not done in a subfolder. They share what they make through `args.once`."""
     args = args.replace(sweep_cache={})
@@ -87,7 +78,6 @@ def _sweep(experiment: Experiment, points: Points, args: Args) -> Result:
             result = run.finished(name) or experiment(args.replace(**point.flags, open_inner=partial(open_inner, name)))
         rows.append(point.columns | sweep_row(name, args.seed, result))
         distributed.on_main(lambda: write_sweep(rows, run.folder))
-    _warn_of_mixed_settings(run)
     return run.finish(finish_sweep(rows, run.folder))
 
 
@@ -102,7 +92,6 @@ def _repeat(experiment: Experiment, args: Args) -> Result:
 
     seeds = range(args.seed, args.seed + args.repeats)
     results = {seed: experiment(args.replace(seed=seed, open_inner=open_inner)) for seed in seeds}
-    _warn_of_mixed_settings(outer[0])
     return outer[0].finish(summarise_repeats(results, outer[0].folder))
 
 
@@ -116,6 +105,8 @@ def repeatable(experiment: Experiment, points_of: Callable[[Args], Points] = eac
     @wraps(experiment)
     def repeated(args: Args) -> Result:
         points = points_of(args)
+        if len(points) > 1 or args.repeats > 1:
+            args.hold("the means would mix runs with either value", *STEP_FLAGS)
         one_seed = partial(_sweep, experiment, points) if len(points) > 1 else experiment
         return one_seed(args) if args.repeats == 1 else _repeat(one_seed, args)
 

@@ -1,9 +1,8 @@
 """Writing a model's exports. A file is written only once it has been run and compared with PyTorch."""
 
 import copy
-import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..models import Model, apply_nms
-from ..utils import UserError, atomic, generator, log, map_tensors, rebatch, tensors_in, warn
+from ..utils import UserError, atomic, batch_length, generator, log, map_tensors, rebatch, tensors_in, warn
 from .exporter import Exporter
 from .graphs import quiet_exporter
 from .int8.float_layers import costliest_layers, harmful_layers
@@ -24,6 +23,7 @@ INT8_TOLERANCE = 0.5  # of the differences' norm, as a share of the outputs': pa
 NUDGE = 1e-5
 CHECKED_BATCH, CHECKED_PICTURE = 3, (227, 301)  # not the traced ones
 TRIAL_IMAGES = 16  # of the calibration's, on which layers are tried in int8
+FEWEST_HELD_OUT, HELD_OUT_SHARE = 4, 0.2  # of the calibration's examples, where nothing else can judge int8
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,10 @@ class ExportSpec:
     """How to export, where the usual way will not do."""
 
     weight_bits: int = 7  # of int8. 8 needs a processor with VNNI, or one that is no x86
-    max_drop: float | None = None  # the most points of `held_out_accuracy` that int8 may lose
-    held_out_accuracy: Callable[[Any], float] | None = None
+    max_drop: float | None = 1.0  # the most points that int8 may lose; None is for a network that was never trained
+    held_out_accuracy: Callable[[Any], float] | None = None  # on labelled images that the model has not learnt from
     min_score: float | None = None  # if it is given, a detector's files end in this threshold and NMS
+    held_out: Sequence[Any] = ()  # batches that do not calibrate, for `Model.points_lost`
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,35 @@ def _first(batches: Sequence[Any], count: int) -> Any:
     return map_tensors(Tensor.cpu, next(rebatch([*islice(cycle(rebatch(batches[:count], 1)), count)], count)))
 
 
-def _choose_float_layers(exporter: Exporter, kind: str, spec: ExportSpec, float_accuracy: float) -> dict[str, Any]:
+def _with_held_out(calibration: Sequence[Any], spec: ExportSpec) -> tuple[Sequence[Any], ExportSpec]:
+    """If the spec has nothing to judge int8 on, some of the calibration's examples move there."""
+    if spec.max_drop is None or spec.held_out or spec.held_out_accuracy:
+        return calibration, spec
+    examples, size = list(rebatch(calibration, 1)), max(map(batch_length, calibration))
+    count = max(FEWEST_HELD_OUT, round(HELD_OUT_SHARE * len(examples)))
+    if len(examples) <= count:
+        raise UserError(f"int8 needs examples to calibrate on, and {count} more that judge it; give a few hundred")
+    return list(rebatch(examples[count:], size)), replace(spec, held_out=list(rebatch(examples[:count], size)))
+
+
+def _drop_from(model: Model, floats: Model, spec: ExportSpec) -> Callable[[Model], float]:
+    """The points that a file loses against the model's file in `floats`: the worst of the spec's measures."""
+    batches = [map_tensors(Tensor.cpu, batch) for batch in spec.held_out]
+    wanted = [floats(batch) for batch in batches]
+    accuracy = spec.held_out_accuracy(floats) if spec.held_out_accuracy else None
+
+    def drop(runner: Model) -> float:
+        drops = [model.points_lost([runner(batch) for batch in batches], wanted)] if batches else []
+        if spec.held_out_accuracy and accuracy is not None:
+            drops.append(accuracy - spec.held_out_accuracy(runner))
+        return round(float(torch.tensor(drops, dtype=torch.float64).nan_to_num(torch.inf).max()), 9)
+
+    return drop
+
+
+def _choose_float_layers(
+    exporter: Exporter, kind: str, max_drop: float | None, drop_of: Callable[[Model], float] | None
+) -> dict[str, Any]:
     """Return the `float_layers` of an int8 file, and under a bound its `held_out_drop`."""
     layers, images = [*exporter.quantiser.layers], _first(exporter.calibration, TRIAL_IMAGES)
     wanted = _outputs(exporter.model, images)
@@ -89,15 +118,15 @@ def _choose_float_layers(exporter: Exporter, kind: str, spec: ExportSpec, float_
         return _error(_outputs(exporter.convert(kind, integer).model, images), wanted, 2)
 
     def drop(integer: Sequence[str]) -> float:
-        assert spec.held_out_accuracy
-        return round(float_accuracy - spec.held_out_accuracy(exporter.convert(kind, integer).model), 9)
+        assert drop_of
+        return drop_of(exporter.convert(kind, integer).model)
 
     floats, facts = harmful_layers(layers, error) if layers else [], {}
-    if spec.max_drop is not None:
-        more, lost = costliest_layers([name for name in layers if name not in floats], error, drop, spec.max_drop)
-        if lost > spec.max_drop:
+    if max_drop is not None:
+        more, lost = costliest_layers([name for name in layers if name not in floats], error, drop, max_drop)
+        if lost > max_drop:
             raise UserError(f"{FILES[kind]} loses {lost:.2f} points even with every layer in floats; raise --max-drop")
-        log(f"{FILES[kind]} loses {lost:.2f} points on held-out images, of the {spec.max_drop:g} allowed")
+        log(f"{FILES[kind]} loses {lost:.2f} points on held-out images, of the {max_drop:g} allowed")
         floats, facts = floats + more, {"held_out_drop": lost}
     if len(floats) == len(layers):
         warn(f"no layer of {FILES[kind]} is in int8, so it will be no smaller and no faster")
@@ -131,6 +160,8 @@ def write_exports(
     if any_int8(kinds) and not calibration:
         raise UserError("int8 needs images to calibrate on")
     model, card, spec = copy.deepcopy(model).cpu().eval(), model.card, spec or ExportSpec()
+    if any_int8(kinds):
+        calibration, spec = _with_held_out(calibration, spec)
     images = _first(batches, CHECKED_BATCH)
     if model.task == "detector":
         images = F.interpolate(images, CHECKED_PICTURE, mode="bilinear")
@@ -140,7 +171,7 @@ def write_exports(
     if not any(output.any() for output in wanted):
         warn(f"all outputs of {card.name} are zero, so comparing its exports with them proves little")
     tolerance, exporter = _tolerance(model, images, wanted), Exporter(model, calibration, spec.weight_bits)
-    float_accuracy = math.nan
+    drop_of = None
 
     def run(kind: str, runner: Model) -> list[Tensor]:
         with quiet_exporter(f"run the {kind} export of {card.name}"):
@@ -149,16 +180,16 @@ def write_exports(
     for kind in (kind for kind in FILES if kind in {*kinds, *(RUNTIMES[asked].floats for asked in kinds)}):
         is_int8, facts, layers = any_int8([kind]), {}, None
         if is_int8:
-            facts = _choose_float_layers(exporter, kind, spec, float_accuracy)
+            facts = _choose_float_layers(exporter, kind, spec.max_drop, drop_of)
             layers = exporter.quantiser.layers.keys() - {*facts["float_layers"]}
         converted, before_nms = exporter.convert(kind, layers), None
         error = _error(found := run(kind, converted.model), wanted)
         judged, limit = (_error(found, wanted, 2), INT8_TOLERANCE) if is_int8 else (error, tolerance)
         if not judged <= limit:
-            advice = "try --max-drop 1" if is_int8 else "check the forward pass for random or Python-side work"
+            advice = "lower --max-drop" if is_int8 else "check the forward pass for random or Python-side work"
             raise UserError(f"{FILES[kind]} would differ from PyTorch by {judged:.2g} of the outputs' scale; {advice}")
-        if spec.max_drop is not None and spec.held_out_accuracy and math.isnan(float_accuracy):
-            float_accuracy = spec.held_out_accuracy(converted.model)  # the first file is in floats
+        if any_int8(kinds) and spec.max_drop is not None and drop_of is None:
+            drop_of = _drop_from(model, converted.model, spec)  # the first file is in floats
         if spec.min_score is not None:
             converted, before_nms = exporter.convert(kind, layers, spec.min_score), converted.model
             _check_nms(run(kind, converted.model), found, spec.min_score, FILES[kind])

@@ -63,7 +63,7 @@ def to_program(model: Model) -> ExportedProgram:
         example = map_tensors(Tensor.cpu, model.example(TRACED_BATCH))
         free = map_tensors(lambda tensor: {0: Dim.AUTO} if tensor.ndim else {}, example)
     else:
-        size = TRACED_PICTURE if model.task == "detector" else (model.card.image_size,) * 2
+        size = TRACED_PICTURE if model.task == "detector" else model.card.view.shape
         example = torch.rand(TRACED_BATCH, model.card.channels, *size)
         free = dict.fromkeys((0, 2, 3) if model.task == "detector" else (0,), Dim.DYNAMIC)
     with quiet_exporter(f"trace {model.card.name}"):

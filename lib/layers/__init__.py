@@ -2,8 +2,10 @@
 
 from .attention import open_attention, opened_attention
 from .batchnorm import recalibrate, refresh_statistics, statistics_lag
+from .carried_edits import carried_edits, carry_edits
 from .choice import Choice, open_choices
 from .edits import ChannelScale, apply_edits, fold_weights, make_copyable
+from .held_zeros import hold_zeros, release_zeros
 from .kinds import (
     LAYERS, BatchNorm, Layer, LayerKind, evaluating, forward_hooks, groups_of, is_inside, kind_of, layers_of,
     mixes_channels, own_weights, qualified, shape_of, tensor_axes, tensor_named, weights_of,
@@ -14,5 +16,5 @@ from .quantisers import InputQuantiser, quantise, without_quantisers
 
 __all__ = [
     "LAYERS", "BatchNorm", "Choice", "InputQuantiser", "LayerKind", "Masks", "apply_masks", "drop_masks", "layers_of",
-    "masks_of", "open_choices", "quantise", "recalibrate",
+    "masks_of", "open_choices", "quantise", "recalibrate", "release_zeros",
 ]

@@ -115,17 +115,26 @@ def _quantise_input(layer: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...
     return layer.input_quantiser(inputs[0]), *inputs[1:]
 
 
+# Each is True for the whole network, or lists the modules that it applies to.
+SCOPED_EDITS = ("folded_weights", "open_attention", "scaled_shortcuts")
+
+
+def scopes_of(edits: Mapping[str, Any], key: str) -> list[str]:
+    """Return the names of the modules that one of the SCOPED_EDITS applies to."""
+    return [""] if edits.get(key) is True else list(edits.get(key) or ())
+
+
 def apply_edits(net: nn.Module, edits: Mapping[str, Any]) -> None:
     """Make a card's edits, on a fresh network or on one that has some of them already."""
     try:
         _choose(net, edits.get("choices", {}), edits.get("settled_choices", False))
-        if edits.get("folded_weights"):
-            fold_weights(net)
-        if edits.get("open_attention"):
-            open_attention(net)
+        for name in scopes_of(edits, "folded_weights"):
+            fold_weights(net.get_submodule(name))
+        for name in scopes_of(edits, "open_attention"):
+            open_attention(net.get_submodule(name))
         _narrow(net, edits)
-        if edits.get("scaled_shortcuts"):  # after the widths: channels that meet a scale are never removed
-            _scale_shortcuts(net)
+        for name in scopes_of(edits, "scaled_shortcuts"):  # after the widths: channels that meet a scale all stay
+            _scale_shortcuts(net.get_submodule(name))
         for name, settings in edits.get("quantisers", {}).items():
             layer: Any = net.get_submodule(name)
             if not hasattr(layer, "input_quantiser"):

@@ -89,13 +89,13 @@ class Candidate(Generic[A]):
         """Its validation accuracy."""
         return self.score.fitness
 
-    def row(self) -> dict[str, float]:
-        """Return its columns of candidates.csv."""
+    def row(self, val_key: str = "val_top1") -> dict[str, float]:
+        """Return its columns of candidates.csv, with its fitness under `val_key`."""
         tuned = {"val_loss": self.score.loss, "epochs": self.score.epochs} if self.score.epochs else {}
         tuned |= {} if self.score.divergence is None else {"divergence": self.score.divergence}
         cost: dict[str, float] = {"macs": self.macs, "params": self.params}
         cost |= {} if self.latency_ms is None else {"latency_ms": self.latency_ms}
-        return {"generation": self.generation, "val_top1": self.fitness} | tuned | cost
+        return {"generation": self.generation, val_key: self.fitness} | tuned | cost
 
     @property
     def merit(self) -> tuple[float, ...]:

@@ -82,7 +82,7 @@ class FineTuner:
         model = to_device(self.start(weights, arch), self.data.train.device, self.sync_bn)
         outcome = self.training.fit(model, None, run, evaluate=self._validate)
         test = evaluate(outcome.model, self.data.test, self.eval_batch_size)
-        result = classifier_result(outcome.model, self.data, test, outcome.row.get("val_top1")) | outcome.timing
+        result = classifier_result(outcome.model, self.data, test, outcome.row.get(self.data.val_key)) | outcome.timing
         return outcome.model, run.finish(result)
 
 

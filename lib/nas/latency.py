@@ -61,13 +61,13 @@ class LatencyBudget:
         # The smallest was timed within the budget, and the search must have somewhere to begin.
         self.allowed_ms = max(self.max_ms, self.predicted_ms(space.smallest()))
 
-    def _time(self, arch: Any, seconds: float) -> float:
-        return self.start_ms * self.stopwatch.share(self.space.build(self.start, arch), seconds)
+    def _time(self, arch: Any, seconds: float, steady: bool) -> float:
+        return self.start_ms * self.stopwatch.share(self.space.build(self.start, arch), seconds, steady)
 
     def _sample(self, space: SearchSpace[Any], count: int) -> None:
         rng, progress = random.Random(derive_seed("latency")), Progress(count, unit="timing")
         for arch in dict.fromkeys([space.smallest(), *(space.sample(rng) for _ in range(count - 1))]):
-            self.sampled[arch] = ms = self._time(arch, 0.5)
+            self.sampled[arch] = ms = self._time(arch, 0.5, steady=arch == space.smallest())
             if arch == space.smallest() and ms > self.max_ms:
                 raise UserError(f"the smallest architecture takes {ms:.3g} ms here; raise --max-latency-ms")
             progress.tick(f"{ms:.3g} ms")
@@ -96,7 +96,7 @@ class LatencyBudget:
     def is_within(self, arch: Any) -> bool:
         """Return whether the architecture is timed within the budget."""
         if arch not in self.confirmed:
-            self.confirmed[arch] = self._time(arch, CONFIRMING_SECONDS)
+            self.confirmed[arch] = self._time(arch, CONFIRMING_SECONDS, steady=True)
             if self.confirmed[arch] > self.max_ms:
                 log(f"passing over a candidate that takes {self.confirmed[arch]:.3g} ms")
             if self.folder:

@@ -39,6 +39,7 @@ class PartSpace(GeneSpace):
         self.groups, self.rankings, self.multiple = groups, rankings, multiple
         self.updates = dict(updates or {})  # by anchor: what training added to its refitted parameters
         self.calibration_images = calibration_images  # of the refits that the updates were trained from
+        self.held_out: Sequence[Tensor] = ()  # images that judge a subnet's refit; with none, some of its own do
         self.chooser = chooser = pruning.WidthChooser(groups, pruning.CostFormula(original, groups), multiple)
         ranges = zip(chooser.narrowest.tolist(), chooser.full.tolist(), chooser.step.tolist(), strict=True)
         super().__init__([group.name for group in groups], [[*range(*own), own[1]] for own in ranges])
@@ -93,7 +94,7 @@ class PartSpace(GeneSpace):
         """Return a subnet as `prune.py channels` would make it, with no update. All ranks must call it."""
         if arch == self.largest():
             return copy.deepcopy(supernet).eval()
-        return pruning.remove_channels(supernet, self.groups, self.kept(arch), calibration)
+        return pruning.remove_channels(supernet, self.groups, self.kept(arch), calibration, held_out=self.held_out)
 
     def extract(self, supernet: Classifier, arch: Genes, calibration: Sequence[Tensor]) -> Classifier:
         subnet = self.refitted(supernet, arch, calibration)

@@ -13,7 +13,19 @@ from ..classification import describe_result
 from ..models import Classifier, Cost
 from ..profiling import Stopwatch
 from ..runs import Result, Run
-from ..utils import Columns, Progress, UserError, format_count, format_table, log, plots, warn, write_csv, write_json
+from ..utils import (
+    Columns,
+    Progress,
+    UserError,
+    describe_score,
+    format_count,
+    format_table,
+    log,
+    plots,
+    warn,
+    write_csv,
+    write_json,
+)
 from .candidates import Budget, Candidate, Score, best_of, pareto_front
 from .fitness import Fitness
 from .front import front_budgets, front_members, share_of
@@ -31,7 +43,7 @@ class SearchRecord:
     """Shares candidates out among the ranks, and keeps every score in last.pt so that none is computed twice.
 
     `fingerprint` stands for all that the scores depend on. Each rank scores up to `chunk` candidates between saves.
-    With `front`, the search is for so many models, which the `stopwatch` times.
+    With `front`, the search is for so many models, which the `stopwatch` times. `val_key` says what a fitness is.
     """
 
     def __init__(
@@ -43,8 +55,9 @@ class SearchRecord:
         budget: Budget,
         front: int | None = None,
         stopwatch: Stopwatch | None = None,
+        val_key: str = "val_top1",
     ) -> None:
-        self.budget, self.front, self.stopwatch = budget, front, stopwatch
+        self.budget, self.front, self.stopwatch, self.val_key = budget, front, stopwatch, val_key
         self.run, self.fingerprint, self.expected, self.chunk = run, fingerprint, expected, chunk
         self.known: dict[tuple[Any, int], Score] = {}
         self.seconds = 0.0
@@ -87,10 +100,14 @@ class SearchRecord:
     def _note_generation(self, candidates: Candidates) -> None:
         self.candidates, best, generation = candidates, best_of(candidates), len(self.history)
         row = {"generation": generation, "candidates": len(candidates), "seconds": self.seconds}
-        self.history.append(row | {key: x for key, x in best.row().items() if key not in (*row, "val_loss", "epochs")})
+        self.history.append(
+            row | {key: x for key, x in best.row(self.val_key).items() if key not in (*row, "val_loss", "epochs")}
+        )
         self.run.record(self.history, len(candidates))
         path, front = self.run.folder / "candidates.csv", set(pareto_front(candidates, self.budget.own_cost))
-        rows = [c.row() | {"pareto": int(c in front), "arch": json.dumps(to_lists(c.arch))} for c in candidates]
+        rows = [
+            c.row(self.val_key) | {"pareto": int(c in front), "arch": json.dumps(to_lists(c.arch))} for c in candidates
+        ]
         distributed.on_main(lambda: write_csv(path, rows))
         self.progress.report(f"generation {generation}  best {best.score.describe()} at {format_count(best.macs)} MACs")
 
@@ -165,22 +182,34 @@ class SearchRecord:
             inner = self.run.fresh_inner(f"front-{number}")
             distributed.on_main(partial(_write_model, model, space, member.arch, inner.folder))
             inner.finish(result | {"arch": space.describe(member.arch)})
-            figures = {key: result[key] for key in ("top1", "macs", "params", "latency_ms", "val_top1")}
+            metric = "agreement" if "agreement" in result else "top1"
+            keys = (
+                metric,
+                f"{metric}_low",
+                f"{metric}_high",
+                "test_images",
+                "macs",
+                "params",
+                "latency_ms",
+                self.val_key,
+            )
+            figures = {key: result[key] for key in keys}
             rows.append({"path": f"front-{number}/model.pt"} | figures)
-            qualities.append(Score(result["val_top1"], divergence=result.get("val_divergence")).quality)
+            qualities.append(Score(result[self.val_key], divergence=result.get("val_divergence")).quality)
         if behind := [f"front-{n + 1}" for n in range(1, len(qualities)) if qualities[n] <= max(qualities[:n])]:
             warn(f"on validation data, a cheaper model of the front does as well as {', '.join(behind)}")
         distributed.on_main(lambda: write_csv(self.run.folder / "front.csv", rows))
-        columns: Columns = {"path": ("front", str), "top1": ("top-1", "{:.2f}".format), "macs": ("MACs", format_count)}
+        columns: Columns = {"path": ("front", str), "test": (f"test {metric}", str), "macs": ("MACs", format_count)}
+        shown = [row | {"test": describe_score(row, metric)} for row in rows]
         columns |= {"params": ("params", format_count), "latency_ms": ("ms", "{:.3g}".format)}
-        log(f"{format_table(rows, columns)}\nthe starting model takes {start_ms:.3g} ms")
+        log(f"{format_table(shown, columns)}\nthe starting model takes {start_ms:.3g} ms")
 
     def finish(self, model: Classifier, space: SearchSpace[Any], start: Cost, result: Result) -> Result:
         """Write the winner's files, and its result with the search's own keys. `start` is the starting model's cost."""
         winner, folder, latency = self.winner, self.run.folder, self.budget.latency
         self.progress.close()
         distributed.on_main(lambda: _write_model(model, space, winner.arch, folder))
-        distributed.on_main(lambda: _plot_pareto(self.candidates, winner, folder / "pareto.png"))
+        distributed.on_main(lambda: _plot_pareto(self.candidates, winner, self.val_key, folder / "pareto.png"))
         if len(self.known) < self.expected:
             log(f"stopped early: all {len(self.candidates)} architectures within the budget have been scored")
         log(f"winner: {describe_result(result)}; {winner.macs / start.macs:.0%} of the starting model's MACs")
@@ -200,7 +229,7 @@ def _write_model(model: Classifier, space: SearchSpace[Any], arch: Any, folder: 
     write_json(folder / "space.json", space.to_json(), indent=None)
 
 
-def _plot_pareto(candidates: Candidates, winner: Candidate[Any], path: Path) -> None:
+def _plot_pareto(candidates: Candidates, winner: Candidate[Any], val_key: str, path: Path) -> None:
     by_divergence, generations = winner.score.divergence is not None, [c.generation for c in candidates]
     y = {c: abs(c.score.quality) for c in candidates}
     with plots.figure(path, columns=2, size=(10, 4)) as panels:
@@ -210,9 +239,7 @@ def _plot_pareto(candidates: Candidates, winner: Candidate[Any], path: Path) -> 
             dots = axes.scatter(list(x.values()), list(y.values()), s=14, c=generations, alpha=0.8)
             axes.step([x[c] for c in front], [y[c] for c in front], "k", where="post", lw=1, label="Pareto front")
             axes.plot(x[winner], y[winner], "r*", markersize=14, label="winner")
-            axes.set(
-                xlabel=label, ylabel="divergence from the original" if by_divergence else "validation accuracy (%)"
-            )
+            axes.set(xlabel=label, ylabel="divergence from the original" if by_divergence else f"{val_key} (%)")
             axes.yaxis.set_inverted(by_divergence)
         panels[0].legend(loc="lower right")
         ticks = range(0, max(generations) + 1, 1 + max(generations) // 10)

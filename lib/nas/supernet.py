@@ -11,7 +11,7 @@ from .. import pruning
 from ..checkpoint import fingerprint, save_model
 from ..data import DataSpec
 from ..models import Card, Classifier, own_network, restore, to_device
-from ..utils import UserError, is_user_code, log, model_file, read_checkpoint
+from ..utils import UserError, finished_model_file, is_user_code, read_checkpoint
 from .choices import ChoiceSpace
 from .parts import PartSpace
 from .space import space_from_json
@@ -44,12 +44,9 @@ def load_supernet(
 
     A user's own network needs its FILE.py:FUNCTION as `model`.
     """
-    file = model_file(path)
-    content = read_checkpoint(file, "model")
+    content = read_checkpoint(finished_model_file(path), "model")
     if not (notes := content["notes"]).keys() & {"space", "choices", "parts"}:
         raise UserError(f"{path} is not a supernet; make one of it by train_supernet.py --space model --init")
-    if file.with_name("last.pt").exists() and not file.with_name("result.json").exists():
-        log(f"the training of {file} has not finished; train_supernet.py --resume would finish it")
     card = Card(**content["card"])
     if model and not (is_user_code(model) and is_user_code(card.name)) and model != card.name:
         raise UserError(f"{path} is a {card.name}; leave out --model")

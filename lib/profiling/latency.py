@@ -1,6 +1,7 @@
 """Timing several pieces of work in turns, so that a machine's changing speed touches them all alike."""
 
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -13,10 +14,12 @@ from .. import distributed
 from ..checkpoint import fingerprint
 from ..export import Exporter, require
 from ..models import Model
-from ..utils import tensors_in
+from ..utils import UserError, tensors_in
 
 WARMUP, MIN_TURNS, MAX_TIMES_A_SECOND = 2, 5, 400
 BURST_MS, BURST_CALLS = 25, 20
+STEADY = 0.03  # the most by which the 95% interval of a steady ratio reaches to either side, as a share of it
+PATIENCE_SECONDS, PATIENCE_TURNS = 40, 60  # a ratio that is unsteady after both is given up
 
 
 def time_ms(work: Callable[[], Any], device: torch.device) -> float:
@@ -37,25 +40,49 @@ def _burst(work: Callable[[], Any], device: torch.device) -> list[float]:
     return times[1:] or times
 
 
+def _ratios(times: Sequence[float], reference: Sequence[float]) -> list[float]:
+    return [ours / theirs for ours, theirs in zip(times, reference, strict=True)]
+
+
+def _uncertainty(ratios: Sequence[float]) -> float:
+    """Half the width of the median's 95% interval, from the order statistics, as a share of the median."""
+    ordered, outside = sorted(ratios), math.floor(len(ratios) / 2 - 0.98 * math.sqrt(len(ratios)))
+    return (ordered[-1 - outside] - ordered[outside]) / 2 / statistics.median(ordered) if outside >= 0 else math.inf
+
+
 def time_in_turns(
-    works: Sequence[Callable[[], Any]], device: torch.device, seconds: float = 0.5, bursts: bool = False
+    works: Sequence[Callable[[], Any]],
+    device: torch.device,
+    seconds: float = 0.5,
+    bursts: bool = False,
+    steady: bool = False,
 ) -> list[list[float]]:
-    """Return each work's times in milliseconds, after a warm-up. Turns go on for about `seconds`."""
+    """Return each work's times in milliseconds, after a warm-up. Turns go on for about `seconds`.
+
+    With `steady`, each turn gives one time, and turns go on until the last work's share of the first's time is known.
+    """
     for work in [*works] * WARMUP:
         work()
     times: list[list[float]] = [[] for _ in works]
     deadline = time.perf_counter() + seconds
     for turn in itertools.count(1):
         for work, own in zip(works, times, strict=True):
-            own += _burst(work, device) if bursts else [time_ms(work, device)]
+            burst = _burst(work, device) if bursts else [time_ms(work, device)]
+            own += [statistics.median(burst)] if steady else burst
         enough = time.perf_counter() > deadline or min(map(len, times)) >= MAX_TIMES_A_SECOND * seconds
-        if turn >= MIN_TURNS and enough:
+        if turn < MIN_TURNS or not enough:
+            continue
+        if not steady or (reach := _uncertainty(_ratios(times[-1], times[0]))) <= STEADY:
             break
+        if turn >= PATIENCE_TURNS and time.perf_counter() > deadline + PATIENCE_SECONDS:
+            raise UserError(f"timings are unsteady (±{reach:.0%}); stop other work on this machine, or give --max-macs")
     return times
 
 
 @torch.no_grad()
-def time_models(models: Sequence[nn.Module], batches: Sequence[Sequence[Tensor]], seconds: float) -> list[list[float]]:
+def time_models(
+    models: Sequence[nn.Module], batches: Sequence[Sequence[Tensor]], seconds: float, steady: bool = False
+) -> list[list[float]]:
     """Return the milliseconds of each model's forward passes in eval mode. Each goes round its own batches."""
 
     def passes(model: nn.Module, own: Sequence[Tensor]) -> Callable[[], Any]:
@@ -64,13 +91,24 @@ def time_models(models: Sequence[nn.Module], batches: Sequence[Sequence[Tensor]]
 
     works = [passes(model.eval(), own) for model, own in zip(models, batches, strict=True)]
     device = max((tensors_in(own[0])[0].device for own in batches), key=lambda device: device.type != "cpu")
-    return time_in_turns(works, device, seconds, bursts=True)
+    return time_in_turns(works, device, seconds, bursts=True, steady=steady)
 
 
-def latencies_ms(models: Sequence[nn.Module], images: Tensor, seconds: float = 0.5) -> list[float]:
-    """Return each model's median forward pass. All ranks must call it, and get rank 0's times."""
-    batches = [[images]] * len(models)
-    return distributed.on_main(lambda: [*map(statistics.median, time_models(models, batches, seconds))])
+def latencies_ms(
+    models: Sequence[nn.Module], images: Tensor, seconds: float = 0.5, steady: bool = False
+) -> list[float]:
+    """Return each model's median forward pass. All ranks must call it, and get rank 0's times.
+
+    With `steady`, the others' are the first's times their median share of it, which is known to within STEADY.
+    """
+
+    def measure() -> list[float]:
+        times = time_models(models, [[images]] * len(models), seconds, steady)
+        if not steady:
+            return [*map(statistics.median, times)]
+        return [statistics.median(times[0]) * statistics.median(_ratios(own, times[0])) for own in times]
+
+    return distributed.on_main(measure)
 
 
 class Stopwatch:
@@ -103,7 +141,7 @@ class Stopwatch:
         """Return the reference's latency and the model's."""
         return latencies_ms([self.reference, self._in_runtime(model)], self.images, seconds)
 
-    def share(self, model: Model, seconds: float = 0.5) -> float:
-        """Return the model's latency as a share of the reference's."""
-        before, after = self.both_ms(model, seconds)
+    def share(self, model: Model, seconds: float = 0.5, steady: bool = False) -> float:
+        """Return the model's latency as a share of the reference's. One that decides on a budget must be `steady`."""
+        before, after = latencies_ms([self.reference, self._in_runtime(model)], self.images, seconds, steady)
         return after / before

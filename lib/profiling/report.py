@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..export import RUNTIMES
-from ..utils import Columns, format_count, format_table, log, plots
+from ..utils import Columns, describe_score, format_count, format_table, log, plots
 
 Rows = Sequence[Mapping[str, Any]]
 ACCURACIES = {"top1": "top-1 (%)", "ap_easy": "easy AP", "ap": "AP"}
@@ -44,7 +44,8 @@ def log_comparison(rows: Rows) -> None:
     columns: Columns = {"model": ("model", str), "format": ("format", str)}
     if len({row["image_size"] for row in rows}) > 1:
         columns["image_size"] = ("pixels", format)
-    columns |= {key: (heading, "{:.2f}".format) for key, heading in ACCURACIES.items()}
+    columns |= {key: (heading, str) for key, heading in ACCURACIES.items()}
+    rows = [{**row, **{key: describe_score(row, key) for key in ACCURACIES if key in row}} for row in rows]
     columns |= {"params": ("params", format_count), "macs": ("MACs", format_count), "file_bytes": ("file", _size)}
     columns |= {"peak_memory_bytes": ("memory", _size), "latency_ms": ("median ms", _time)}
     columns |= {"latency_p90_ms": ("p90", _time), "latency_std_ms": ("deviation", _time)}

@@ -23,6 +23,7 @@ from .structured.groups import PARTS, find_groups, find_parts
 from .structured.importance import IMPORTANCE, importance_function
 from .structured.ranking import ImportanceInputs, Ranking
 from .structured.refit import QuickRefit
+from .structured.repairs import held_out_count, hold_out_examples, output_changes, require_examples
 from .structured.sensitivity import scan_sensitivity, write_sensitivity
 from .structured.surgery import ChannelGroup, mask_channels, pack_channels, surviving_entries
 from .structured.widths import WidthChooser

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from .. import distributed
-from ..layers import apply_masks, masks_of
+from ..layers import apply_masks, masks_of, recalibrate
 from ..models import Model
 from ..utils import Progress, rebatch, true_float32
 from .structured.least_squares import QUICK
 from .structured.moments import following_norms, input_moments
 from .structured.refit import refit
+from .structured.repairs import better_of, hold_out_examples
 from .structured.surgeon import MEASURED, TRIED
 from .structured.trials import Trial, scale_losses, survey, try_out
 from .unstructured.allocation import SparsityTarget, choose_masks, cubic
@@ -71,10 +72,25 @@ def _on_one_scale(
 
 @torch.no_grad()
 @true_float32()
-def prune_oneshot(original: Model, names: Sequence[str], target: SparsityTarget, batches: Sequence[Tensor]) -> Model:
-    """Return a pruned copy. Under global allocation, layers compete by how far they move the network's outputs."""
+def prune_oneshot(
+    original: Model,
+    names: Sequence[str],
+    target: SparsityTarget,
+    batches: Sequence[Tensor],
+    held_out: Sequence[Tensor] = (),
+    new_statistics: bool = False,
+) -> Model:
+    """Return a pruned copy. Under global allocation, layers compete by how far they move the network's outputs.
+
+    The refit is kept only if it beats plain magnitude pruning on the `held_out` examples, or with none on some of the
+    `batches`. `new_statistics` for BatchNorm compete in the same way.
+    """
+    if not held_out:
+        batches, held_out = hold_out_examples(batches)
     model, previous = copy.deepcopy(original).eval(), masks_of(original.net)
     scores = {name: model.net.get_parameter(name).double().square() for name in names}
+    by_magnitude = copy.deepcopy(model)
+    apply_masks(by_magnitude.net, distributed.broadcast_from_main(choose_masks(scores, target, previous)))
 
     def mask_at(sparsity: float, name: str, saliency: Tensor, progress: float) -> Tensor:
         own = replace(target, ratios={name: sparsity}, min_density=0.0)
@@ -97,4 +113,8 @@ def prune_oneshot(original: Model, names: Sequence[str], target: SparsityTarget,
             if counts.get(name, mask.numel()) > mask.sum() or name not in counts
         },
     )
+    model = better_of(model, by_magnitude, original, held_out, "the refit")
+    if new_statistics:
+        recalibrate(renewed := copy.deepcopy(model), batches)
+        model = better_of(renewed, model, original, held_out, "--recompute-batchnorm")
     return model

@@ -87,17 +87,26 @@ def write_widths(before: Model, after: Model, folder: Path) -> None:
 
 
 def report_savings(
-    model: Model, stopwatch: Stopwatch, folder: Path, scores: Mapping[str, Tensor] | None = None
+    model: Model,
+    stopwatch: Stopwatch,
+    folder: Path,
+    scores: Mapping[str, Tensor] | None = None,
+    start_ms: float | None = None,
 ) -> Result:
     """Count and time a pruned model against the stopwatch's original, and write its tables and plots.
 
-    Returns the keys that pruning adds to result.json. All ranks must call it.
+    Returns the keys that pruning adds to result.json. `start_ms` is the original's latency as a budget was set from
+    it, and the model's is then a steady share of that. All ranks must call it.
     """
     original, rows = stopwatch.original, layer_rows(model, scores)
     start, cost = count(original, original.example()), count(model, model.example())
     result = mask_counts(rows) | {"start_params": start["params"], "start_macs": start["macs"]}
     seconds = 0.5 if stopwatch.runtime == "pytorch" else 2  # beside an export, a steadier figure costs little
-    result["start_latency_ms"], result["latency_ms"] = before, after = stopwatch.both_ms(model, seconds)
+    if start_ms:
+        before, after = start_ms, start_ms * stopwatch.share(model, seconds=3, steady=True)
+    else:
+        before, after = stopwatch.both_ms(model, seconds)
+    result |= {"start_latency_ms": before, "latency_ms": after}
     if distributed.is_main():
         write_density(rows, folder)
     if result["mask_params"]:

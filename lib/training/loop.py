@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 
 from .. import distributed
 from ..checkpoint import save_model
-from ..layers import recalibrate, statistics_lag
+from ..layers import BatchNorm, recalibrate, statistics_lag
 from ..models import Model
 from ..runs import Run
 from ..schedulers import Schedule
-from ..utils import Progress, log, warn
+from ..utils import Progress, UserError, log
 from .ema import MovingAverage
 from .interrupts import StopRequest
 from .metric_logger import LoopState, MetricLogger, Row, training_metrics
@@ -39,7 +39,9 @@ LOWER_IS_BETTER = {
     "divergence",
     "perplexity",
 }
-USUAL_METRICS = re.compile(r"(val|test|clean_train)(_smallest)?_(loss|top1|top5|ap)")  # the scripts report these
+# The scripts report these themselves.
+USUAL_METRICS = re.compile(r"(val|test|clean_train)(_smallest)?_(loss|top1|top5|ap|agreement|images)(_low|_high)?")
+USUAL_DISAGREEMENT = 0.1  # the share of pictures that only one of two like models gets right
 RECALIBRATION_BATCHES = 16
 
 
@@ -67,6 +69,7 @@ class LoopSpec(StepSpec):
     log_every: int = 50
     save_minutes: float = 10.0
     keep_start: bool = False  # whether the starting weights compete with the epochs' on the validation data
+    freeze_batchnorm: bool = False  # whether BatchNorm trains with its stored statistics, and keeps them
 
 
 @dataclass
@@ -85,9 +88,26 @@ def last_epoch(row: Row) -> float:
 
 
 def choosing_metric(row: Row) -> str | None:
-    """Return the validation metric that chooses the epoch: val_top1, val_ap, or else the first of the row's own."""
-    own = sorted((key for key in row if key.startswith("val_")), key=lambda key: key == "val_loss")
-    return next((key for key in ("val_top1", "val_ap", *own) if key in row), None)
+    """Return the validation metric that chooses the epoch: netcarve's own, or else the first of the row's."""
+    own = sorted((key for key in row if key.startswith("val_")), key=lambda key: bool(USUAL_METRICS.fullmatch(key)))
+    return next((key for key in ("val_top1", "val_ap", "val_agreement", *own) if key in row), None)
+
+
+def validation_score(row: Row) -> float:
+    """Return the value of a row's `choosing_metric`."""
+    return row[choosing_metric(row) or "val_top1"]
+
+
+def beats_start(row: Row, start: Row, score: Callable[[Row], float | None]) -> bool:
+    """Return whether an epoch is better than the starting weights, by more than the luck of a small validation set.
+
+    It needs a higher score, and either a loss that is no higher or a lead of two standard errors.
+    """
+    ours, theirs = score(row), score(start)
+    if ours is None or theirs is None:
+        return ours is not None
+    is_clear = "val_images" in row and ours - theirs > 200 * math.sqrt(USUAL_DISAGREEMENT / row["val_images"])
+    return ours > theirs and (is_clear or row.get("val_loss", 0) <= start.get("val_loss", math.inf))
 
 
 def by_validation(row: Row) -> float | None:
@@ -120,8 +140,8 @@ def train(
 
     After each epoch all ranks call `evaluate` on a finalised copy of the model. `score` ranks the epoch's row, or
     returns None if the epoch does not qualify, and each new best copy is saved as model.pt, or given to `export` on
-    rank 0. No epoch qualifies before the method is `ready`; if none does, the last is taken. `until` can end training
-    after any epoch, and rank 0 calls `each_epoch` with every copy and its row.
+    rank 0. No epoch qualifies before the method is `ready`; if none does, the method must `complete`. `until` can end
+    training after any epoch, and rank 0 calls `each_epoch` with every copy and its row.
     """
     stepper = Stepper(model, objective, optimizer, schedule, spec, method)
     average = MovingAverage(model, spec.ema) if spec.ema else None
@@ -159,10 +179,16 @@ def train(
             result.load_state_dict(average.tensors, strict=False)
         return (method.finalise(result) if method else result).eval()
 
+    def set_training_mode() -> M:
+        for module in model.train().modules():
+            if spec.freeze_batchnorm and isinstance(module, BatchNorm):
+                module.eval()
+        return model
+
     def close_epoch() -> None:
         logger.read()
         result = finalised()
-        if state.step > spec.first_step and statistics_lag(model.train(), per_epoch):
+        if state.step > spec.first_step and statistics_lag(set_training_mode(), per_epoch):
             recalibrate(result, (images for images, _ in islice(batches.epoch(0), RECALIBRATION_BATCHES)))
         distributed.copy_from_main(result.buffers())  # each rank's BatchNorm has seen other images
         row: Row = {"epoch": math.ceil(state.step / per_epoch), "step": state.step}
@@ -172,6 +198,9 @@ def train(
         row |= scores | {"lr": stepper.peak_rates[0] * schedule(max(0, state.step - 1))}
         row |= method.metrics() if method else {}
         merit, record = score(row) if method is None or method.ready else None, state.best.get("score")
+        start: Row = state.history[0] if spec.keep_start and state.history else {"step": -1}
+        if start["step"] == spec.first_step and record is not None and not beats_start(row, start, score):
+            merit = None
         state.history, state.sums = [*state.history, row], {}
         if logger.may_have_diverged(evaluated=True):
             if state.step >= end or until(state.history):
@@ -186,12 +215,13 @@ def train(
 
     if run and state.step < end:
         log(f"training by {type(optimizer).__name__}, at a peak rate of {stepper.peak_rates[0]:g}, until step {end}")
+        run.note_optimizer(type(optimizer).__name__.lower(), stepper.peak_rates)
     if spec.keep_start and state.step == spec.first_step < end and not state.history:
         close_epoch()
     progress = Progress(int(end), state.step)
     with StopRequest(listen=run is not None) as stop:
         while state.step < end and not (state.history and until(state.history)):
-            model.train()
+            set_training_mode()
             logger.restart_clock()
             for batch in batches.epoch(*divmod(state.step, per_epoch)):
                 logger.batch_arrived()
@@ -222,11 +252,16 @@ def train(
     progress.close()
     if state.step == spec.first_step:
         save()
-    if state.step % per_epoch or not state.history:
+    if method and not method.ready:
+        log("training has stopped before the method's schedule has ended, so the rest of it is done at once")
+        method.complete()
+        if not method.ready:
+            raise UserError("training is too short for the method to reach its target; raise --epochs or --max-steps")
+        state.history = [row for row in state.history if row["step"] < state.step]
+        close_epoch()
+    elif state.step % per_epoch or not state.history:
         close_epoch()
 
-    if method and not method.ready:
-        warn("training ended before the method had finished, so model.pt falls short of its target")
     result = finalised()
     for name, tensor in _tensors(result).items():
         tensor.copy_(state.best["weights"][name])
@@ -238,6 +273,10 @@ def train(
             key = choosing_metric(state.best["row"])
             why = f"the best by {key}" if key else "the last, since no metric's name starts with val_"
             log(f"the result is epoch {state.best['row']['epoch']}: {why}; `score=` chooses otherwise")
+        if state.step > spec.first_step:
+            run.own_metrics |= {"optimizer": type(optimizer).__name__.lower(), "lr": stepper.peak_rates[0]}
+        if state.best["row"]["step"] == spec.first_step < state.step:
+            log("no epoch beats the starting weights on the validation pictures, so those are the result")
     speed = (state.step - spec.first_step) * batches.batch_size / state.seconds if state.seconds else 0.0
     timing = {"train_seconds": state.seconds, "images_per_second": speed}
     return Outcome(result, state.best["row"], state.history, timing)

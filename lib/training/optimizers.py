@@ -1,5 +1,6 @@
 """Building optimisers, fused where PyTorch has a fused kernel, and restoring their state safely."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..layers import kind_of
-from ..models import Classifier
+from ..models import Classifier, Model
 from ..utils import UserError
 from .muon import Muon
 
+MANY_IMAGES = 5000
 EMBEDDINGS = re.compile(r"(pos(ition)?s?(_?emb[a-z]*|_?enc[a-z]*)?|token|tokens|bias|biases|bias_table)$")
 
 
@@ -32,6 +34,23 @@ class OptimizerSpec:
     weight_decay: float = 0.0
     decay_all: bool = False
     by_shape: bool = False  # as release 0.1 grouped the parameters, which its checkpoints' optimiser state follows
+
+
+def suitable_optimizer(
+    model: Model, images: int, steps: int, is_trained: bool, sgd_lr: float, name: str | None = None
+) -> OptimizerSpec:
+    """Choose an optimiser, unless `name` does, and its rate, for so many steps on so many training images.
+
+    SGD would undo what a trained classifier knows if it has few images, or is a transformer. LAMB's step is a share of
+    each tensor's size, so one small rate suits any network.
+    """
+    is_transformer = any(isinstance(module, nn.LayerNorm) for module in model.modules())
+    is_fragile = is_trained and isinstance(model, Classifier) and (images < MANY_IMAGES or is_transformer)
+    name = name or ("lamb" if is_fragile else "sgd")
+    rates = {"adam": 1e-3, "adamw": 1e-3, "rmsprop": 1e-4, "lamb": 5e-3}
+    if is_trained:
+        rates = {"adam": 1e-4, "adamw": 1e-4, "rmsprop": 1e-5, "lamb": min(2e-3, 5e-5 * math.sqrt(steps))}
+    return OptimizerSpec(name, rates.get(name, min(sgd_lr, 1e-3) if is_fragile else sgd_lr))
 
 
 def _is_offset(model: nn.Module, name: str, parameter: Tensor) -> bool:

@@ -48,6 +48,9 @@ class Method:
     def after_step(self, step: int, optimizer: Optimizer) -> None:
         """Act after the weights have changed."""
 
+    def complete(self) -> None:
+        """Become `ready` at once, since training has stopped early. No step and no checkpoint follows."""
+
     def finalise(self, model: M) -> M:
         """Turn a copy of the model into what is evaluated and saved."""
         return model
@@ -94,6 +97,8 @@ class Stepper:
         self.spec, self.method = spec, method
         self.device = next(model.parameters()).device
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if {*self.parameters}.isdisjoint(model.parameters()):
+            raise UserError("the optimiser has none of the parameters of the model that trains; build it for that one")
         self.peak_rates = [group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups]
         is_foreign = isinstance(model, Model) and ":" in model.card.name  # such as a backbone with a mask token
         self.parallel = distributed.parallel(model, self.device, spec.find_unused or is_foreign)

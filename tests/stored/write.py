@@ -22,7 +22,7 @@ DATA = ("--limit-train", 64, "--limit-eval", 32, "--batch-size", 16, "--data-dir
 FROM = ("--init", "classifier", *DATA, "--lr", 0.01)
 FEW = ("--calibration-images", 32)
 SEARCH = ("--supernet", "supernet", "--population", 2, "--generations", 1, "--data-dir", "/data", *FEW)
-FACES = ("--labels", "discs", "--evaluate", "discs", "--limit-eval", 8, *DATA[4:], "--limit-train", 16)
+FACES = ("--labels", "discs", "--evaluate", "other-discs", "--limit-eval", 8, *DATA[4:], "--limit-train", 16)
 RUNS = {
     "classifier": ("train_cifar.py", "--model", "wrn-10-0.25", "--image-size", 12, "--ema", 0.5, *DATA),
     "cosine": ("train_cifar.py", *FROM, "--head", "cosine", "--optimizer", "muon"),
@@ -67,6 +67,7 @@ def main():
     techniques = {name: rules for name, rules in EVERY_TECHNIQUE.items() if name != "channel_pruning"}
     Path("ds.json").write_text(json.dumps({"compression_training": techniques}))
     make_discs(Path("discs"))
+    make_discs(Path("other-discs"), seed=1)
     in_process("train_retinaface.py", *FACES, "--image-size", 64, "--out", "wide")
     cut = ("--max-params", "2%", "--importance", "l2", "--repair", "batchnorm", "--width-multiple", 2, "--epochs", 0)
     in_process("prune.py", "channels", "--init", "wide", *FACES, *cut, "--out", "narrow")

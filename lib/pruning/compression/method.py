@@ -113,6 +113,11 @@ class Compression(Method):
         self._install()
 
     @torch.no_grad()
+    def complete(self) -> None:
+        self.ahead = self.plan.settled
+        self._install()
+
+    @torch.no_grad()
     def finalise(self, model: M) -> M:
         """Round to the nearest level of the target bits, whatever stage training has reached."""
         net: Any = net_of(model)

@@ -1,5 +1,6 @@
 """Removing channels, heads and blocks: the checked surgery, and the repair of what is left."""
 
+import copy
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from ...layers import kind_of, recalibrate, weights_of
 from ...models import Model
 from ...utils import UserError
 from .refit import refit
+from .repairs import better_of, hold_out_examples
 from .surgery import ChannelGroup, Kept, SurgeryCheck, pack_channels, surviving_entries
 
 
@@ -28,15 +30,28 @@ def surviving_outputs(model: Model, groups: Sequence[ChannelGroup], kept: Kept) 
 
 
 def remove_channels(
-    model: Model, groups: Sequence[ChannelGroup], kept: Kept, batches: Sequence[Tensor], repair: str = "refit"
+    model: Model,
+    groups: Sequence[ChannelGroup],
+    kept: Kept,
+    batches: Sequence[Tensor],
+    repair: str = "refit",
+    held_out: Sequence[Tensor] = (),
 ) -> Model:
-    """Return a narrower copy. `repair` is `refit`, `batchnorm` for new statistics alone, or `none`."""
-    packed = pack_and_verify(model, groups, kept)
+    """Return a narrower copy. `repair` is `refit`, `batchnorm` for new statistics alone, or `none`.
+
+    A repair is kept only if it helps on the `held_out` examples, or with none on some of the `batches`.
+    """
+    packed = pack_and_verify(model, groups, kept).eval()
+    if repair == "none":
+        return packed
+    if not held_out:
+        batches, held_out = hold_out_examples(batches)
+    repaired = copy.deepcopy(packed)
     if repair == "refit":
         readers = [name for name, _ in surviving_entries(model.net, groups, kept, "inputs")]
         # Where many parts are cut, the layers between them gain from a refit too.
         others = [name for name, weight in weights_of(packed.net).items() if weight.requires_grad and len(kept) > 1]
-        refit(packed, model, batches, [*readers, *others], surviving_outputs(model, groups, kept))
-    elif repair == "batchnorm":
-        recalibrate(packed, batches)
-    return packed.eval()
+        refit(repaired, model, batches, [*readers, *others], surviving_outputs(model, groups, kept))
+    else:
+        recalibrate(repaired, batches)
+    return better_of(repaired, packed, model, held_out, f"--repair {repair}")

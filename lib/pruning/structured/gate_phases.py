@@ -16,7 +16,7 @@ from ...checkpoint import save_model
 from ...models import Model
 from ...profiling import count
 from ...runs import Run
-from ...training import Outcome, Row, TrainingSetup, last_epoch
+from ...training import Outcome, Row, TrainingSetup, choosing_metric, last_epoch, validation_score
 from ...utils import derive_seed, format_count, log, silence, write_csv
 from ..unstructured.masking import Masking
 from .channels import pack_and_verify
@@ -29,18 +29,22 @@ from .widths import WidthChooser
 
 def stalled(patience: int) -> Callable[[list[Row]], bool]:
     """Return a test of whether `patience` epochs have passed since the best on validation data."""
-    return lambda rows: len(rows) - 1 - max(range(len(rows)), key=lambda i: rows[i]["val_top1"]) >= patience
+    return lambda rows: len(rows) - 1 - max(range(len(rows)), key=lambda i: validation_score(rows[i])) >= patience
 
 
-def keep_if_best(model: Model, params: int, val_top1: float, folder: Path) -> None:
+def _chosen_by(row: Row) -> Row:
+    return {key: score for key, score in row.items() if key == choosing_metric(row)}
+
+
+def keep_if_best(model: Model, params: int, scores: Row, folder: Path) -> None:
     """Save the model if it is the best of its size, to two significant digits, and list it in sizes.csv."""
     folder.mkdir(exist_ok=True)
     name, path = f"params-{float(f'{params:.2g}'):.0f}.pt", folder / "sizes.csv"
     listed = pd.read_csv(path, dtype=str).to_dict("records") if path.exists() else []
     rows: dict[str, Any] = {row["file"]: row for row in listed}
-    if name not in rows or val_top1 > float(rows[name]["val_top1"]):
+    if name not in rows or validation_score(scores) > float(validation_score(rows[name])):
         save_model(model, folder / name)
-        write_csv(path, (rows | {name: {"file": name, "params": params, "val_top1": val_top1}}).values())
+        write_csv(path, (rows | {name: {"file": name, "params": params} | _chosen_by(scores)}).values())
 
 
 @dataclass
@@ -67,7 +71,7 @@ class GatePhases:
             row, params = self.training.validate(gated), int(gates.size()["params"])
             log(f"packed, it has {format_count(params)} parameters")
             folder = self.run.folder / "sizes"
-            distributed.on_main(lambda: keep_if_best(gates.packed(gated), params, row["val_top1"], folder))
+            distributed.on_main(lambda: keep_if_best(gates.packed(gated), params, row, folder))
             return row
 
         def export(gated: Model) -> None:
@@ -86,9 +90,9 @@ class GatePhases:
 
     def _end(self, outcome: Outcome[Model]) -> Outcome[Model]:
         params = count(outcome.model, outcome.model.example())["params"]
-        self.phases[-1] |= {"epochs": len(outcome.history), "params": params, "val_top1": outcome.row["val_top1"]}
+        self.phases[-1] |= {"epochs": len(outcome.history), "params": params} | _chosen_by(outcome.row)
         self.phases[-1] |= {"steps": outcome.history[-1]["step"], "train_seconds": outcome.timing["train_seconds"]}
-        log(f"{format_count(params)} parameters, {outcome.row['val_top1']:.2f}% on validation data")
+        log(f"{format_count(params)} parameters, {choosing_metric(outcome.row)} {validation_score(outcome.row):.2f}")
         distributed.on_main(lambda: write_csv(self.run.folder / "phases.csv", self.phases))
         return outcome
 
@@ -124,7 +128,7 @@ class GatePhases:
             model = self._shrink(model, size, max_params, last=number == self.gate_rounds)
         first = self._fine_tune(model, self.patience)
         second = self._fine_tune(copy.deepcopy(first.model), self.patience, lr_divisor=10)
-        return max(second, first, key=lambda outcome: outcome.row["val_top1"]).model
+        return max(second, first, key=lambda outcome: validation_score(outcome.row)).model
 
     def totals(self) -> dict[str, float]:
         """Return the keys of result.json that add up over the phases."""

@@ -154,13 +154,13 @@ def _find_parts(
     weighted = {name: own for name, module in model.net.named_modules() if (own := own_weights(module).values())}
     reasons = _causes(walk)
     spared = dict.fromkeys(matching(weighted, exclude), "--exclude names them")
-    spared |= {
-        name: "they are frozen" for name, weights in weighted.items() if not all(w.requires_grad for w in weights)
-    }
+    frozen = [name for name, weights in weighted.items() if not all(weight.requires_grad for weight in weights)]
+    spared |= dict.fromkeys(frozen, "they are frozen")
     wanted = []
     for group in _tied_groups(walk, batch_length(example)):
         layers = (group.name, *group.outputs)
         reason = next((spared[name] for name in layers if name in spared), None)
+        reason = reason or next((f"the frozen {name} reads them" for name in group.inputs if name in frozen), None)
         reason = reason or (None if group.kind in kinds else f"{group.kind} are not to be removed")
         wanted += [] if reason else [group]
         reasons |= dict.fromkeys(layers, reason or _failed_trial(walk, group))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ... import distributed
-from ...layers import Masks, apply_masks, masks_of
+from ...layers import Masks, apply_masks, masks_of, release_zeros
 from ...training import M, Method
 from .allocation import RAMPS, SparsityTarget, choose_masks
 
@@ -31,6 +31,7 @@ class Masking(Method):
 
     def attach(self, model: nn.Module) -> None:
         self.net = net_of(model)
+        release_zeros(self.net)
         self.set_masks(masks_of(self.net) | self.masks)
 
     @torch.no_grad()
@@ -92,6 +93,9 @@ class GradualPruning(Masking):
     def after_step(self, step: int, optimizer: Optimizer) -> None:
         super().after_step(step, optimizer)
         self._catch_up(step + 1)
+
+    def complete(self) -> None:
+        self._catch_up(max(self.steps))
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"done": self.done}

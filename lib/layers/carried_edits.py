@@ -1,0 +1,45 @@
+"""Edits that a network carries in its own modules, so that it can be saved alone, in part, or inside another."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from .edits import SCOPED_EDITS, scopes_of
+from .kinds import is_inside, qualified
+
+ATTRIBUTE = "_netcarve_edits"
+BY_MODULE = ("widths", "blocks", "choices", "quantisers")  # the edits whose keys are the names of modules
+
+
+def carry_edits(net: nn.Module, edits: Mapping[str, Any]) -> None:
+    """Give each module its own share of a card's edits."""
+    scopes = {key: scopes_of(edits, key) for key in SCOPED_EDITS}
+    shapes: dict[str, dict[str, Any]] = {}
+    for name, sizes in edits.get("shapes", {}).items():
+        owner, _, attribute = name.rpartition(".")
+        shapes.setdefault(owner, {})[attribute] = sizes
+    for name, module in net.named_modules():
+        own = {key: edits[key][name] for key in BY_MODULE if name in edits.get(key, {})}
+        own |= {key: True for key in SCOPED_EDITS if any(not scope or is_inside(name, scope) for scope in scopes[key])}
+        if name in shapes:
+            own["shapes"] = shapes[name]
+        if edits.get("settled_choices"):
+            own["settled_choices"] = True
+        vars(module)[ATTRIBUTE] = own
+
+
+def carried_edits(net: nn.Module) -> dict[str, Any]:
+    """Return the edits that the network's modules carry, as a card has them."""
+    edits: dict[str, Any] = {}
+    for name, module in net.named_modules():
+        for key, value in vars(module).get(ATTRIBUTE, {}).items():
+            if key in BY_MODULE:
+                edits.setdefault(key, {})[name] = value
+            elif key == "shapes":
+                edits.setdefault(key, {}).update({qualified(name, tensor): sizes for tensor, sizes in value.items()})
+            elif key not in SCOPED_EDITS or not name:
+                edits[key] = True
+            elif not any(not scope or is_inside(name, scope) for scope in scopes_of(edits, key)):
+                edits.setdefault(key, []).append(name)
+    return edits
