@@ -30,7 +30,7 @@ lint: .venv/.requirements-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadfile
+PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 test: .venv/.requirements-dev
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)

@@ -3,16 +3,20 @@
 A light network trains, so that listing and reading are what is measured. The files are in the page cache.
 """
 
+import os
 import shutil
 import statistics
 import tarfile
 import tempfile
+import time
 from io import BytesIO
 from pathlib import Path
 
 from common import DATA_DIR, benchmark, run_script
 from linked_folders import linked_folder
+from PIL import Image
 
+from lib.data.content import id_of
 from lib.data.folders import find_pictures
 
 LIGHT = ("--model", "lenet300", "--image-size", 32, "--batch-size", 64, "--lr", 0.01)
@@ -33,12 +37,22 @@ def write_shards(folder: Path, shards: Path) -> Path:
     return shards
 
 
-def first_step(pictures: list[Path], root: Path) -> None:
+def first_step(picture: Path, root: Path) -> None:
+    """Every file has content of its own: a small picture, and its name after the JPEG's end."""
+    Image.open(picture).resize((32, 32)).save(content := BytesIO(), "JPEG")
     for per_class in (1, 1281):
-        folder = linked_folder(root / str(per_class), pictures, 1000, per_class)
-        found = run_script("train_cifar.py", "--dataset", folder, *LIGHT, "--max-steps", 1)
-        cost = f"{found['wall_seconds']:.0f} s and {found['peak_mb']:.0f} MB"
-        print(f"{1000 * per_class:,} entries: a run of one step, with its test, takes {cost}")
+        for split, count in (("train", per_class), ("val", 1)):
+            for name in (f"n{label:08}" for label in range(1000)):
+                (folder := root / str(per_class) / split / name).mkdir(parents=True)
+                for path in (folder / f"{name}_{number}.JPEG" for number in range(count)):
+                    path.write_bytes(content.getvalue() + bytes(path))
+        for run in ("first", "second"):
+            found = run_script("train_cifar.py", "--dataset", root / str(per_class), *LIGHT, "--max-steps", 1)
+            cost = f"{found['wall_seconds']:.0f} s and {found['peak_mb']:.0f} MB"
+            print(f"{1000 * per_class:,} files: the {run} run of one step, with its test, takes {cost}")
+    began = time.perf_counter()
+    id_of(bytes(10**9))
+    print(f"one core digests {1000 / (time.perf_counter() - began):.0f} MB a second")
 
 
 def shards_against_folders(pictures: list[Path], root: Path, rounds: int) -> None:
@@ -58,5 +72,7 @@ def shards_against_folders(pictures: list[Path], root: Path, rounds: int) -> Non
 def main(rounds: int = 5) -> None:
     pictures = [Path(picture).absolute() for picture in find_pictures(Path(DATA_DIR, "imagenet-small", "train"))]
     with tempfile.TemporaryDirectory() as folder:
-        shards_against_folders(pictures, Path(folder), rounds)
-        first_step(pictures, Path(folder))
+        os.environ["TORCH_HOME"] = folder  # for the caches of ids and of shards
+        if rounds:
+            shards_against_folders(pictures, Path(folder), rounds)
+        first_step(pictures[0], Path(folder))

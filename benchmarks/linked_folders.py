@@ -18,11 +18,13 @@ def noisy_jpegs(folder: Path, count: int = 16) -> list[Path]:
 
 
 def linked_folder(root: Path, pictures: Sequence[Path], classes: int, per_class: int) -> Path:
-    """Make `train/`, and a `val/` with one picture of each class. The paths are as long as ImageNet's."""
+    """Make `train/` of links, and a `val/` with one file of each class. The paths are as long as ImageNet's."""
     targets = itertools.cycle(pictures)
-    for split, count in (("train", per_class), ("val", 1)):
-        for label in range(classes):
-            (folder := root / split / f"n{label:08}").mkdir(parents=True)
-            for number in range(count):
-                (folder / f"n{label:08}_{number}.JPEG").symlink_to(next(targets))
+    for name in (f"n{label:08}" for label in range(classes)):
+        for split in ("train", "val"):
+            (root / split / name).mkdir(parents=True)
+        for number in range(per_class):
+            (root / "train" / name / f"{name}_{number}.JPEG").symlink_to(next(targets))
+        # Bytes after a JPEG's end make it another file. A copy of a training picture would not be scored.
+        (root / "val" / name / f"{name}_0.JPEG").write_bytes(next(targets).read_bytes() + name.encode())
     return root

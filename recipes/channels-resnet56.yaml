@@ -7,6 +7,7 @@ std: [0.229, 0.224, 0.225]
 max-macs: [47.6%, 38.4%]
 repeats: 3
 epochs: 200
+val-fraction: 0  # as in the paper, all images train and the last epoch counts
 lr: 0.01
 weight-decay: 5e-4
 test-curve: false

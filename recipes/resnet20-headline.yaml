@@ -4,4 +4,5 @@ max-macs: 60%
 max-params: 70%
 width-multiple: 8
 epochs: 4
+val-fraction: 0
 test-curve: false
