@@ -106,7 +106,8 @@ def train_classifier(args: cli.Args) -> Result:
     model_spec = cli.model_spec(args, data, weights, DEFAULT_MODEL)
     model = starting_model(model_spec, data, weights)
     is_trained = weights is not None or loads_own_weights(model_spec, model)
-    args = cli.with_optimizer_defaults(args, model, batches, is_trained, sgd_lr=0.01 if is_trained else 0.1)
+    sgd_lr = 0.01 if is_trained else 0.1
+    args = cli.with_optimizer_defaults(args, model, batches, is_trained, sgd_lr, has_true_statistics=not args.arch)
     if not args.keep_masks:
         drop_masks(model.net)
     if args.freeze_backbone:

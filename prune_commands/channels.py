@@ -153,7 +153,8 @@ def main(args: cli.Args) -> Result:
     batches, evaluator = cli.training_batches(args, data), cli.build_evaluator(args, data)
     original = cli.load_or_build_model(args, data, weights, device)
     args = cli.with_calibration_default(args, original)
-    args = cli.with_optimizer_defaults(args, original, batches, is_trained=True, sgd_lr=0.004)  # or LAMB: see --help
+    is_repaired = args.repair != "none"
+    args = cli.with_optimizer_defaults(args, original, batches, True, sgd_lr=0.004, has_true_statistics=is_repaired)
     args = args.with_defaults(feature_weight=1000.0 if args.optimizer == "lamb" else 30.0)
     # Any function of (logits, labels) to the batch's mean loss will do. Pre-training uses it too.
     criterion = nn.CrossEntropyLoss(label_smoothing=args.label_smoothing)

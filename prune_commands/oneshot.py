@@ -45,7 +45,7 @@ def main(args: cli.Args) -> Result:
     batches, evaluator = cli.training_batches(args, data), cli.build_evaluator(args, data)
     original = cli.load_or_build_model(args, data, weights, device)
     args = cli.with_calibration_default(args, original)
-    args = cli.with_optimizer_defaults(args, original, batches, is_trained=True, sgd_lr=0.01)
+    args = cli.with_optimizer_defaults(args, original, batches, is_trained=True, sgd_lr=0.01, has_true_statistics=True)
     criterion = nn.CrossEntropyLoss(label_smoothing=args.label_smoothing)  # or any function of (logits, labels)
     is_detector = original.task == "detector"
     objective = cli.build_objective(args, data, MultiBoxLoss(original.priors) if is_detector else criterion)

@@ -32,8 +32,9 @@ def _work_in_a_temporary_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def renders():
+def renders(monkeypatch):
     """For a test that looks at a plot, or at TensorBoard's graph."""
+    monkeypatch.setenv("TEST_RENDERS", "1")
     shortcuts.drawn.clear()
 
 
@@ -76,6 +77,7 @@ def sample_model(tmp_path_factory):
 def supernet_run(tmp_path_factory):
     """The run folder of a briefly trained supernet."""
     folder = tmp_path_factory.mktemp("supernet")
+    shortcuts.drawn.clear()
     run_here("train_supernet.py", *SMALL_SUPERNET, "--limit-train", 1536, "--epochs", 2, "--out", "run", cwd=folder)
     return folder / "run"
 

@@ -22,7 +22,7 @@ TESTS = Path(__file__).resolve().parent
 
 def _run(torchrun, words, cwd, env, outputs):
     os.setsid()  # a signal to its process group must not reach the tests
-    shortcuts.is_forked = True
+    shortcuts.draws = "TEST_RENDERS" in env
     shortcuts.take()
     os.chdir(cwd)
     os.environ.clear()

@@ -1,4 +1,4 @@
-"""What the tests leave out of a run, since it would be most of a tiny run's time. A `cold` process leaves out nothing."""
+"""What the tests leave out, since it would be most of a tiny run's time. A `cold` process leaves out nothing."""
 
 import math
 import re
@@ -10,11 +10,11 @@ from torch.utils.tensorboard import SummaryWriter
 from lib.profiling import latency
 
 drawn = set()  # the names of the plots that this process has rendered, and `graph` for TensorBoard's
-is_forked = False
+draws = True
 
 
 def is_first(name):
-    is_new = name not in drawn and not is_forked
+    is_new = draws and name not in drawn
     drawn.add(name)
     return is_new
 

@@ -41,13 +41,19 @@ class DeviceFault(BaseException):
 
 
 def leaves(nest):
-    if isinstance(nest, tuple | list | dict):
+    if isinstance(nest, Tensor):
+        return [nest]
+    if isinstance(nest, (tuple, list, dict)):
         return [leaf for part in (nest.values() if isinstance(nest, dict) else nest) for leaf in leaves(part)]
-    return [nest] if isinstance(nest, Tensor) else []
+    return []
+
+
+def is_plain(tensor):
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
 
 
 def tensors(nest):
-    return [x for x in leaves(nest) if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided]
+    return [*filter(is_plain, leaves(nest))]
 
 
 def place(tensor):
@@ -92,9 +98,8 @@ class Generator(torch.Generator):
         self.place = named(device)
 
 
-def common_place(name, args, kwargs):
+def common_place(name, args, given):
     """Where an operation runs. A scalar of the CPU goes with any tensor, and so do its indices."""
-    given = tensors((args, kwargs))
     if name in ("__getitem__", "__setitem__") and (is_gpu(place(args[0])) or place(args[0]) == EITHER):
         is_copy = name == "__setitem__" and not tensors(args[1])
         given = [args[0], *([] if is_copy else tensors(args[2:]))]
@@ -137,7 +142,8 @@ class SimulatedCuda(TorchFunctionMode):
             return function(*args, **kwargs)
         if name == "__deepcopy__":
             return put(function(*args, **kwargs), place(args[0]))
-        if len(given := tensors((args, kwargs))) < len(leaves((args, kwargs))):  # such as the tracer's
+        given = leaves([*args, *kwargs.values()])
+        if not all(map(is_plain, given)):  # such as the tracer's
             return function(*args, **kwargs)
         if name == "__get__":
             return self.attribute(function, *args)
@@ -154,7 +160,7 @@ class SimulatedCuda(TorchFunctionMode):
             result = function(*args, **kwargs)
             return put(result, place(args[0])) if name in TAKES_A_SHAPE else result
 
-        device = common_place(name, args, kwargs)
+        device = common_place(name, args, given)
         if is_gpu(device) and name in (*NEEDS_THE_HOST, "pin_memory"):
             raise DeviceFault(f"{name} of a tensor on {device}")
         if name == "pin_memory":
@@ -301,8 +307,8 @@ def count_reads():
             self.reads.append(state.reads)
         else:
             self.reads, parts = [], (self.objective, self.optimizer, self.method)
-            is_plain = self.method is None and self.optimizer.defaults.get("fused")
-            trainings.append((" ".join(type(part).__name__ for part in parts), int(not is_plain), self.reads))
+            is_fused = self.method is None and self.optimizer.defaults.get("fused")
+            trainings.append((" ".join(type(part).__name__ for part in parts), int(not is_fused), self.reads))
         state.reads = 0
         return metrics
 

@@ -193,7 +193,7 @@ def test_a_users_network_is_pruned_trained_on_and_pruned_again_by_another_proces
     )
 
 
-def test_refitting_keeps_more_than_new_statistics_do_and_a_scan_covers_each_group(lenet_run):
+def test_refitting_keeps_more_than_new_statistics_do_and_a_scan_covers_each_group(lenet_run, renders):
     flags = ("channels", "--init", lenet_run, "--calibration-images", 256, "--epochs", 0, "--no-test-curve")
     losses = [prune(*flags, "--max-macs", "15%", "--repair", way)["test_loss"] for way in ("refit", "batchnorm")]
     assert losses[0] < 0.8 * losses[1]

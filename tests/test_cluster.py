@@ -55,9 +55,9 @@ def succeed(agents):
 def test_two_nodes_train_search_and_prune_and_a_killed_worker_changes_nothing():
     with nodes("train_supernet.py", *SUPERNET, "--out", "whole") as agents:
         succeed(agents)
-    Path("runs/train_supernet/latest").unlink()
+    Path("runs/train_supernet/last-started").unlink()
     with nodes("train_supernet.py", *SUPERNET, restarts=2) as agents:
-        while not logged("runs/train_supernet/latest", "step 3/12")():
+        while not logged("runs/train_supernet/last-started", "step 3/12")():
             assert all(agent.poll() is None for agent in agents), "\n".join(said())
             time.sleep(0.01)
         psutil.Process(agents[1].pid).children()[0].kill()

@@ -39,6 +39,16 @@ def test_the_default_fine_tuning_keeps_a_trained_models_accuracy(sample_model):
     assert found["top1"] > found["start_top1"] - 1
 
 
+@pytest.mark.parametrize(
+    ("flags", "are_kept"), [((), True), (("--no-freeze-batchnorm",), False), (("--lr", 0.01), False)]
+)
+def test_the_default_fine_tuning_on_few_images_keeps_the_batchnorm_statistics(flags, are_kept, lenet_run):
+    in_process("train_cifar.py", "--init", lenet_run, "--epochs", 1, "--limit-train", 256, "--val-fraction", 0, *flags)
+    before, after = (load_model(folder).net for folder in (lenet_run, "run"))
+    assert not torch.equal(before.conv1.weight, after.conv1.weight)
+    assert all(map(torch.equal, before.buffers(), after.buffers())) == are_kept
+
+
 def test_a_new_head_is_fitted_first_and_competes_with_the_epochs(lenet_run):
     sample_folder("photos", per_class=40, classes=(0, 1, 7))
     for number, folder in enumerate(list(Path("photos").iterdir())):

@@ -111,7 +111,7 @@ def test_models_take_turns_and_their_figures_follow_the_clock(monkeypatch):
     assert [len(own) for own in latency.time_in_turns([lambda: Slow(100)(0)], CPU, seconds=1)] == [10]
 
 
-def test_several_models_are_set_side_by_side_on_real_batches(lenet_run, stored):
+def test_several_models_are_set_side_by_side_on_real_batches(lenet_run, stored, renders):
     flags = ("--dataset", "sample", "--batch-size", 8, *QUICK, "--out", "run")
     done = run_script(
         "profile_model.py", lenet_run, *flags, stored / "gradual/model.pt", "--names", "=dense", "_$half$", processes=2

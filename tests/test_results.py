@@ -38,7 +38,7 @@ def rendered(path):
     return [dict(zip(rows[0], row, strict=True)) for row in rows[1:]]
 
 
-def test_a_sweep_becomes_a_table_of_means_with_each_run_counted_once():
+def test_a_sweep_becomes_a_table_of_means_with_each_run_counted_once(renders):
     flags = ("--method", "set", "--update-every", 2, "--sparsity", 0.5, 0.9, "--seed", 3, "--repeats", 2)
     swept = prune("sparse", *TINY, "--epochs", 1, "--pretrain-epochs", 1, *flags, "--out", "runs/sweep")
     assert [result("runs/sweep/seed-4/sparsity=0.9")[key] for key in IDENTITY] == [

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import shortcuts
 import torch
 from helpers import CPU, last_state, logged, refused, result, run_here, run_script, running_until, table
 
@@ -18,6 +19,7 @@ SEARCH = ("--population", 6, "--generations", 3, "--calibration-images", 128, "-
 
 @pytest.fixture(scope="module")
 def search_run(supernet_run):
+    shortcuts.drawn.clear()
     run_here("search_ga.py", *SEARCH, "--max-params", "40k", cwd=supernet_run.parent)  # it finds the latest supernet
     return (supernet_run.parent / "runs/search_ga/latest").resolve()
 

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import shortcuts
 import torch
 from helpers import SMALL_CLASSIFIER, TINY, make_folder, refused, result, run_here, run_script, sample_data, table
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -22,6 +23,7 @@ def accuracy(model, split):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("classifier")
+    shortcuts.drawn.clear()
     flags = ("--model", "lenet5", "--batchnorm", "--limit-train", 512, "--batch-size", 32, "--lr", 0.02, "--epochs", 3)
     run_here("train_cifar.py", *flags, "--val-fraction", 0.05, "--evaluate-train", "--tta", "--out", "run", cwd=folder)
     return folder / "run"

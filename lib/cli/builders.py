@@ -72,12 +72,20 @@ def with_model_defaults(args: Args, weights: Weights | None) -> Args:
     return args.with_defaults(**defaults)
 
 
-def with_optimizer_defaults(args: Args, model: Model, batches: Any, is_trained: bool, sgd_lr: float) -> Args:
-    """Return the flags with the `suitable_optimizer` and its rate, where those are open. `sgd_lr` is SGD's rate."""
+def with_optimizer_defaults(
+    args: Args, model: Model, batches: Any, is_trained: bool, sgd_lr: float, has_true_statistics: bool = False
+) -> Args:
+    """Return the flags with the `suitable_optimizer` and its rate, where those are open. `sgd_lr` is SGD's rate.
+
+    Where LAMB is chosen, BatchNorm statistics that are true of the weights stay as they are. Those of a few photos
+    would move the features further than its small steps can follow.
+    """
     name = None if args.is_open("optimizer") and args.is_open("lr") else args.optimizer or "sgd"
     sgd_lr = min(sgd_lr, DETECTOR_LR) if model.task == "detector" else sgd_lr
     steps = max(1, args.epochs or 0) * len(batches)
     spec = suitable_optimizer(model, len(batches.data.train), steps, is_trained, sgd_lr, name)
+    if has_true_statistics and name is None and spec.optimizer == "lamb":
+        args = args.with_defaults(freeze_batchnorm=True)
     return args.with_defaults(optimizer=spec.optimizer, lr=spec.lr)
 
 

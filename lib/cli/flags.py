@@ -165,7 +165,9 @@ def add_loop_flags(parser: Parser) -> None:
     add("--accumulate", v.positive_int, 1, "split each batch into N passes, to save memory")
     add("--clip-grad", v.non_negative, 0.0, "clip the gradient to this norm; 0 turns clipping off")
     add("--ema", v.fraction, 0.0, "decay of a moving average of the weights, which is then the result; 0 turns it off")
-    add("--freeze-batchnorm", bool, None, "keep the BatchNorm statistics (default: where lamb is the default optimiser)")
+    add(
+        "--freeze-batchnorm", bool, None, "keep the BatchNorm statistics (default: where lamb is the default optimiser)"
+    )
     add("--log-every", v.positive_int, 50, "steps between progress lines")
     add("--save-minutes", v.non_negative, 10.0, "minutes between checkpoints inside an epoch")
 

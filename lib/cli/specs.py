@@ -118,4 +118,6 @@ def loop_spec(args: Args) -> LoopSpec:
     own_network = is_user_code(vars(args).get("model") or "")  # which may leave some parameters out of a step
     step |= {"cpu_bf16": args.run_format > 1}
     length = args.only("epochs", "max_steps")
-    return LoopSpec(**step, **length, **args.only("ema", "log_every", "save_minutes", "freeze_batchnorm"), find_unused=own_network)
+    return LoopSpec(
+        **step, **length, **args.only("ema", "log_every", "save_minutes", "freeze_batchnorm"), find_unused=own_network
+    )
