@@ -165,7 +165,7 @@ def main(args: cli.Args) -> Result:
         return run.finish(predict(model, pictures, run.folder / "predictions.csv", args.eval_batch_size, args.tta))
     data = load_test_folder(cli.data_spec(args.replace(dataset=args.evaluate), weights), device)
     model = cli.trained_classifier(args, weights, device, data)
-    run = cli.open_run(args, aside=True)
+    run = cli.open_run(args, data, aside=True)
     log(f"scoring {model.card.name} on {len(data.test)} pictures, with {data.view.describe()}")
     return run.finish(score_on_test(args, model, data, run))
 

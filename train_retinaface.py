@@ -24,7 +24,7 @@ from lib.profiling import count
 from lib.pruning import Masking
 from lib.runs import Result, Run
 from lib.schedulers import build_schedule
-from lib.training import build_optimizer, train
+from lib.training import MANY_IMAGES, build_optimizer, train
 from lib.utils import UserError, log
 
 LR, FINE_TUNING_LR = 1e-3, 1e-4
@@ -145,9 +145,13 @@ def main(args: cli.Args) -> Result:
     if asked_to_train or not (args.evaluate or pictures):
         data = load_training_faces(args, weights, model, is_trained)
         test = cli.face_test_set(args, data.split) if args.evaluate else None
+        if is_trained and args.is_open("lr") and len(data.train) < MANY_IMAGES:
+            args = args.with_defaults(freeze_batchnorm=True)  # a few pictures' statistics would undo what it knows
         args = args.with_defaults(val_fraction=data.split["val_fraction"], lr=FINE_TUNING_LR if is_trained else LR)
         model, run, result = train_detector(args, model, data, is_trained, test)
     elif is_trained:
+        if weights and weights.card:
+            args.refuse("the model's boxes are relative to its own priors", "prior_sizes")
         test = cli.face_test_set(args, model.card.split) if args.evaluate else None
         run, result = cli.open_run(args, aside=True), {}
         if not pictures:  # this also turns foreign weights into a model file

@@ -23,14 +23,29 @@ from .checkpoint import save_model
 from .cli import values
 from .data import narrowed_loader, sample_examples
 from .export import FILES, ExportSpec, any_int8, export_model
-from .layers import carried_edits, carry_edits, fold_weights, hold_zeros, masks_of, release_zeros
+from .layers import carried_edits, carry_edits, fold_weights, hold_zeros, input_spread, masks_of, release_zeros
 from .models import AnyModule, Card, Model, refuse_random_outputs, restore
 from .profiling import count, profile_layers
-from .utils import UserError, batch_length, log, model_file, read_checkpoint, seed_torch, suggest_or_list, true_float32
+from .utils import (
+    UserError,
+    batch_length,
+    first_line,
+    log,
+    model_file,
+    read_checkpoint,
+    seed_torch,
+    suggest_or_list,
+    tensors_in,
+    true_float32,
+    warn,
+)
 
 __all__ = ["export", "load", "profile", "prune_channels", "save", "sparsify"]
 
 Net = TypeVar("Net", bound=nn.Module)
+USUAL_SPREAD = (
+    2.5  # of real inputs over those of training. A missing normalisation gives about 1/4, and 0 to 255 over 50
+)
 
 
 def _copy(net: Net) -> Net:
@@ -78,8 +93,13 @@ def _as_model(net: nn.Module, inputs: Any) -> AnyModule:
     if fold_weights(model.net):
         model.record(folded_weights=True)
     _thaw(model.net)
-    with torch.no_grad():
-        model.check_output(model(model.example(2)))
+    try:
+        with torch.no_grad():
+            model.check_output(model(model.example(2)))
+    except RuntimeError as error:
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors_in(model.first_batch))
+        advice = "give batches as its forward takes them, with any labels last"
+        raise UserError(f"the network fails on a batch of {shapes} ({first_line(error)}); {advice}") from error
     refuse_random_outputs(model)
     return model
 
@@ -93,7 +113,11 @@ def _prepare(net: nn.Module, batches: Iterable[Any], max_examples: int) -> tuple
         raise UserError("`batches` is empty; give at least one batch of the network's inputs")
     model = _as_model(net, first)
     own_batches = map(model.batch_of, itertools.chain([first], stream))
-    return model, sample_examples(own_batches, max_examples, is_stream=not isinstance(source, Sized))
+    examples = sample_examples(own_batches, max_examples, is_stream=not isinstance(source, Sized))
+    if not 1 / USUAL_SPREAD < (spread := input_spread(model, examples[0])) < USUAL_SPREAD:
+        advice = "if they are not normalised as in training, the result will be poor"
+        warn(f"by its first BatchNorm, the inputs vary {spread:.2g} times as much as the network is used to; {advice}")
+    return model, examples
 
 
 def _result(pruned: Model, model: Model, held_out: Sequence[Any], original: Net) -> Net:
@@ -225,6 +249,8 @@ def save(net: nn.Module, path: str | Path) -> None:
 def load(path: str | Path, net: Net) -> Net:
     """Return the network of a model file, in eval mode. `net` is a fresh instance of it, as it was before pruning."""
     model = restore(read_checkpoint(model_file(path), "model"), _copy(net))
+    if model.card.classes:
+        log(f"this network takes images normalised by {model.card.mean} and {model.card.std}; load_model adds that")
     carry_edits(model.net, model.card.edits)
     hold_zeros(model.net)
     return model.net

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..data import resize
 from ..models import kl_divergence
 from ..training import Batch, Loss
-from ..utils import derive_seed
+from ..utils import UserError, derive_seed
 
 
 def top1(logits: Tensor, labels: Tensor) -> Tensor:
@@ -31,6 +31,10 @@ class Teacher:
     teacher_weight: float = 1.0
     size: int | tuple[int, int] | None = None  # of its images, if not the student's
     columns: Tensor | None = None  # its output for each of the student's classes, if they differ
+
+    def __post_init__(self) -> None:
+        if not (self.label_weight or self.teacher_weight):
+            raise UserError("--label-weight and --teacher-weight are both 0, which leaves no loss; raise one")
 
     def loss(self, images: Tensor, logits: Tensor) -> Tensor:
         """Return T^2 * KL between the teacher's outputs for the images and the student's logits."""

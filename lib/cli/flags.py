@@ -84,8 +84,8 @@ def add_init_flags(group: Any) -> None:
     """Add the flags for starting weights and their normalisation to an argparse group."""
     add = flag_adder(group, shared=True)
     add("--init", v.source, None, "starting weights: a file, a run's or a model's folder, or hf:OWNER/NAME")
-    add("--mean", v.finite, None, "mean of each channel, to normalise images in [0, 1]", nargs="+")
-    add("--std", v.positive, None, "standard deviation of each channel, to normalise images in [0, 1]", nargs="+")
+    add("--mean", v.pixel_mean, None, "mean of each channel, to normalise images in [0, 1]", nargs="+")
+    add("--std", v.pixel_std, None, "standard deviation of each channel, to normalise images in [0, 1]", nargs="+")
 
 
 def add_model_flags(parser: Parser, default: str = "resnet20", arch: bool = True) -> None:
@@ -165,9 +165,7 @@ def add_loop_flags(parser: Parser) -> None:
     add("--accumulate", v.positive_int, 1, "split each batch into N passes, to save memory")
     add("--clip-grad", v.non_negative, 0.0, "clip the gradient to this norm; 0 turns clipping off")
     add("--ema", v.fraction, 0.0, "decay of a moving average of the weights, which is then the result; 0 turns it off")
-    add(
-        "--freeze-batchnorm", bool, None, "keep the BatchNorm statistics (default: where lamb is the default optimiser)"
-    )
+    add("--freeze-batchnorm", bool, None, "keep the BatchNorm statistics (default: to fine-tune on few pictures)")
     add("--log-every", v.positive_int, 50, "steps between progress lines")
     add("--save-minutes", v.non_negative, 10.0, "minutes between checkpoints inside an epoch")
 

@@ -115,7 +115,10 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, argv: Sequence[str] | None = None) -> Args:
         """Return the flags' values, from the command line or from `argv`. Underscores may stand for hyphens."""
-        typed = self._typed([_hyphenate(word) for word in (sys.argv[1:] if argv is None else argv)])
+        words = [_hyphenate(word) for word in (sys.argv[1:] if argv is None else argv)]
+        if sum(word.partition("=")[0] == "--config" for word in words) > 1:
+            raise UserError("--config is given twice, and a run reads one recipe; join the two files")
+        typed = self._typed(words)
         if typed.get("help_all"):
             print(self.format_help(every_flag=True), end="")
             self.exit()

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .. import detection
 from ..checkpoint import save_model
 from ..classification import evaluate
-from ..data import FASHION_CLASSES, Data, SplitRecord, calibration_order, load_data, unmatched
+from ..data import FASHION_CLASSES, Data, SplitRecord, calibration_order, load_data, summarise, unmatched
 from ..export import any_int8, require
 from ..layers import make_copyable
 from ..models import (
@@ -34,7 +34,7 @@ from ..models import (
     to_device,
     with_implied_input,
 )
-from ..utils import UserError, first_line, format_list, generator, is_user_code, model_file, seed_torch, warn
+from ..utils import UserError, first_line, format_list, generator, is_user_code, log, model_file, seed_torch, warn
 from .args import Args
 from .builders import face_test_set, with_model_defaults
 from .specs import data_spec, face_spec, model_spec, model_split
@@ -263,13 +263,18 @@ class _Loader:
             return ProfiledModel(word, model, 0, _noise(model, args))
         data = self.data(weights)
         scored = _knows_classes(word, weights, data)
+        if not (weights or is_user_code(name)):
+            log(f"{word} has random weights, so its accuracy is chance")
         batches, labels = _test_batches(data, args.batches, args.batch_size)
 
         def score(runner: Model) -> dict[str, Any]:
             if not scored:
                 return {}
             result = evaluate(runner, data.test, args.eval_batch_size).result()
-            return result | {"seen_test_images": data.seen_test_images}
+            return result | {
+                "seen_test_images": data.seen_test_images,
+                "test_content": summarise(data)["test"]["content"],
+            }
 
         profiled = ProfiledModel(word, model, 0, batches, real=True, score=score)
         if has_accuracy := scored and not model.card.untrained_head:

@@ -1,6 +1,7 @@
 """From each group of flags to its own dataclass. A flag that is not named here changes none of them."""
 
 from dataclasses import asdict
+from statistics import fmean
 from typing import Any
 
 from ..data import BatchSpec, Data, DataSpec, View, dataset_key, unmatched
@@ -89,6 +90,10 @@ def model_spec(args: Args, data: Data, weights: Weights | None, default: str) ->
     elif "arch" in args and args.space:
         raise UserError("--space needs an architecture; give --arch FILE")
     name, mean, std, size = name or (None if weights else default), args.mean, args.std, args.image_size
+    if weights and weights.card and not args.saved:
+        for key, typed in args.only("mean", "std").items():
+            if abs(fmean(typed) - fmean(weights.card[key])) > 1e-3:
+                raise UserError(f"leave out --{key}: {weights.source} was trained with its own, {weights.card[key]}")
     if args.saved and args.run_format < 3 and weights and "mean" not in weights.facts:  # it goes on as it began
         mean, std = mean or data.mean, std or data.std
     return ModelSpec(name, options, mean, std, args.seed, image_size=data.size if args.saved else size)

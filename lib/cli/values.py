@@ -45,7 +45,8 @@ positive, non_negative = converter(Positive), converter(NonNegative)
 fraction, share, switch = converter(Fraction), converter(Share), converter(Switch)
 pixels = converter(Annotated[int, whole_number(1, 8192)])
 crop_fraction = converter(Annotated[float, number("a share from 0.05 to 1", ge=0.05, le=1)])
-finite = converter(Annotated[float, number("a number")])
+pixel_mean = converter(Annotated[float, number("a mean of pixels in [0, 1]; divide by 255", ge=0, le=1)])
+pixel_std = converter(Annotated[float, number("a deviation of pixels in [0, 1]; divide by 255", gt=0, le=2)])
 compression = converter(Annotated[float, number("a compression from 0 to 12 (2 is 100x fewer weights)", ge=0, le=12)])
 
 
@@ -168,6 +169,6 @@ class Target(Action):
 # What stands for a flag's value in --help.
 METAVARS: dict[Any, str] = {natural: "N", positive_int: "N", pixels: "PIXELS", path: "PATH", duration: "MS"}
 METAVARS |= {budget: "BUDGET", dataset: "NAME|DIR", space: "NAME|FILE", source: "FILE", model: "NAME"}
-METAVARS |= dict.fromkeys((positive, non_negative, finite, compression), "X") | dict.fromkeys(
+METAVARS |= dict.fromkeys((positive, non_negative, pixel_mean, pixel_std, compression), "X") | dict.fromkeys(
     (fraction, share, crop_fraction), "F"
 )

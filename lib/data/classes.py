@@ -24,8 +24,8 @@ def describe_class(name: str) -> str:
 
 
 def _plain(name: str) -> str:
-    """A folder cannot be called `T-shirt/top`, and people differ in case and spacing."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFC", name).casefold())
+    """A folder cannot be called `T-shirt/top`, and people differ in case and spacing. `A+` is not `A-`."""
+    return re.sub(r"(?![-+#]+$)[\W_]", "", unicodedata.normalize("NFC", name).casefold())
 
 
 def _by_spelling(known: Sequence[str], aliases: bool) -> dict[str, int]:

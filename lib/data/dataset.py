@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..utils import generator
+from ..utils import format_list, generator
 from .seen import SplitRecord
 from .splits import Split, Unreadable
 from .views import CROP_FRACTION, View
@@ -110,4 +110,5 @@ class Data:
         held_out = len(self.val or self.seen_val or ())
         counts = f"{len(self.train)} training, {held_out} validation and {len(self.test)} test images"
         height, width = self.view.shape
-        return f"{counts} of {self.channels}x{height}x{width}, in {len(self.classes)} classes"
+        classes = f"{len(self.classes)} classes ({format_list(self.classes, 3)})"
+        return f"{counts} of {self.channels}x{height}x{width}, in {classes}"

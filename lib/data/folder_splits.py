@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from .. import distributed
 from ..utils import UserError, format_list, log, warn
@@ -32,6 +33,14 @@ def workers_of(spec: DataSpec) -> int:
     return min(8, distributed.cores_per_process()) if spec.workers is None else spec.workers
 
 
+def _refuse_copied_classes(ids: np.ndarray, labels: np.ndarray, classes: list[str]) -> None:
+    """A folder such as `all` or `cat - Copy` is no class: most of its pictures have another label too."""
+    pairs = pd.DataFrame({"id": ids, "label": labels}).drop_duplicates()
+    shared = pairs.duplicated("id", keep=False).groupby(pairs["label"]).mean()
+    if copied := [classes[label] for label in shared.index[shared > 0.5]]:
+        raise UserError(f"most pictures of {format_list(copied)} are in another class too; remove the folder of copies")
+
+
 def _with_ids(listing: Listing, classes: list[str], spec: DataSpec) -> Listing:
     """Also refuses unreadable pictures, if they are more than a stray one, or most of a class."""
     ids = picture_ids(listing, workers_of(spec))
@@ -42,6 +51,7 @@ def _with_ids(listing: Listing, classes: list[str], spec: DataSpec) -> Listing:
         if is_lost[in_class].mean() > 0.5:
             paths = format_list(map(os.fsdecode, listing.paths[in_class & is_lost]), 3)
             raise UserError(f"most pictures of the class {classes[label]} cannot be read: {paths}; mend or remove them")
+    _refuse_copied_classes(ids[~is_lost], listing.labels[~is_lost], classes)
     return replace(listing, ids=ids)
 
 
@@ -93,6 +103,8 @@ def split_folder(spec: DataSpec) -> FolderSplits:
         move(held, "val")
     if bare := sorted({*range(len(classes))} - {*listings["train"].labels.tolist()}):
         warn(f"these classes have no pictures left to train on: {format_list(classes[n] for n in bare)}")
+    if untested := sorted({*range(len(classes))} - {*listings["test"].labels.tolist()}):
+        warn(f"the accuracy says nothing of classes with no test picture: {format_list(classes[n] for n in untested)}")
     return FolderSplits(classes, listings, fractions)
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from ..utils import UserError, format_list, log, owner_of, suggest, warn
 from .classes import match_classes
 from .listing import Listing
+from .pictures import is_known_format
 
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".pnm"),
@@ -25,6 +27,13 @@ def _hidden(name: str) -> bool:
 def is_picture(name: str) -> bool:
     """Return whether a file of this name is taken for a picture."""
     return name.lower().endswith(EXTENSIONS) and not _hidden(name)
+
+
+def _is_picture_file(folder: str, name: str) -> bool:
+    """A download may have no extension, or one such as `.jpg?w=500`. Its header then tells."""
+    if is_picture(name) or _hidden(name) or re.search(r"\.[A-Za-z]\w{0,4}$", name):
+        return is_picture(name)
+    return is_known_format(os.path.join(folder, name))
 
 
 def _holds_only_runs(folder: Path) -> bool:
@@ -68,7 +77,7 @@ def each_picture(folder: str | Path) -> Iterator[str]:
             continue
         visited.add(os.path.realpath(parent))
         folders[:] = sorted(name for name in folders if not _hidden(name))
-        yield from (os.path.join(parent, name) for name in files if is_picture(name))
+        yield from (os.path.join(parent, name) for name in files if _is_picture_file(parent, name))
 
 
 def find_pictures(folder: str | Path) -> list[str]:
@@ -107,9 +116,9 @@ def split_folders(root: Path) -> dict[str, Path]:
 
 
 def _refuse_unnamed_splits(root: Path, folders: Mapping[str, Path]) -> None:
-    """Folders that all have the same subfolders may as well be splits, whose subfolders are the classes."""
-    inner = {tuple(subfolders(path)) for path in islice(folders.values(), 8)}
-    if len(folders) > 1 and len(inner) == 1 and len(names := inner.pop()) > 1:
+    """Folders that all have some of the same subfolders may as well be splits, whose subfolders are the classes."""
+    inner = [set(subfolders(path)) for path in islice(folders.values(), 8)]
+    if len(inner) > 1 and len(names := sorted(set.intersection(*inner))) > 1:
         raise UserError(
             f"the classes of {root} may be {format_list(folders, 3)}, or the folders {format_list(names, 3)} in each "
             "of them; put the class folders into train/, and any others into val/ or test/"
@@ -144,6 +153,9 @@ def scan(root: Path) -> tuple[list[str], dict[str, Listing]]:
     if len(classes) < 2:
         found = format_list(classes) or "none"
         raise UserError(f"{root} needs a folder for each of at least two classes; it has {found}")
+    spelt = Counter(name.casefold() for name in classes if len(name) > 1)  # `a` and `A` may be two letters to read
+    if twice := [name for name in classes if spelt[name.casefold()] > 1]:
+        raise UserError(f"the classes {format_list(twice)} of {root} differ only in case; merge or rename them")
     listings = {split: list_classes(folders, classes, split == "train") for split, folders in splits.items()}
     for split in [split for split, listing in listings.items() if not listing]:
         warn(f"the {split} folder of {root} has no pictures in class folders, and is not used")

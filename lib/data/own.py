@@ -1,8 +1,10 @@
 """A user's own data: `file.py:function` returns PyTorch data sets, with transforms of their own."""
 
 import inspect
+import os
 import random
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,18 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from ..utils import UserError, format_list, load_function, log
 from .classes import match_classes, unmatched
 from .content import file_ids, id_of
+from .folders import is_picture
 from .pictures import to_rgb
 from .splits import ViewSampling
+
+MOST_LOADED = 100_000  # images of a data set that are all loaded before a run, to know them by content
+
+
+def _seed_transforms(seed: int) -> None:
+    """The user's transforms draw from the global generators."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)  # noqa: NPY002
 
 
 def _class_index(label: Any, reference: str) -> int:
@@ -48,10 +60,7 @@ class OwnSource:
         return repr([self.label(index) for index in indices[:: max(1, len(indices) // 32)].tolist()]).encode()
 
     def load(self, index: int, draw: ViewSampling | None) -> tuple[Tensor, int]:
-        seed = draw.seed if draw else index  # the user's transforms draw from the global generators
-        torch.default_generator.manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed % 2**32)  # noqa: NPY002
+        _seed_transforms(draw.seed if draw else index)
         image, label = self.dataset[index]
         if (label := _class_index(label, self.reference)) >= len(self.labels):
             raise UserError(f"{self.reference} has the label {label}, and only {len(self.labels)} classes")
@@ -63,29 +72,55 @@ class OwnSource:
         return (image[None] if image.ndim == 2 else image).movedim(0, -1), self.labels[label]
 
 
-def _ids(dataset: Any, bases: list[Any]) -> np.ndarray:
-    """By content where the data set shows it before its transforms, and else by place. `bases` are those met so far."""
-    from torchvision.datasets import DatasetFolder
+def _listed_files(dataset: Any) -> list[str] | None:
+    """The data set's own list of picture files, alone or each with its label, under whichever name."""
+    for value in getattr(dataset, "__dict__", {}).values():
+        if isinstance(value, list | tuple | np.ndarray) and len(value) == len(dataset):
+            first = value[0][0] if isinstance(value[0], list | tuple) and value[0] else value[0]
+            if isinstance(first, str | os.PathLike) and is_picture(Path(first).name) and os.path.isfile(first):
+                return [str(entry[0] if isinstance(entry, list | tuple) else entry) for entry in value]
+    return None
 
-    if isinstance(dataset, Subset):
-        return _ids(dataset.dataset, bases)[np.asarray(dataset.indices)]
-    if isinstance(dataset, ConcatDataset):
-        return np.concatenate([_ids(part, bases) for part in dataset.datasets])
-    if isinstance(dataset, DatasetFolder) and len(dataset.samples) == len(dataset):
-        return file_ids([path for path, _ in dataset.samples])
+
+def _loaded_id(dataset: Any, index: int) -> int:
+    """Every image gets the same random draws, so its id does not depend on its place."""
+    _seed_transforms(0)
+    return id_of(np.asarray(dataset[index][0]).tobytes())
+
+
+def _base_ids(dataset: Any, number: int) -> np.ndarray:
+    """By content: of its files, its array, or its loaded images. By place if those are too many, or never the same."""
+    if files := _listed_files(dataset):
+        return file_ids(files)
     images = dataset.tensors[0] if isinstance(dataset, TensorDataset) else getattr(dataset, "data", None)
     if isinstance(images, Tensor | np.ndarray) and images.ndim > 2 and len(images) == len(dataset):
         return np.array([id_of(np.asarray(image).tobytes()) for image in images], np.int64)
-    if not any(dataset is base for base in bases):
-        bases.append(dataset)
-    number = next(number for number, base in enumerate(bases) if base is dataset)
+    is_repeatable = all(_loaded_id(dataset, n) == _loaded_id(dataset, n) for n in range(min(8, len(dataset))))
+    if is_repeatable and len(dataset) <= MOST_LOADED:
+        return np.array([_loaded_id(dataset, index) for index in range(len(dataset))], np.int64)
     return id_of(f"{type(dataset).__name__} {number} {len(dataset)}".encode()) + np.arange(len(dataset))
 
 
+def _ids(dataset: Any, known: dict[int, np.ndarray]) -> np.ndarray:
+    """`known` has the ids of the data sets met so far, which several Subsets may share."""
+    if isinstance(dataset, Subset):
+        return _ids(dataset.dataset, known)[np.asarray(dataset.indices)]
+    if isinstance(dataset, ConcatDataset):
+        return np.concatenate([_ids(part, known) for part in dataset.datasets])
+    if id(dataset) not in known:
+        known[id(dataset)] = _base_ids(dataset, len(known))
+    return known[id(dataset)]
+
+
 def _class_names(dataset: Any) -> list[str] | None:
-    while not hasattr(dataset, "classes") and hasattr(dataset, "dataset"):  # a Subset
-        dataset = dataset.dataset
-    return [str(name) for name in dataset.classes] if hasattr(dataset, "classes") else None
+    if hasattr(dataset, "classes"):
+        return [str(name) for name in dataset.classes]
+    if isinstance(dataset, ConcatDataset):
+        first, *others = map(_class_names, dataset.datasets)
+        if any(first and names and names != first for names in others):
+            raise UserError("the parts of a ConcatDataset have different `classes`; number their labels alike")
+        return first
+    return _class_names(dataset.dataset) if hasattr(dataset, "dataset") else None
 
 
 def _unnamed_classes(dataset: Any, reference: str, known: Sequence[str] | None) -> list[str]:
@@ -99,7 +134,10 @@ def _unnamed_classes(dataset: Any, reference: str, known: Sequence[str] | None) 
 
 def _source(dataset: Any, classes: list[str], by_name: bool, reference: str, ids: np.ndarray) -> OwnSource:
     """A test set that lacks a class, such as a smaller ImageFolder, numbers the others differently."""
-    names = (_class_names(dataset) if by_name else None) or classes
+    names = _class_names(dataset) or classes
+    if not by_name and len(names) != len(classes):
+        raise UserError(f"the sets of {reference} have unlike numbers of classes; give the training set its `classes`")
+    names = names if by_name else classes
     if new := unmatched(names, classes):
         raise UserError(f"the training set of {reference} lacks classes that its other sets have: {format_list(new)}")
     return OwnSource(dataset, [label or 0 for label in match_classes(names, classes)], reference, ids)
@@ -121,9 +159,9 @@ def load_own(
     names = ("train", "test") if len(datasets) == 2 else ("train", "val", "test")
     named = _class_names(datasets[0])
     classes = named or _unnamed_classes(datasets[0], reference, known)
-    bases: list[Any] = []
+    known_ids: dict[int, np.ndarray] = {}
     sources = {
-        name: _source(dataset, classes, bool(named), reference, _ids(dataset, bases))
+        name: _source(dataset, classes, bool(named), reference, _ids(dataset, known_ids))
         for name, dataset in zip(names, datasets, strict=True)
     }
     for name, source in sources.items():

@@ -15,7 +15,7 @@ from .splits import UnreadableError
 pillow_heif.register_heif_opener()
 
 
-def is_known_format(file: IO[bytes]) -> bool:
+def is_known_format(file: str | IO[bytes]) -> bool:
     """Return whether a file's header is that of a picture which can be read. It decodes no pixels."""
     try:
         with warnings.catch_warnings():
@@ -39,11 +39,14 @@ def _to_eight_bits(picture: Image.Image) -> Image.Image:
 
 
 def to_rgb(picture: Image.Image) -> Image.Image:
-    """Return the picture as 8-bit RGB, with transparent parts on white."""
+    """Return the picture as 8-bit RGB, with transparent parts on white, or on black if all the rest is white."""
     if picture.mode.startswith(("I", "F")):
         picture = _to_eight_bits(picture)
     if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+        layer = picture.convert("RGBA")
+        picture = Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer)
+        if layer.getbbox() and picture.convert("L").getextrema() == (255, 255):
+            picture = Image.alpha_composite(Image.new("RGBA", layer.size, "black"), layer)
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 

@@ -5,6 +5,7 @@ models before it and its teachers were trained on. Where those cannot be listed,
 """
 
 import base64
+import re
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -16,6 +17,8 @@ from .splits import UNREADABLE
 
 SplitRecord = Mapping[str, Any]  # a card's `split`
 FOREIGN = "foreign"  # the `dataset` of a rule for weights from elsewhere, which say nothing of their pictures
+# Roboflow's `a_jpg.rf.HASH.jpg`, Windows' `a - Copy (2).jpg` and macOS's `a copy 2.jpg`
+COPY_MARK = re.compile(r"((_[A-Za-z]{3,4})?\.rf\.[0-9a-f]+|( - Copy( \(\d+\))?| copy( \d+)?)+)(?=\.\w+$)")
 ENOUGH_TO_VALIDATE = 200  # unseen pictures, however many others are seen
 
 
@@ -51,13 +54,16 @@ def is_among(ids: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def first_copies(ids: np.ndarray, names: list[str]) -> list[str]:
-    """Return for each picture the shortest name that a copy of it has: `a.jpg`, for `a (1).jpg`."""
+    """Return for each picture the shortest name that a copy of it has: `a.jpg`, for `a (1).jpg`.
+
+    A name that marks a copy stands for the original's, whatever the file's content.
+    """
+    names = [COPY_MARK.sub("", name) for name in names]
     _, groups, sizes = np.unique(ids, return_inverse=True, return_counts=True)
     copies = np.flatnonzero((sizes[groups] > 1) & (ids != UNREADABLE)).tolist()
     shortest: dict[int, str] = {}
     for index in sorted(copies, key=lambda index: (len(names[index]), names[index])):
         shortest.setdefault(groups[index], names[index])
-    names = list(names)
     for index in copies:
         names[index] = shortest[groups[index]]
     return names

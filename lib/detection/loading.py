@@ -1,5 +1,6 @@
 """From label files to the training and validation pictures."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -26,6 +27,8 @@ from ..data import (
 from ..utils import UserError, format_list, own_warnings, silence
 from .batches import FaceData
 from .labels import LabelledPicture, in_name_order, read_labels
+
+WIDER_NAME = re.compile(r"(\d+)_.+_\1_\d+")  # such as 0_Parade_marchingband_0_849
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,8 @@ def learnt_faces(
 ) -> tuple[np.ndarray, list[dict[str, Any]]]:
     """Return the ids of the pictures that these detectors have learnt from, and their rules that find none here.
 
-    The `given` training labels stand in for those of a detector that does not say its own, or whose own are gone.
+    The `given` training labels stand in for a detector's own, if those are gone. Foreign weights are taken to have
+    learnt from those of them that are WIDER FACE's.
     """
     ids, open_rules = [listed_ids(earlier)], []
     for rule in unlisted_rules(earlier):
@@ -81,8 +85,10 @@ def learnt_faces(
             if key in rule
         }
         spec, pictures = FaceSpec(**settings), given
+        if rule["dataset"] == FOREIGN:
+            pictures = [picture for picture in given if WIDER_NAME.fullmatch(picture.path.stem)]
         with suppress(UserError), silence(), own_warnings():
-            pictures = _read(spec) or given
+            pictures = _read(spec) or pictures
         if pictures:
             ids.append(_ids(pictures)[_split(pictures, spec)[0].numpy()])
         elif rule["dataset"] != FOREIGN:

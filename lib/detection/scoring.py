@@ -1,5 +1,6 @@
 """A set of pictures to score a detector on, with the truth about them."""
 
+import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -33,6 +34,7 @@ class TestSet:
     unreadable: Unreadable = field(default_factory=Unreadable)
     seen_images: int = 0  # that are left out, since they have been trained on
     is_scored: bool = True  # not so if all have been
+    content: str | None = None  # a digest of its pictures and their truth, by which a table tells test sets apart
 
     @staticmethod
     def of(pictures: Sequence[LabelledPicture], test_scale: str) -> "TestSet":
@@ -58,12 +60,13 @@ class TestSet:
 
     def unseen(self, seen: np.ndarray, may_be_none: bool = False) -> "TestSet":
         """Return the set without the pictures that have these ids. All ranks must call it."""
-        if not (self.truths and len(seen)):
+        if not self.truths:
             return self
         ids = distributed.on_main(lambda: file_ids(list(self.pictures.values()), distributed.cores_per_process()))
         places = unseen_test_pictures(ids, seen, may_be_none)
         left = self._only(places) if len(places) else replace(self, is_scored=False)
-        return replace(left, seen_images=len(ids) - len(places))
+        content = hashlib.sha256(ids.tobytes() + b"".join(self.truths[key].boxes.tobytes() for key in self.pictures))
+        return replace(left, seen_images=len(ids) - len(places), content=content.hexdigest()[:16])
 
     def answered_by(self, model: Detector) -> "TestSet":
         """Return the same pictures with a model's faces as their truth. An AP on them is an `agreement` with it."""
@@ -105,7 +108,7 @@ class TestSet:
         if not self.is_scored:
             metrics |= {key: math.nan for key in metrics if key != "test_images"}
         left_out = {"seen_test_images": self.seen_images, "unreadable_images": len(self.unreadable.reasons)}
-        return metrics | {"test_scale": self.test_scale} | left_out
+        return metrics | {"test_scale": self.test_scale, "test_content": self.content} | left_out
 
 
 def _metrics(

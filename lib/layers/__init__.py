@@ -1,7 +1,7 @@
 """What each kind of layer is, and what pruning and quantisation keep in one: masks, quantisers and edits."""
 
 from .attention import open_attention, opened_attention
-from .batchnorm import recalibrate, refresh_statistics, statistics_lag
+from .batchnorm import input_spread, recalibrate, refresh_statistics, statistics_lag
 from .carried_edits import carried_edits, carry_edits
 from .choice import Choice, open_choices
 from .edits import ChannelScale, apply_edits, fold_weights, make_copyable

@@ -27,6 +27,22 @@ def recalibrate(model: nn.Module, batches: Iterable[Tensor]) -> None:
     model.eval()
 
 
+@torch.no_grad()
+def input_spread(model: nn.Module, batch: Any) -> float:
+    """Return the deviation that the first trained BatchNorm sees for a batch, over its stored one; else 1."""
+    ratios: list[float] = []
+
+    def note(norm: Any, x: Tensor, _: Tensor) -> None:
+        if not ratios:
+            variance = x.transpose(0, 1).flatten(1).float().var(1, correction=0)
+            ratios.append(float((variance.sum() / norm.running_var.sum()).sqrt()))
+
+    norms = [m for m in model.modules() if isinstance(m, BatchNorm) and m.num_batches_tracked]
+    with forward_hooks(norms[:1], note), evaluating(model):
+        model(batch)
+    return ratios[0] if ratios else 1.0
+
+
 def statistics_lag(model: nn.Module, steps: int) -> bool:
     """Return whether a BatchNorm that is training has too low a momentum to follow its weights within these steps.
 

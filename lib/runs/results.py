@@ -80,6 +80,7 @@ def _row_and_settings(folder: Path, result: dict[str, Any]) -> tuple[dict[str, A
     records = (path for parent in (folder, *folder.absolute().parents[:2]) if (path := parent / "data.json").is_file())
     if record := next(records, None):
         settings["data"] = hashlib.sha256(record.read_bytes()).hexdigest()[:6]
+    settings["test-content"] = (result.get("test_content") or "")[:6] or None
     return row, settings | describe_contents(read_record(folder))
 
 

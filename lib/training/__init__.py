@@ -3,7 +3,7 @@
 from .evaluator import Evaluator
 from .loop import Batches, LoopSpec, Outcome, choosing_metric, last_epoch, train, validation_score
 from .metric_logger import Row
-from .optimizers import OptimizerSpec, build_optimizer, suitable_optimizer
+from .optimizers import MANY_IMAGES, OptimizerSpec, build_optimizer, suitable_optimizer
 from .setup import TrainingSetup
 from .precision import autocast_type, has_native_bf16
 from .step import Batch, Loss, M, Method, Objective, Stepper, StepSpec

@@ -11,10 +11,11 @@ import numpy as np
 from ...data import each_picture, is_picture, split_named
 from ...utils import UserError, format_list, log, read_text, warn
 from . import coco, voc, wider, yolo
-from .pictures import MAX_MEGABYTES, LabelledPicture, child, files_in
+from .pictures import MAX_MEGABYTES, LabelledPicture, child, files_in, upright_size
 
 Reader = Callable[[Sequence[str] | None], list[LabelledPicture]]  # from the categories that are faces
 SPLITS = {"train": ("train",), "val": ("val", "test")}  # what a data set's own splits may stand in for, best first
+PICTURES_CHECKED = 200  # for boxes that lie outside them
 
 
 def _wider(path: Path, need_pictures: bool, categories: Sequence[str] | None) -> list[LabelledPicture]:
@@ -107,6 +108,18 @@ def find_labels(path: str | Path, split: str = "train", need_pictures: bool = Tr
     return (_folder_reader if path.is_dir() else _file_reader)(path, SPLITS[split], need_pictures)
 
 
+def _refuse_boxes_outside(pictures: Sequence[LabelledPicture], path: str | Path) -> None:
+    """Some faces are cut by a picture's edge. If many lie far beyond it, the labels are for other pictures."""
+    beyond: list[bool] = []
+    for picture in pictures[:: max(1, len(pictures) // PICTURES_CHECKED)]:
+        if len(picture.faces) and (size := upright_size(picture.path)):
+            first, last = picture.faces[:, :2], picture.faces[:, 2:4]
+            beyond += (last - size > (last - first) / 4).any(1).tolist()
+    if sum(beyond) > max(2, len(beyond) / 4):
+        causes = "were the pictures resized, or are corners given in place of `x y w h`?"
+        raise UserError(f"{path}: {sum(beyond)} of {len(beyond)} boxes reach far beyond their pictures; {causes}")
+
+
 def read_labels(
     path: str | Path, need_pictures: bool = True, split: str = "train", categories: Sequence[str] | None = None
 ) -> list[LabelledPicture]:
@@ -119,4 +132,5 @@ def read_labels(
     if sides.any() and np.median(sides[sides > 0]) <= 1.001:
         cause = "its faces are at most a pixel wide, as if they were shares of the picture, like YOLO's"
         raise UserError(f"{path}: {cause}; write each as `x y w h` in pixels")
+    _refuse_boxes_outside(pictures, path)
     return pictures

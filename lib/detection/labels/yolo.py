@@ -88,8 +88,11 @@ def _numbers(line: str, where: str) -> list[float]:
 
 
 def _rows(path: Path) -> Rows:
-    lines = [(number, line) for number, line in enumerate(read_text(path, 64).splitlines(), 1) if line.strip()]
-    return {(where := f"{path}, line {number}"): _numbers(line, where) for number, line in lines}
+    """A repeated row counts once, as in Ultralytics."""
+    places: dict[str, str] = {}
+    for number, line in enumerate(read_text(path, 64).splitlines(), 1):
+        places.setdefault(line.strip(), f"{path}, line {number}")
+    return {where: _numbers(line, where) for line, where in places.items() if line}
 
 
 def _is_like_a_face(values: list[float]) -> bool:

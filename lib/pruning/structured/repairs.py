@@ -1,5 +1,6 @@
 """Letting a repair compete with no repair, on examples that it has not seen."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from ... import distributed
 from ...layers import evaluating
 from ...models import Model
-from ...utils import UserError, batch_length, log, rebatch, true_float32
+from ...utils import UserError, batch_length, log, rebatch, tensors_in, true_float32
 
 FEWEST_EXAMPLES, MOST_HELD_OUT = 4, 64  # the first is for a repair, and again for judging it
 
@@ -21,13 +22,18 @@ def held_out_count(examples: int) -> int:
 def require_examples(count: int) -> None:
     """Raise a UserError if so many examples are too few for a repair."""
     if count < FEWEST_EXAMPLES:
-        needed = f"at least {FEWEST_EXAMPLES} examples, and {FEWEST_EXAMPLES} more that judge it"
+        needed = f"at least {FEWEST_EXAMPLES} different examples, and {FEWEST_EXAMPLES} more that judge it"
         raise UserError(f"a repair needs {needed}; give a few hundred, and as many --calibration-images")
 
 
+def _digest(example: Any) -> bytes:
+    parts = (tensor.cpu().contiguous().flatten().view(torch.uint8).numpy() for tensor in tensors_in(example))
+    return hashlib.sha256(b"".join(parts)).digest()
+
+
 def hold_out_examples(batches: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """Split examples, which are in random order, into batches to repair on and batches to judge on."""
-    examples = list(rebatch(batches, 1))
+    """Split examples, which are in random order, into batches to repair on and batches to judge on. Copies go."""
+    examples = list({_digest(example): example for example in rebatch(batches, 1)}.values())
     count, size = len(examples) - held_out_count(len(examples)), max(map(batch_length, batches))
     require_examples(count)
     return list(rebatch(examples[:count], size)), list(rebatch(examples[count:], size))
