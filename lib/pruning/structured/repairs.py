@@ -28,7 +28,7 @@ def require_examples(count: int) -> None:
 
 def _digest(example: Any) -> bytes:
     parts = (tensor.cpu().contiguous().flatten().view(torch.uint8).numpy() for tensor in tensors_in(example))
-    return hashlib.sha256(b"".join(parts)).digest()
+    return hashlib.sha256(b"".join(part.tobytes() for part in parts)).digest()
 
 
 def hold_out_examples(batches: Sequence[Any]) -> tuple[list[Any], list[Any]]:
