@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+FILES_IN_A_CLASS = 8
+
 
 def noisy_jpegs(folder: Path, count: int = 16) -> list[Path]:
     """Write JPEGs of 500 by 375 pixels and about 110 kB, which cost as much to decode as ImageNet's."""
@@ -18,13 +20,15 @@ def noisy_jpegs(folder: Path, count: int = 16) -> list[Path]:
 
 
 def linked_folder(root: Path, pictures: Sequence[Path], classes: int, per_class: int) -> Path:
-    """Make `train/` of links, and a `val/` with one file of each class. The paths are as long as ImageNet's."""
-    targets = itertools.cycle(pictures)
+    """Make `train/` of links to a few files for each class, and a `val/` of one. Paths are as long as ImageNet's."""
+    contents = itertools.cycle(picture.read_bytes() for picture in pictures)
     for name in (f"n{label:08}" for label in range(classes)):
         for split in ("train", "val"):
             (root / split / name).mkdir(parents=True)
-        for number in range(per_class):
-            (root / "train" / name / f"{name}_{number}.JPEG").symlink_to(next(targets))
-        # Bytes after a JPEG's end make it another file. A copy of a training picture would not be scored.
-        (root / "val" / name / f"{name}_0.JPEG").write_bytes(next(targets).read_bytes() + name.encode())
+        paths = [root / "train" / name / f"{name}_{number}.JPEG" for number in range(per_class)]
+        # Bytes after a JPEG's end make it another file. Classes that share their files would be refused.
+        for path in (*paths[:FILES_IN_A_CLASS], root / "val" / name / f"{name}_0.JPEG"):
+            path.write_bytes(next(contents) + bytes(path))
+        for path, target in zip(paths[FILES_IN_A_CLASS:], itertools.cycle(paths[:FILES_IN_A_CLASS])):
+            path.symlink_to(target.absolute())
     return root

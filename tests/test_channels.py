@@ -302,7 +302,7 @@ def test_the_feature_loss_of_a_worked_example_and_its_gradient():
     teacher[0].weight.data.fill_(2), student[0].weight.data.fill_(3)
     # The teacher's features are 0, 2, 4, of variance 4, and the student's 0, 3, 6: a mean squared error of 5/3.
     batch = torch.tensor([[0.0], [1.0], [2.0]]), torch.zeros(3, dtype=torch.long)
-    silent = Classification(teacher=Teacher(teacher, label_weight=0, teacher_weight=0))
+    silent = Classification(teacher=Teacher(teacher, teacher_weight=0), criterion=lambda logits, _: 0 * logits.sum())
     ((loss, metrics),) = pruning.FeatureDistillation(silent, student[0], teacher[0], 12)(student, batch, 0)
     loss.backward()
     assert [metrics["feature_loss"].item(), loss.item(), student[0].weight.grad.item()] == pytest.approx(

@@ -105,7 +105,7 @@ def test_evaluate_refuses_what_it_cannot_score(sample_model):
     evaluate = partial(refused, "train_cifar.py", "--init", sample_model, "--evaluate")
     assert "has splits" in evaluate("photos")
     assert "needs a folder of pictures for each class" in evaluate("photos/test/Sandal")
-    shutil.copytree("photos/test/Sandal", "photos/test/Sandals")
+    shutil.move("photos/test/Sandal", "photos/test/Sandals")
     assert "does not know the classes Sandals; did you mean Sandal?" in evaluate("photos/test")
 
 

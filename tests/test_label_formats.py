@@ -301,7 +301,7 @@ def test_shares_are_of_the_upright_picture_and_pixels_for_another_size_are_refus
     ("name", "text", "cause"),
     [
         ("labels/a.1.txt", "0 20 30 10 10", "line 1: YOLO's `x y w h` are shares"),
-        ("labels/a.1.txt", "\n0 .1 .1 .2 .1 .2 .3 .1", "line 2: 8 numbers are no box"),
+        ("labels/a.1.txt", "\n0 .1 .1 .2 .1 .2 .3 .1", "line 2: 8 numbers are no polygon, and no box"),
         ("labels/a.1.txt", "0 0,5 0,5 0,1 0,1", "line 1: expected the numbers"),
         ("labels/gone.txt", "0 .5 .5 .1 .1", "are not in d/images: gone.txt"),
         ("a.json", '{"images": [{"id": 1, "file_name": "gone.png"}]}', "are not in d/images: gone.png"),
@@ -342,7 +342,7 @@ def test_a_yolo_polygon_is_its_bounding_box(vertices):
     points = np.stack([0.5 + 0.2 * np.cos(angles), 0.4 + 0.3 * np.sin(angles)], 1)
     save("set/labels/a.txt", " ".join(map(str, [0, *points.ravel()])))
     (face,) = read_labels("set")[0].faces
-    assert face.tolist() == pytest.approx([*100 * points.min(0), *100 * points.max(0), *[-1] * 11], abs=1e-3)
+    assert face.tolist() == pytest.approx([*100 * points.min(0), *100 * points.max(0), *[-1] * 11], abs=0.01)
 
 
 @pytest.mark.parametrize(

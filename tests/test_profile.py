@@ -92,6 +92,7 @@ def test_a_name_has_the_macs_of_the_flop_counter(name, size):
 def test_models_take_turns_and_their_figures_follow_the_clock(monkeypatch):
     now, calls = [0.0], []
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(latency, "MAX_TIMES_A_SECOND", 400)
 
     class Slow(nn.Module):
         def __init__(self, ms):

@@ -120,7 +120,7 @@ def test_a_search_keeps_the_supernets_split_when_the_folder_grows():
     picture((9, 9, 9)).save("photos/Bag/000 first of all.png")
     found = in_process("search_ga.py", "--supernet", "m", "--population", 2, "--generations", 0, *few)
     assert found["test_images"] - result("m")["test_images"] in (0, 1)
-    assert "warnings" not in found
+    assert found["seen_test_images"] == 0
 
 
 def as_release_01_wrote_it(run):
@@ -217,7 +217,7 @@ def test_splits_are_known_by_their_usual_names(train_name, test_name):
 @pytest.mark.parametrize(
     ("folders", "classes", "warning"),
     [
-        (["train/red", "train/blue", "test/red", "extra/red"], ["blue", "red"], "are not used: extra/"),
+        (["train/red", "train/blue", "test/red", "test/blue", "extra/red"], ["blue", "red"], "are not used: extra/"),
         (["bullet_train/red", "test_tube", "car"], ["bullet_train", "car", "test_tube"], None),
     ],
 )

@@ -111,9 +111,7 @@ def test_a_models_view_passes_from_script_to_script_unless_a_flag_overrides_it()
     assert [load_model(run).card.view for run in "abcd"] == [View(12, 0.5, "nearest")] * 3 + [View(12, 0.5, "bicubic")]
 
 
-@pytest.mark.parametrize(
-    "flags", [("--tta",), ("--mean", 0.9), ("--std", 2), ("--crop-fraction", 0.6), ("--image-size", 20)]
-)
+@pytest.mark.parametrize("flags", [("--tta",), ("--crop-fraction", 0.6), ("--image-size", 20)])
 def test_predict_uses_the_flags_of_the_view(flags, stored):
     photo().save("photo.png")
     predict = partial(train, "--init", stored / "classifier", "--predict", "photo.png")

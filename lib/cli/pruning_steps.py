@@ -67,7 +67,7 @@ def _train_dense(args: Args, model: Any, objective: Objective, batches: Any, eva
     dense = TrainingSetup(batches, objective, make_optimizer, schedule, loop_spec(args), evaluator.validate)
     log(f"pre-training for {epochs} epoch(s)")
     keep_start = is_trained and bool(batches.data.val)
-    may_freeze = args.freeze_batchnorm is not False and not args.arch and args.run_format > 2
+    may_freeze = args.freeze_batchnorm is not False and not vars(args).get("arch") and args.run_format > 2
     freeze_batchnorm = may_freeze and spec.optimizer == "lamb"
     dense = dense.with_loop(epochs=epochs, keep_start=keep_start, freeze_batchnorm=freeze_batchnorm)
     return dense.stage(model, pruning.Masking(), run).model

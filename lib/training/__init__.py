@@ -9,6 +9,6 @@ from .precision import autocast_type, has_native_bf16
 from .step import Batch, Loss, M, Method, Objective, Stepper, StepSpec
 
 __all__ = [
-    "Batch", "Batches", "Evaluator", "LoopSpec", "Loss", "Method", "Objective", "OptimizerSpec", "Outcome", "StepSpec",
-    "TrainingSetup", "build_optimizer", "last_epoch", "suitable_optimizer", "train",
+    "MANY_IMAGES", "Batch", "Batches", "Evaluator", "LoopSpec", "Loss", "Method", "Objective", "OptimizerSpec", "Outcome",
+    "StepSpec", "TrainingSetup", "build_optimizer", "last_epoch", "suitable_optimizer", "train",
 ]
