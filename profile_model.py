@@ -15,7 +15,8 @@ import torch
 
 from lib import cli, distributed
 from lib.cli import values
-from lib.export import FILES, ExportSpec, any_int8, as_traced, has_vnni, write_exports
+from lib.data import SplitSpec
+from lib.export import ExportSpec, as_traced, has_vnni, write_exports
 from lib.profiling import (
     TimedModel,
     compare,
@@ -28,9 +29,20 @@ from lib.profiling import (
     profile_layers,
 )
 from lib.runs import read_results, write_results
+from lib.tasks import ProfiledModel, ProfileSpec, StartSpec, load_profiled_models, read_models, shared_split
 from lib.utils import UserError, log, warn, write_csv, write_json
 
-RUN_FLAGS = (*cli.flags_added_by(cli.add_run_flags), "data_dir", "local_rank")
+# Of the flags that ProfileSpec has through its parts, those that are for training.
+TRAINING_FLAGS: tuple[str, ...] = (
+    "label_smoothing",
+    "mixup",
+    "l1",
+    "teacher",
+    "teacher_model",
+    "label_weight",
+    "teacher_weight",
+)
+TRAINING_FLAGS += ("temperature", "test_curve", "sync_bn", "fold_weights", "view_rule")
 
 
 def flags() -> cli.Parser:
@@ -39,34 +51,23 @@ def flags() -> cli.Parser:
     parser.usage = "%(prog)s MODEL... [flags]"
     add = cli.flag_adder(parser.add_argument_group("profile"))
     add("models", values.model_or_file, None, "the models; ratios are to the first", nargs="*", metavar="MODEL")
-    add("--names", str, None, "what the tables call the models", nargs="+", metavar="NAME")
-    add("--batch-size", number, 1, "images in each timed and profiled forward pass")
-    shape = "shape of one input, such as 3 256 256, to profile and export any network as it is, on noise"
-    add("--input-shape", values.sizes, None, shape, nargs="+", metavar="N")
-    add("--batches", number, 10, "different batches that are profiled and timed")
-    add("--seconds", values.positive, 1.0, "seconds of timing for each model and export")
-    add("--threads", number, None, "CPU threads of every runtime (default: PyTorch's choice)")
-    add("--num-classes", number, None, "classes of a named model with no --dataset (default: 10; torchvision: 1000)")
+    add("--seconds", values.positive, 1.0, "seconds of timing for each model and export", needs="no --results")
+    add("--threads", number, None, "CPU threads of every runtime (default: PyTorch's choice)", needs="no --results")
     add("--results", values.path, None, "only gather the finished runs in these folders into tables", nargs="+")
-    add = cli.flag_adder(parser.add_argument_group("export"))
-    formats = "formats to write and time; an int8 one includes its runtime's file in floats"
-    add("--export", tuple(FILES), None, formats, action="extend", nargs="+")
-    add("--calibration-images", number, None, "training images that calibrate int8 (default: 512; a detector: 64)")
+    add, int8 = cli.flag_adder(parser.add_argument_group("export")), "--export int8|openvino-int8"
     bound = "keep the costliest layers in floats until int8 loses at most so much top-1 or AP on held-out images"
-    add("--max-drop", values.non_negative, 1.0, bound, metavar="POINTS")
-    add("--weight-bits", int, 7, "of int8's weights; 8 is wrong on x86 processors without VNNI", choices=(7, 8))
-    add("--nms", bool, False, "end a detector's graph in the threshold and NMS, so that it returns faces")
-    add("--min-score", values.fraction, 0.6, "lowest score of a face that --nms returns")
-    cli.add_model_flags(parser, "the one that the weights name")
-    cli.add_head_flags(parser)
-    cli.add_data_flags(parser)
-    cli.add_face_flags(parser)
+    add("--max-drop", values.non_negative, 1.0, bound, metavar="POINTS", needs=int8)
+    add("--weight-bits", int, 7, "of int8's weights; 8 is wrong on x86 without VNNI", choices=(7, 8), needs=int8)
+    add("--nms", bool, False, "end a detector's graph in the threshold and NMS", needs="--export and no --export pt2")
+    add("--min-score", values.fraction, 0.6, "lowest score of a face that --nms returns", needs="--nms")
+    parser.add_flags(ProfileSpec, without=(*TRAINING_FLAGS, "data_dir"), needs="no --results")
+    parser.add_flags(SplitSpec)  # what is left of it, --data-dir, does no harm with --results
     cli.add_run_flags(parser)
     parser.set_defaults(dataset=None)
     return parser
 
 
-def profile_one(profiled: cli.ProfiledModel, args: cli.Args, folder: Path, alone: bool) -> list[TimedModel]:
+def profile_one(profiled: ProfiledModel, args: cli.Args, folder: Path, alone: bool) -> list[TimedModel]:
     """Profile, export and score one model. Returns it and its exports, ready to be timed."""
     model, card = profiled.model, profiled.model.card
     log(f"{profiled.name}: {card.name}, at {'x'.join(map(str, model.example().shape[1:]))}")
@@ -92,7 +93,7 @@ def profile_one(profiled: cli.ProfiledModel, args: cli.Args, folder: Path, alone
     return entries
 
 
-def export_one(profiled: cli.ProfiledModel, args: cli.Args, folder: Path, row: dict[str, Any]) -> Iterator[TimedModel]:
+def export_one(profiled: ProfiledModel, args: cli.Args, folder: Path, row: dict[str, Any]) -> Iterator[TimedModel]:
     """Write, check and score each export of one model. `row` has what they share with it."""
     model = profiled.model
     min_score = args.min_score if args.nms else None
@@ -109,7 +110,12 @@ def profile_all(args: cli.Args, device: torch.device) -> None:
     """Profile each model, time them all in turns, and write the comparison."""
     if args.threads:
         torch.set_num_threads(args.threads)
-    models = cli.load_profiled_models([*([args.init] if args.init else []), *(args.models or [])], args, device)
+    words = [*([args.init] if args.init else []), *(args.models or [])]
+    all_weights = read_models(words, args.fill(StartSpec))
+    args.set_defaults(**shared_split(all_weights, args.dataset))
+    models = load_profiled_models(words, all_weights, args.fill(ProfileSpec), device)
+    if args.nms and any(profiled.model.task != "detector" for profiled in models):
+        raise UserError("leave out --nms: it is for a face detector")
     run, alone = cli.open_run(args, makes_model=False), len(models) == 1
     folders = [run.folder if alone else run.subfolder(f"model-{number + 1}") for number in range(len(models))]
     groups = [profile_one(profiled, args, folder, alone) for profiled, folder in zip(models, folders, strict=True)]
@@ -140,7 +146,6 @@ def gather_results(args: cli.Args) -> None:
     """Write the tables and the plot of the finished runs in --results."""
     if args.models:
         raise UserError(f"--results measures no model; leave out {args.models[0]}, or put it after --results")
-    args.refuse("--results only reads finished runs", *sorted(args.changed - {"results", *RUN_FLAGS}))
     runs = read_results(*args.results)
     run = cli.open_run(args, aside=True)
     write_results(runs, run.folder)
@@ -150,6 +155,7 @@ def gather_results(args: cli.Args) -> None:
 
 def main(args: cli.Args) -> None:
     """Profile the models, or gather results, on rank 0."""
+    args.check_unused()  # before any model is loaded
     if args.results:
         distributed.start("cpu")
         return distributed.on_main(distributed.alone()(lambda: gather_results(args)))
@@ -159,12 +165,6 @@ def main(args: cli.Args) -> None:
         if args.names:
             raise UserError("--names has taken all the words after it; put the models first")
         raise UserError("give a model file, a run folder such as runs/prune/latest, or a name such as resnet20")
-    if not any_int8(args.export or ()):
-        args.refuse("it is for --export int8 or openvino-int8", "max_drop", "weight_bits")
-    if not args.export or "pt2" in args.export:
-        args.refuse("it is for --export to ONNX Runtime or OpenVINO", "nms")
-    if not args.nms:
-        args.refuse("it is for --nms", "min_score")
     device = distributed.start(args.device)
     if distributed.world_size() > 1:
         log("rank 0 measures alone, since the others would disturb it")

@@ -9,66 +9,95 @@ Under torchrun the ranks score different candidates. The training flags are for 
 """
 
 import os
-from dataclasses import asdict, replace
-from functools import cache, partial
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from lib import cli, distributed, nas
-from lib.checkpoint import fingerprint
-from lib.classification import Classification, classifier_result, evaluate, label_by_model
 from lib.cli import values
-from lib.data import Data, DataSpec, SplitRecord, TrainingBatches, load_data
-from lib.models import Classifier, Cost, ModelSpec, starting_weights, to_device
-from lib.profiling import Stopwatch
+from lib.data import BatchSpec
+from lib.models import Model, ModelSpec, space_of, starting_model, to_device
+from lib.profiling import Budget, BudgetSpec, Stopwatch, TimingSpec
 from lib.runs import Result
-from lib.schedulers import build_schedule
-from lib.training import TrainingSetup, build_optimizer
-from lib.utils import UserError, is_user_code, log, read_document
+from lib.schedulers import ScheduleSpec, build_schedule
+from lib.tasks import HeadSpec, PictureTask, Start, StartSpec, picture_tasks, read_start
+from lib.training import LoopSpec, OptimizerSpec, TrainingSetup, build_optimizer
+from lib.utils import UserError, flag_name, is_user_code, log, read_document
 
 LATEST_SUPERNET = "runs/train_supernet/latest"
-BUDGETS = ("max_macs", "max_params", "max_latency_ms")
+FINE_TUNING, SUPERNET = "--fitness finetune", "--supernet or no --table"  # conditions of flags
 SOURCE_FLAGS = ("source_dataset", "source_image_size", "source_batch_size", "source_epochs", "source_lr")
-FEW_IMAGES, CALIBRATION_IMAGES = 200, 1024
-JUDGED_IMAGES = 2048  # of the validation split, on which a winner must beat the greedy allocation
+# Of a task's flags, those that a search has no use for.
+UNUSED_FLAGS = (
+    "pretrained",
+    "batchnorm",
+    "shortcut",
+    "dropout",
+    "widths",
+    "width_factor",
+    "test_curve",
+    "mixup",
+    "l1",
+    "teacher",
+    "teacher_model",
+    "label_weight",
+    "teacher_weight",
+    "temperature",
+)
 
 
 def flags() -> cli.Parser:
     """Declare this script's own flags, and add the shared groups."""
     parser, count = cli.Parser(__file__, __doc__), values.positive_int
-    group = parser.add_argument_group("search")
-    add = cli.flag_adder(group)
-    add("--supernet", values.path, None, f"model file or run folder of a supernet (default: {LATEST_SUPERNET})")
-    add("--model", values.model, None, "FILE.py:FUNCTION that builds the supernet, if it is your own network")
-    add("--front", count, None, "save N models along the front of accuracy against the budget's cost")
-    add("--max-macs", values.budget, None, "budget of MACs per image: such as 4.3M, or 50% of the starting model's")
-    add("--max-params", values.budget, None, "budget of parameters: such as 300k, or 50% of the starting model's")
-    add("--max-latency-ms", values.duration, None, "budget of measured latency: milliseconds, or a share such as 70%")
-    cli.add_latency_flags(group)
-    add("--latency-samples", count, 16, "architectures that are timed before a search under a latency budget")
-    add("--population", count, None, "size of the population (default: 32; parts 8; a table 10, or 20 for evolution)")
-    add("--generations", values.natural, None, "generations after the first population (default: 4; parts 14)")
-    add("--children", count, None, "candidates scored in each generation (default: --population; parts 4; a table 1)")
-    add("--evaluations", count, None, "candidates to score in all, in place of --generations (default on a table: 100)")
-    add("--algorithm", ("ga", "evolution", "random"), "ga", "the genetic algorithm, or one of its two controls")
-    add("--surrogate", bool, True, "score only the children that a Gaussian process finds most promising")
-    add("--crossover", values.fraction, 0.5, "share of the children that have two parents")
-    add("--arch", values.path, None, "architecture file to start from, with its mutants (default: --init's, or random)")
-    add("--fitness", ("inherit", "finetune"), None, "how a candidate gets weights (default: inherit; --init: finetune)")
+    add = cli.flag_adder(parser.add_argument_group("search"))
+    add(
+        "--supernet",
+        values.path,
+        None,
+        f"a supernet's model file or run (default: {LATEST_SUPERNET})",
+        needs="no --init",
+    )
+    add("--front", count, None, "save N models along the front of accuracy against the budget's cost", needs=SUPERNET)
+    add(
+        "--arch",
+        values.path,
+        None,
+        "architecture file to start from, with its mutants (default: --init's, or random)",
+        needs=SUPERNET,
+        used_with="--algorithm ga|evolution",
+    )
+    add(
+        "--fitness",
+        ("inherit", "finetune"),
+        None,
+        "how a candidate gets weights (default: inherit; --init: finetune)",
+        needs="no --table",
+    )
     add("--calibration-images", count, None, "training images for a candidate's statistics or refit (default: 1024)")
-    add = cli.flag_adder(group, shared=True)  # for --help-all alone
-    add("--fitness-images", count, None, "validation images that score a candidate (default: all; by divergence, 512)")
-
-    add = cli.flag_adder(parser.add_argument_group("search on a table"))
+    add(
+        "--fitness-images",
+        count,
+        None,
+        "validation images that score a candidate (default: all; by divergence, 512)",
+        common=False,
+        needs="no --table and no --fitness finetune",
+    )
+    add("--latency-samples", count, 16, "networks that are timed before the search", needs="--max-latency-ms")
     add("--table", values.path, None, "JSON file to look accuracies up in, alone or for a --supernet of Choices")
-    add("--repeats", count, 1, "searches to run on the table, with seeds from --seed up")
+    add(
+        "--repeats",
+        count,
+        1,
+        "searches to run on a table, with seeds from --seed up",
+        needs="--table and no --supernet",
+    )
+    parser.add_flags(BudgetSpec, nas.GeneticSpec)
+    parser.add_flags(TimingSpec, needs="--max-latency-ms or --front")
 
-    group = parser.add_argument_group("fine-tuning and transfer")
-    cli.add_init_flags(group)
-    add = cli.flag_adder(group)
+    add = cli.flag_adder(parser.add_argument_group("fine-tuning and transfer"))
     add("--space", values.space, None, "search space (default: the one that the starting weights are from)")
     add("--halving", count, 3, "the best 1/N of the candidates train N times as long; 1 trains all in full")
     add("--rounds", count, 1, "searches to run, each from the winner of the one before")
@@ -77,269 +106,178 @@ def flags() -> cli.Parser:
     add("--source-batch-size", count, 256, "images per update on the source data, over all processes")
     add("--source-epochs", count, 10, "epochs on the source data in each round")
     add("--source-lr", values.positive, 0.01, "peak learning rate on the source data")
-    cli.add_head_flags(parser)
-    cli.add_data_flags(parser)
-    cli.add_training_flags(parser)
+    parser.add_flags(HeadSpec, used_with=FINE_TUNING)
+    cli.add_task_flags(parser, picture_tasks(), without=UNUSED_FLAGS)
+    cli.add_training_flags(parser, used_with=FINE_TUNING)
     cli.add_run_flags(parser)
+    parser.add_condition("init", "space", "epochs", "lr", "rounds", "source_dataset", needs=FINE_TUNING)
+    parser.add_condition("halving", "label_smoothing", *SOURCE_FLAGS, used_with=FINE_TUNING)
+    parser.add_condition("model", "dataset", "max_latency_ms", "generations", needs=SUPERNET)
     parser.set_defaults(dataset=None, val_fraction=None, epochs=5, lr=0.01, batch_size=32, warmup_epochs=0.5)
+    parser.set_defaults(fold_weights=False)
     return parser
 
 
-def genetic_spec(args: cli.Args, **defaults: Any) -> nas.GeneticSpec:
-    """Say how the search breeds, and for how long. `defaults` are for the flags that are unset."""
-    sizes = defaults | args.only("population", "generations", "children", "evaluations")
-    spec = nas.GeneticSpec(**sizes, **args.only("crossover", "algorithm", "surrogate", "seed"))
-    if spec.evaluations:
-        args.ignore("--evaluations sets the search's length", "generations")
-    if args.front and args.front > sum(spec.sizes()):
-        raise UserError(f"--front {args.front} needs at least as many candidates; raise --evaluations")
-    return spec
-
-
-def size_budget(args: cli.Args, whole: Cost) -> nas.Budget:
-    """Return the budget of MACs and parameters. A percentage is of `whole`."""
-    limits = ((args.max_macs, whole.macs), (args.max_params, whole.params))
-    macs, params = (text and values.resolve_budget(text, amount) for text, amount in limits)
-    return nas.Budget(macs, params)
-
-
-def search_budget(args: cli.Args, start: Classifier, space: Any, arch: Any) -> tuple[nas.Budget, Stopwatch | None]:
-    """Return the whole budget, and the timer if it or the front needs one. Percentages are of the cost of `arch`."""
-    cost = space.cost_formula(start)
-    budget = size_budget(args, cost(arch))
-    if isinstance(space, nas.ChoiceSpace):
-        space.fit_smallest_to(budget)
-    budget.require(cost(space.smallest()))
-    stopwatch = cli.stopwatch(args, start) if args.max_latency_ms or args.front else None
-    if stopwatch and args.max_latency_ms:
-        limit, resumed = partial(values.resolve_duration, args.max_latency_ms), Path(args.out) if args.saved else None
-        budget = replace(
-            budget, latency=nas.LatencyBudget(start, space, stopwatch, limit, args.latency_samples, resumed)
-        )
-    return budget, stopwatch
-
-
-def first_arch(args: cli.Args, space: nas.SearchSpace[Any]) -> Any:
-    """Read --arch, if it is given."""
-    return space.read(read_document(args.arch), args.arch) if args.arch else None
-
-
-def supernet_data(
-    args: cli.Args, split: dict[str, Any], classes: list[str], learnt: SplitRecord, device: torch.device
-) -> Data:
-    """Load the data as the supernet had it split, with only those changes that leave its validation images unseen."""
-    for key in ("val_fraction", "test_fraction", "split_seed", "image_size"):
-        if key in args.given and getattr(args, key) not in (None, split[key]):
-            raise UserError(f"the supernet was trained with --{key.replace('_', '-')} {split[key]}; leave the flag out")
-    if args.dataset is None and is_user_code(split["dataset"]):
+def take_supernets_split(args: cli.Args, split: dict[str, object], may_resize: bool) -> None:
+    """Set the flags that load the data as the supernet had it split, so that its validation images stay unseen."""
+    for key in ("val_fraction", "test_fraction", "split_seed", "split_rule", *(() if may_resize else ("image_size",))):
+        if not args.resumed and args.chosen(key) and vars(args)[key] != split[key]:
+            raise UserError(f"the supernet was trained with {flag_name(key)} {split[key]}; leave the flag out")
+        setattr(args, key, split[key])
+    if args.dataset is None and is_user_code(str(split["dataset"])):
         raise UserError(f"a model file may not run code; give the supernet's data again: --dataset {split['dataset']}")
-    if "data_dir" not in args.given and os.path.isdir(split["data_dir"]):
-        args.data_dir = split["data_dir"]
-    args.test_fraction, args.split_seed = split["test_fraction"], split["split_seed"]  # for config.yaml
-    changes = args.only("dataset", "data_dir", "limit_train", "limit_eval", "workers", "crop_fraction", "interpolation")
-    return load_data(DataSpec(**split | changes, classes=classes, earlier=[learnt], resumed=bool(args.saved)), device)
+    args.set_defaults(dataset=split["dataset"], image_size=split["image_size"])
+    if os.path.isdir(str(split["data_dir"])):
+        args.set_defaults(data_dir=split["data_dir"])
 
 
-def open_supernet(args: cli.Args, device: torch.device) -> tuple[cli.Args, Classifier, Any, Data]:
-    """Return the flags with the defaults of the supernet's space, the supernet, its space, and its data."""
-    supernet, space, split = nas.load_supernet(args.supernet or args.init, args.model, device)
-    data = supernet_data(args, split, supernet.card.classes, supernet.card.split, device)
-    if data.classes != supernet.card.classes:
-        advice = "use --fitness finetune" if isinstance(space, nas.Space) else "run train_supernet.py on it"
-        raise UserError(f"this search needs the supernet's classes; check --dataset, or {advice}")
-    supernet.card = replace(supernet.card, **asdict(data.view), split=data.split)
-    label_by_model(data, supernet, args.eval_batch_size)
-    if data.val is None:
-        raise UserError("this data has no validation images for a search; check --dataset")
-    if isinstance(space, nas.PartSpace):
-        usual = {} if any(vars(args)[key] for key in BUDGETS) else {"max_macs": "70%" if args.front else "50%"}
-        sizes = {} if args.given & {"population"} else {"population": 8, "children": 4}
-        if args.fitness != "finetune":
-            sizes["fitness_images"] = 512
-            if not args.evaluations:
-                sizes["generations"] = 14
-        args = args.with_defaults(**usual, **sizes, calibration_images=space.calibration_images)
-    return args.with_defaults(calibration_images=CALIBRATION_IMAGES), supernet, space, data
+def load_task(args: cli.Args, start: Start, is_remapped: bool, device: torch.device) -> PictureTask:
+    """Load the supernet's data. A resnet_nas that is remapped and fine-tuned may also be searched on other data."""
+    assert start.weights
+    split = start.weights.notes.get("split")
+    settings: dict[str, object] = {"keep_absent_classes": False}
+    if split and (not is_remapped or args.dataset in (None, split["dataset"])):
+        take_supernets_split(args, split, may_resize=is_remapped)
+        settings = {key: vars(args)[key] or split[key] for key in ("limit_train", "limit_eval")}
+        settings["accept_unlabelled"] = split.get("accept_unlabelled", False)
+        start = replace(start, spec=replace(start.spec, dataset=args.dataset, view_rule="implied"))
+    args.set_defaults(**{"dataset": "sample", "val_fraction": 0.2} | start.defaults)
+    return picture_tasks()[args.task](args.fill(start.task.Spec), start, device, **settings)
 
 
-def calibration_for(args: cli.Args, space: nas.SearchSpace[Any], data: Data) -> list[torch.Tensor]:
-    """Return the images that a subnet is refitted on. A space of parts gets others, which judge the refit."""
-    if not isinstance(space, nas.PartSpace):
-        return data.calibration(args.calibration_images)
-    calibration, space.held_out = cli.repair_images(args, data)
-    return calibration
+def fine_tuning(args: cli.Args, task: PictureTask, model: Model) -> TrainingSetup:
+    """Say how a candidate is trained on a task's data."""
+    batches = task.batches(args.fill(BatchSpec))
+    criterion = task.criterion(model) or nn.CrossEntropyLoss(label_smoothing=args.label_smoothing)
+    make_optimizer = partial(build_optimizer, spec=args.fill(OptimizerSpec))
+    schedule = build_schedule(args.fill(ScheduleSpec), len(batches))
+    return TrainingSetup(batches, task.objective(criterion), make_optimizer, schedule, args.fill(LoopSpec))
 
 
-def start_score(args: cli.Args, start: Classifier, data: Data) -> Result:
-    """Return the starting model's test accuracy, under a key such as `start_top1`, if it has a trained head."""
-    if start.card.untrained_head:
-        return {}
-    accuracy = evaluate(start.eval(), data.test, args.eval_batch_size)
-    return {f"start_{accuracy.metric}": accuracy.top1}
-
-
-def search_by_inheritance(args: cli.Args, device: torch.device) -> Result:
-    """Score each candidate with the weights that the supernet gives it, or by its entry in --table."""
-    args, supernet, space, data = open_supernet(args, device)
-    spec, cost, start = genetic_spec(args), space.cost_formula(supernet), first_arch(args, space)
-    assert data.val
-    is_parts, val, scored = isinstance(space, nas.PartSpace), data.val, data.val.sample(args.fitness_images)
-    calibration = calibration_for(args, space, data)
-    budget, stopwatch = search_budget(args, supernet, space, space.largest())
-    if args.table:
-        if not isinstance(space, nas.ChoiceSpace):
-            raise UserError("a --table goes with a supernet of Choice modules, whose options are its keys' digits")
-        fitness: Any = nas.load_table(args.table).fitness_of
-        fitness([space.largest(), space.smallest()])  # refuses the table of another space
-    else:
-        log(f"searching {args.supernet} on {len(scored)} validation images")
-        if is_parts and len(val) < FEW_IMAGES:
-            log("so few images may mislead it; train_supernet.py --val-fraction holds out more")
-        fitness = nas.inherited_fitness(space, supernet, calibration, scored, args.eval_batch_size)
-
-    run, chunk = cli.open_run(args, data), 64 if isinstance(space, nas.Space) else 1
-    record = nas.SearchRecord(
-        run, nas.digest(supernet, space), sum(spec.sizes()), chunk, budget, args.front, stopwatch, data.val_key
-    )
-    extract, judge = cache(lambda arch: space.extract(supernet, arch, calibration)), None
-    if is_parts:
-        divergence = nas.Divergence(supernet, val, args.eval_batch_size, JUDGED_IMAGES)
-        judge = cache(lambda arch: divergence(extract(arch)))
-    record.search(space, record.shared(fitness), cost, spec, start, judge)
-
-    def make(arch: Any, _: str) -> tuple[Classifier, Result]:
-        score, model = judge(arch) if judge else record.known[arch, 0], extract(arch)
-        result = classifier_result(model, data, evaluate(model, data.test, args.eval_batch_size), score.fitness)
-        return model, result | ({"val_divergence": score.divergence} if is_parts else {})
-
-    model, result = winner = make(record.winner.arch, "winner")
-    record.save_front(space, make, winner)
-    speed = {} if args.table else {"images_per_second": len(record.candidates) * len(scored) / record.seconds}
-    return record.finish(
-        model, space, cost(space.largest()), result | start_score(args, supernet, data) | {"train_seconds": 0.0} | speed
-    )
-
-
-def fine_tuner(args: cli.Args, data: Data, options: dict[str, Any], shrink_batch: bool) -> nas.FineTuner:
-    """Say how an architecture is trained on this data. `options` are those of its resnet_nas."""
-    model = ModelSpec(
-        "resnet_nas", options, args.mean, args.std, args.seed, supernet=bool(args.supernet), image_size=args.image_size
-    )
-    batches = TrainingBatches(data, cli.batch_spec(args), shrink_batch)
-    objective = Classification(criterion=nn.CrossEntropyLoss(label_smoothing=args.label_smoothing))
-    make_optimizer = partial(build_optimizer, spec=cli.optimizer_spec(args))
-    schedule = build_schedule(cli.schedule_spec(args), len(batches))
-    training = TrainingSetup(batches, objective, make_optimizer, schedule, cli.loop_spec(args))
-    return nas.FineTuner(training, model, args.calibration_images, args.eval_batch_size, args.sync_bn)
-
-
-def search_by_fine_tuning(args: cli.Args, device: torch.device) -> Result:
-    """Score each candidate after it has been remapped from the starting weights and briefly trained."""
-    args.hold("it would outdate the scores", "epochs", "max_steps", "lr", "clip_grad", "generations", "evaluations")
-    args.refuse("fine-tuned candidates are scored on all validation images; see --limit-eval", "fitness_images")
-    if not args.epochs:
-        raise UserError("fitness by fine-tuning needs --val-fraction and --epochs above 0")
-    weights = starting_weights(args.init or args.supernet, False, None)
+def supernet_space(args: cli.Args, task: PictureTask, name: str) -> nas.Space:
+    """Return the space of a supernet, with the images that its subnets are calibrated on."""
+    weights = task.start.weights
     assert weights
-    if weights.notes.keys() & {"choices", "parts"}:
-        return search_subnets_by_fine_tuning(args, device)
+    if task.data.classes != weights.facts["classes"]:
+        advice = "use --fitness finetune" if name == "resnet_nas" else "run train_supernet.py on it"
+        raise UserError(f"this search needs the supernet's classes; check --dataset, or {advice}")
+    for flag in ("space", "rounds", "source_dataset", *vars(task.spec.head)):
+        if args.fitness == "finetune" and args.is_changed(flag):
+            raise UserError(f"leave out {flag_name(flag)}: it is for resnet_nas")
+    supernet = starting_model(replace(task.model_spec, options={}), task.data, weights)
+    space = nas.SPACES[name].from_note(to_device(supernet, task.device).eval(), weights.notes[name])
+    defaults = space.defaults()
+    if name == "parts" and not args.fill(BudgetSpec):
+        args.set_defaults(max_macs="70%" if args.front else "50%")
+    unwanted = ["children"] * bool(args.chosen("population")) + ["generations"] * bool(args.evaluations)
+    unwanted += ["generations", "fitness_images"] * (args.fitness == "finetune")
+    args.set_defaults(**{flag: value for flag, value in defaults.items() if flag not in unwanted})
+    space.calibrate(task, args.calibration_images)
+    return space
+
+
+def remapping(args: cli.Args, task: PictureTask) -> tuple[nas.ResNetSpace, nas.Remapping, nas.Remapping | None]:
+    """Return the space of a resnet_nas's weights, and how its networks train on the target and source data."""
+    weights = task.start.weights
+    assert weights
     if args.model or args.space in ("model", "nas-bench-macro"):
         raise UserError(
             "this network needs a supernet first; run train_supernet.py --space model, with --epochs 0 or more"
         )
-    space, origin = nas.space_of(weights, args.space)
-    start = first_arch(args, space) or (origin if origin in space and not weights.is_supernet else None)
+    args.set_defaults(calibration_images=1024)
+    choices, origin = space_of(weights, args.space)
 
-    split = weights.notes.get("split")
-    if split and args.dataset in (None, split["dataset"]):
-        data = supernet_data(args, split | args.only("image_size"), weights.facts["classes"], weights.split, device)
-    else:
-        args = cli.with_model_defaults(args, weights)  # such as the split that it was trained on
-        val_fraction = 0.2 if args.val_fraction is None else args.val_fraction
-        data_spec = cli.data_spec(args, weights, keep_absent_classes=False)
-        data = load_data(replace(data_spec, val_fraction=val_fraction), device)
-    args = args.with_defaults(calibration_images=CALIBRATION_IMAGES)
-    options, source = space.options(origin), None
-    target = fine_tuner(args, data, options | cli.head_options(args), "batch_size" not in args.given)
-    if args.source_dataset:
-        own = {flag.removeprefix("source_"): vars(args)[flag] for flag in SOURCE_FLAGS}
-        source_args = args.replace(**own, val_fraction=0.0)
-        source_data = load_data(cli.data_spec(source_args), device)
-        source = fine_tuner(source_args, source_data, options, "source_batch_size" not in args.given)
-    whole = to_device(target.start(weights, origin), device)
-    label_by_model(data, whole, args.eval_batch_size)
-    if data.val is None:
-        raise UserError(
-            "fitness by fine-tuning needs validation images that the start has not seen; raise --val-fraction"
-        )
-    cost, (budget, stopwatch) = nas.cost_formula(whole), search_budget(args, whole, space, origin)
+    def model_spec(own: PictureTask, head: dict[str, object]) -> ModelSpec:
+        spec = replace(own.model_spec, model="resnet_nas", options=choices.options(origin) | head)
+        return replace(spec, supernet=bool(args.supernet), calibration_images=0)
 
-    spec, halving = genetic_spec(args), nas.SuccessiveHalving(args.epochs, args.halving)
-    run, trainings = cli.open_run(args, data), args.rounds * halving.trainings(spec, args.front)
-    record = nas.SearchRecord(run, fingerprint(whole), trainings, 1, budget, args.front, stopwatch, data.val_key)
-    log(f"searching from {weights.source}; {data.describe()}")
-    rounds = record, start, args.rounds, source
-    model, result = nas.transfer_search(weights, space, cost, budget, spec, halving, target, *rounds)
-    return record.finish(model, space, cost(origin), result | start_score(args, whole, data))
-
-
-def search_subnets_by_fine_tuning(args: cli.Args, device: torch.device) -> Result:
-    """Score each subnet of a supernet of --space model after it has been taken out and briefly trained."""
-    args.refuse("it is for resnet_nas", "space", "rounds", "source_dataset", "head", "head_dropout", "emb_size")
-    args, supernet, space, data = open_supernet(args.replace(fitness="finetune"), device)
-    calibration, cost = calibration_for(args, space, data), space.cost_formula(supernet)
-    target = fine_tuner(args, data, {}, "batch_size" not in args.given)
-    training = target.training.with_loop(find_unused=bool(args.model))
-    target = replace(target, training=training, extract=lambda arch: space.extract(supernet, arch, calibration))
-    (budget, stopwatch), start = search_budget(args, supernet, space, space.largest()), first_arch(args, space)
-
-    spec, halving = genetic_spec(args), nas.SuccessiveHalving(args.epochs, args.halving)
-    run, trainings = cli.open_run(args, data), halving.trainings(spec, args.front)
-    record = nas.SearchRecord(
-        run, nas.digest(supernet, space), trainings, 1, budget, args.front, stopwatch, data.val_key
+    spec = model_spec(task, task.spec.model_options)
+    whole = to_device(starting_model(spec, task.data, weights), task.device)
+    space = nas.ResNetSpace(whole, choices)
+    target = nas.Remapping(space, task, fine_tuning(args, task, whole), spec, weights, args.calibration_images)
+    if not args.source_dataset:
+        return space, target, None
+    own = args.replace(**{flag.removeprefix("source_"): vars(args)[flag] for flag in SOURCE_FLAGS}, val_fraction=0.0)
+    source = type(task)(own.fill(task.Spec), replace(task.start, weights=None), task.device)
+    training = fine_tuning(own, source, whole)
+    return (
+        space,
+        target,
+        nas.Remapping(space, source, training, model_spec(source, {}), weights, args.calibration_images),
     )
-    model, result = nas.transfer_search(None, space, cost, budget, spec, halving, target, record, start)
-    return record.finish(model, space, cost(space.largest()), result | start_score(args, supernet, data))
 
 
 def search_on_table(args: cli.Args) -> Result:
     """Look each candidate's accuracy up, and report how far the search ends from the table's best."""
-    args.refuse("a table needs no network", "init", "model", "fitness", "arch", "dataset", "rounds", "front")
-    args.refuse("a table has no latencies", "max_latency_ms")
-    args.refuse("a search on a table runs for --evaluations", "generations")
+    args.set_defaults(population=20 if args.algorithm == "evolution" else 10, children=1, evaluations=100)
     table = nas.load_table(args.table)
-    budget = size_budget(args, table.most_expensive())
+    budget = Budget.of(args.fill(BudgetSpec), table.most_expensive())
     table = table.within(budget)
-    spec = genetic_spec(args, population=20 if args.algorithm == "evolution" else 10, children=1, evaluations=100)
     run = cli.open_run(args, makes_model=False)
-    result = nas.search_table(table, spec, args.repeats, run)
+    result = nas.search_table(table, args.fill(nas.GeneticSpec), args.repeats, run)
     log(f"mean regret {result['mean_regret']:.3f} points, over {args.repeats} x {result['evaluations']} evaluations")
-    return run.finish(result | budget.limits())
+    return run.finish(result | budget.result())
 
 
 def main(args: cli.Args) -> Result:
-    """Run the kind of search that the flags ask for."""
+    """Open the space, say how its candidates are scored, and search it within the budget."""
     device = distributed.start(args.device)
-    if not args.max_latency_ms:
-        timing = () if args.front else ("latency_runtime", "latency_batch_size")
-        args.refuse("it is for --max-latency-ms", "latency_samples", *timing)
     if args.table and not args.supernet:
         return search_on_table(args)
-    args.refuse("it is for --table alone", "repeats")
-    if args.table:
-        args.refuse("--table is the fitness", "fitness", "fitness_images")
     if args.init:
-        args.refuse("--init gives the starting weights", "supernet")
+        args.set_defaults(fitness="finetune")
     elif not args.supernet:
-        args.supernet = values.path(LATEST_SUPERNET)
+        args.set_defaults(supernet=values.path(LATEST_SUPERNET))
         if not os.path.exists(f"{args.supernet}/model.pt"):
             raise UserError(f"{LATEST_SUPERNET} has no supernet; run train_supernet.py first, or give --supernet")
-    if args.fitness == "finetune" or (args.init and not args.fitness):
-        return search_by_fine_tuning(args, device)
-    args.refuse("it is for --fitness finetune", "init", "space", "epochs", "lr", "rounds", "source_dataset")
-    training = cli.flags_added_by(cli.add_head_flags, cli.add_training_flags)
-    args.ignore("it is for --fitness finetune", "halving", *SOURCE_FLAGS, *training)
-    return search_by_inheritance(args, device)
+    fine_tunes = args.fitness == "finetune"
+    if fine_tunes:
+        args.hold("it would outdate the scores", "epochs", "max_steps", "lr", "clip_grad", "generations", "evaluations")
+        if not args.epochs:
+            raise UserError("fitness by fine-tuning needs --epochs above 0")
+
+    start = read_start(args.fill(StartSpec, init=args.init or args.supernet), picture_tasks())
+    assert start.weights
+    name = nas.space_name(start.weights)
+    is_remapped = fine_tunes and name in (None, "resnet_nas")
+    if not (name or is_remapped):
+        raise UserError(
+            f"{start.weights.source} is not a supernet; make one of it by train_supernet.py --space model --init"
+        )
+    task = load_task(args, start, is_remapped, device)
+    space: nas.Space
+    target: nas.FineTuner | None
+    first = None  # the genes that the search starts from
+    if is_remapped:
+        space, target, source = remapping(args, task)
+        first = None if start.weights.is_supernet else space.own_genes()
+    else:
+        space, source = supernet_space(args, task, name or ""), None
+        target = nas.FineTuner(space, task, fine_tuning(args, task, space.supernet)) if fine_tunes else None
+    first = space.read(read_document(args.arch), args.arch) if args.arch else first
+    task.compare_with(space.supernet)
+    task.held_out_images()
+
+    limits, spec = args.fill(BudgetSpec), args.fill(nas.GeneticSpec)
+    if args.front and args.front > sum(spec.sizes()):
+        raise UserError(f"--front {args.front} needs at least as many candidates; raise --evaluations")
+    if args.table and name != "choices":
+        raise UserError("a --table goes with a supernet of Choice modules, whose options are its keys' digits")
+    budget = Budget.of(limits, space.start_cost())
+    space.fit_to(budget)
+    budget.require(space.cost(space.smallest()))
+    stopwatch = Stopwatch(space.supernet, args.fill(TimingSpec)) if args.max_latency_ms or args.front else None
+    if stopwatch:
+        budget = budget.timed(limits, space, stopwatch, args.latency_samples, Path(args.out) if args.resumed else None)
+    fitness: nas.Fitness
+    if target:
+        fitness = nas.FineTuning(target, nas.SuccessiveHalving(args.epochs, args.halving), source)
+    else:
+        fitness = nas.Inheritance(space, task, args.fitness_images, args.table and nas.load_table(args.table).scores)
+
+    run = cli.open_run(args, task.data)
+    result = nas.Search(run, space, fitness, budget, spec, args.front, args.rounds)(first, stopwatch)
+    return run.finish(result | ({} if space.supernet.card.untrained_head else task.measure("start", space.supernet)))
 
 
 if __name__ == "__main__":

@@ -13,43 +13,38 @@ from torch import nn
 
 from lib import cli, distributed
 from lib.classification import (
-    classifier_result,
     confusion_size,
-    describe_result,
     evaluate,
     evaluate_splits,
-    fit_linear_probe,
     predict,
     with_tta,
     write_confusion,
     write_graph,
 )
 from lib.cli import values
-from lib.data import Data, list_pictures, load_data, load_test_folder
+from lib.data import BatchSpec, Data, list_pictures, load_test_folder
 from lib.layers import drop_masks, masks_of
-from lib.models import Classifier, Weights, loads_own_weights, starting_model, starting_weights, to_device
+from lib.models import Predictor
+from lib.profiling import BenchSpec, benchmark
 from lib.pruning import Masking
 from lib.runs import Result, Run
-from lib.schedulers import build_schedule
-from lib.training import build_optimizer, train
+from lib.schedulers import ScheduleSpec, build_schedule
+from lib.tasks import (
+    ClassifierTask,
+    ObjectiveSpec,
+    PictureSpec,
+    Start,
+    StartSpec,
+    data_spec_for,
+    picture_result,
+    read_start,
+    trained_classifier,
+)
+from lib.training import DistillationSpec, LoopSpec, OptimizerSpec, build_optimizer, train
 from lib.utils import UserError, describe_accuracy, is_user_code, log
 
 DEFAULT_MODEL = "resnet20"
-# The flags that --predict and --evaluate use. The others are for training.
-RUN_FLAGS = {
-    "config",
-    "out",
-    "overwrite",
-    "resume",
-    "data_dir",
-    "device",
-    "local_rank",
-    "eval_batch_size",
-    "workers",
-    "tta",
-}
-MODEL_FLAGS = {"init", "pretrained", "model", "batchnorm", "shortcut", "widths", "arch", "space", "emb_size"}
-VIEW_FLAGS = {"image_size", "crop_fraction", "interpolation", "mean", "std"}
+TRAINING = "no --predict and no --evaluate"  # the condition of the flags that are for training
 
 
 def flags() -> cli.Parser:
@@ -61,81 +56,90 @@ def flags() -> cli.Parser:
     add("--tta", bool, False, "also report top1_tta, the accuracy with test-time flips and shifts")
     add("--evaluate-train", bool, False, "also measure accuracy on the unaugmented training images")
     add("--predict", values.path, None, "only classify these pictures and folders, with --init", nargs="+")
-    add("--evaluate", values.path, None, "only score --init on every picture of this folder of classes", metavar="DIR")
-    cli.add_model_flags(parser, DEFAULT_MODEL)
-    cli.add_head_flags(parser)
-    cli.add_objective_flags(parser)
-    cli.add_repeat_flags(parser)
-    cli.add_data_flags(parser)
-    cli.add_training_flags(parser)
+    add(
+        "--evaluate",
+        values.path,
+        None,
+        "only score --init on this folder of classes",
+        metavar="DIR",
+        needs="no --predict",
+    )
+    parser.add_flags(ObjectiveSpec, cli.RepeatSpec, BenchSpec, used_with=TRAINING)
+    parser.add_flags(DistillationSpec, used_with="--teacher")
+    cli.add_task_flags(parser, ["classifier"])
+    cli.add_training_flags(parser, used_with=TRAINING)
     cli.add_run_flags(parser)
+    parser.add_condition("freeze_backbone", "keep_masks", "evaluate_train", "test_curve", used_with=TRAINING)
+    parser.add_condition("dataset", "limit_train", "val_fraction", "test_fraction", used_with=TRAINING)
+    parser.set_defaults(fold_weights=False)
     return parser
 
 
-def score_on_test(args: cli.Args, model: Classifier, data: Data, run: Run, val_top1: float | None = None) -> Result:
+def score_on_test(args: cli.Args, model: Predictor, data: Data, run: Run, val_top1: float | None = None) -> Result:
     """Score a model on the test images, and write its confusion matrix."""
     test = evaluate(model, data.test, args.eval_batch_size, confusion_size(data.classes))
     write_confusion(test, data.classes, run)
-    result = classifier_result(model, data, test, val_top1)
+    result = picture_result(model, data, test, {"val_top1": val_top1})
     if args.tta:
         result["top1_tta"] = evaluate(with_tta(model, data.flips), data.test, args.eval_batch_size).top1
         log(f"with test-time augmentation, top1 {describe_accuracy(result['top1_tta'], test.images)}")
-    log(describe_result(result))
     return result
 
 
-def load_training_data(args: cli.Args, weights: Weights | None, device: torch.device) -> tuple[cli.Args, Data]:
-    """Return the flags and the data. Fine-tuning holds out a tenth, on which the start competes with the epochs."""
-    if weights and args.epochs and args.is_open("val_fraction"):
-        holding_out = args.with_defaults(val_fraction=0.1)
-        data = load_data(cli.data_spec(holding_out, weights, keep_absent_classes=False), device)
-        if data.val:  # otherwise the start has learnt from that tenth
-            return holding_out, data
-    return args, load_data(cli.data_spec(args, weights, keep_absent_classes=not args.epochs), device)
+def load_task(args: cli.Args, start: Start, device: torch.device) -> ClassifierTask:
+    """Load the data. Fine-tuning holds out a tenth, on which the start competes with the epochs."""
+    if start.weights and args.epochs and not args.chosen("val_fraction"):
+        spec = args.replace(val_fraction=0.1).fill(PictureSpec)
+        task = ClassifierTask(spec, start, device, keep_absent_classes=False)
+        if task.data.val:  # otherwise the start has learnt from that tenth
+            args.set_defaults(val_fraction=0.1)
+            return task
+    return ClassifierTask(args.fill(PictureSpec), start, device, keep_absent_classes=not args.epochs)
 
 
 @cli.repeatable
 def train_classifier(args: cli.Args) -> Result:
     """Train one classifier, and test its best epoch."""
     device = distributed.start(args.device)
-    weights = starting_weights(args.init, args.pretrained, args.model)
-    args = cli.with_model_defaults(args, weights)  # such as the split that it was trained on
-    args, data = load_training_data(args, weights, device)
-    batches = cli.training_batches(args, data)
+    start = read_start(args.fill(StartSpec, default_model=DEFAULT_MODEL))
+    args.set_defaults(**start.defaults)  # such as the split that its weights were trained on
+    task = load_task(args, start, device)
+    model, batches, data = task.starting_model(), task.batches(args.fill(BatchSpec)), task.data
 
-    model_spec = cli.model_spec(args, data, weights, DEFAULT_MODEL)
-    model = starting_model(model_spec, data, weights)
-    is_trained = weights is not None or loads_own_weights(model_spec, model)
+    is_trained, chosen = start.is_trained(model), args.chosen("optimizer", "lr")
     sgd_lr = 0.01 if is_trained else 0.1
-    args = cli.with_optimizer_defaults(args, model, batches, is_trained, sgd_lr, has_true_statistics=not args.arch)
+    args.set_defaults(
+        **task.optimizer_defaults(
+            model, batches, args.epochs, chosen, sgd_lr, is_trained, keeps_statistics=not args.arch
+        )
+    )
     if not args.keep_masks:
         drop_masks(model.net)
     if args.freeze_backbone:
-        if weights is None and not is_user_code(args.model or ""):  # a user's function may load weights itself
+        if start.weights is None and not is_user_code(args.model or ""):  # a user's function may load weights itself
             raise UserError("--freeze-backbone would freeze random weights; give --init or --pretrained")
         model.freeze_backbone()
-    model = to_device(model, device, args.sync_bn, args.early_size)
 
-    criterion = nn.CrossEntropyLoss(label_smoothing=args.label_smoothing)
-    objective = cli.build_objective(args, data, criterion)  # adds --mixup, --l1 and --teacher
+    criterion = nn.CrossEntropyLoss(label_smoothing=args.label_smoothing)  # or any function of (logits, labels)
+    objective = task.objective(criterion)  # with --mixup, --l1 and --teacher
     method = Masking() if masks_of(model.net) else None  # holds a pruned model's zeros at zero
     if method:
         method.attach(model)
-    optimizer = build_optimizer(model, cli.optimizer_spec(args))
-    schedule = build_schedule(cli.schedule_spec(args), len(batches))
+    optimizer = build_optimizer(model, args.fill(OptimizerSpec))
+    schedule = build_schedule(args.fill(ScheduleSpec), len(batches))
+    loop = args.fill(LoopSpec, keep_start=is_trained and bool(data.val))
 
-    run, loop = cli.open_run(args, data), replace(cli.loop_spec(args), keep_start=is_trained and bool(data.val))
-    cli.log_setup(model, data)
+    run = cli.open_run(args, data, makes_model=loop.trains)
     if args.bench:
-        return run.finish(cli.benchmark(args, model, objective, batches, optimizer, schedule, method))
+        return run.finish(benchmark(args.fill(BenchSpec), model, objective, batches, optimizer, schedule, loop, method))
     write_graph(model, run)
-    start: Result = {}
+    metrics: Result = {}
     if is_trained and args.epochs:
         if model.card.untrained_head:
-            fit_linear_probe(model, data, args.eval_batch_size)
-        start["start_top1"] = evaluate(model.eval(), data.test, args.eval_batch_size).top1
+            task.fit_head(model)
+        metrics = task.measure("start", model)
 
-    def validate(model: Classifier) -> dict[str, float]:
+    def validate(model: Predictor) -> dict[str, float]:
         """An epoch's metrics. The loop keeps the epoch of the best val_top1, or else the last."""
         splits = {"val_": data.val, "test_": data.test if args.test_curve else None}
         splits["clean_train_"] = data.train if args.evaluate_train else None
@@ -143,7 +147,7 @@ def train_classifier(args: cli.Args) -> Result:
 
     best = train(model, objective, batches, optimizer, schedule, loop, run, evaluate=validate, method=method)
 
-    result = score_on_test(args, best.model, data, run, best.row.get("val_top1")) | start | best.timing
+    result = score_on_test(args, best.model, data, run, best.row.get("val_top1")) | metrics | best.timing
     result |= {key: value for key, value in best.row.items() if key == "epoch" or key.startswith("clean_train_")}
     return run.finish(result)
 
@@ -152,19 +156,16 @@ def main(args: cli.Args) -> Result:
     """Train a classifier, or only score one with --evaluate, or only run one with --predict."""
     if not args.predict and not args.evaluate:
         return train_classifier(args)
-    if args.predict:
-        args.refuse("--predict takes pictures with no class; run the two apart", "evaluate")
-    mode = {"predict"} if args.predict else {"evaluate", "limit_eval", "split_seed"}
-    args.ignore("this run trains nothing", *sorted(args.changed - mode - RUN_FLAGS - MODEL_FLAGS - VIEW_FLAGS))
     device = distributed.start(args.device)
-    weights = starting_weights(args.init, args.pretrained, args.model)
+    start, spec = read_start(args.fill(StartSpec, dataset=args.evaluate, teacher=None)), args.fill(PictureSpec)
+    args.set_defaults(task=start.task_name)
 
     if args.predict:
-        model, pictures = cli.trained_classifier(args, weights, device), list_pictures(args.predict)
+        model, pictures = trained_classifier(spec, start, device), list_pictures(args.predict)
         run = cli.open_run(args, aside=True)
         return run.finish(predict(model, pictures, run.folder / "predictions.csv", args.eval_batch_size, args.tta))
-    data = load_test_folder(cli.data_spec(args.replace(dataset=args.evaluate), weights), device)
-    model = cli.trained_classifier(args, weights, device, data)
+    data = load_test_folder(data_spec_for(replace(spec.data, dataset=args.evaluate), start), device)
+    model = trained_classifier(spec, start, device, data)
     run = cli.open_run(args, data, aside=True)
     log(f"scoring {model.card.name} on {len(data.test)} pictures, with {data.view.describe()}")
     return run.finish(score_on_test(args, model, data, run))

@@ -12,19 +12,19 @@ With a detector as --init, and --evaluate or --detect, it trains only if --label
 """
 
 from dataclasses import replace
-from typing import Any
 
 from lib import cli, detection, distributed
 from lib.checkpoint import save_model
 from lib.cli import values
-from lib.data import list_pictures
+from lib.data import BatchSpec, list_pictures
 from lib.layers import masks_of
 from lib.models import Detector, Weights, read_weights, to_device
 from lib.profiling import count
 from lib.pruning import Masking
 from lib.runs import Result, Run
-from lib.schedulers import build_schedule
-from lib.training import MANY_IMAGES, build_optimizer, train
+from lib.schedulers import ScheduleSpec, build_schedule
+from lib.tasks import DetectorTask, Start, StartSpec, face_spec_for
+from lib.training import MANY_IMAGES, LoopSpec, OptimizerSpec, build_optimizer, train
 from lib.utils import UserError, log
 
 LR, FINE_TUNING_LR = 1e-3, 1e-4
@@ -36,17 +36,28 @@ def flags() -> cli.Parser:
     add = cli.flag_adder(parser.add_argument_group("detector"))
     add("--backbone", tuple(detection.BACKBONES), None, "feature network (default: the weights', or mobilenet0.25)")
     add("--init", values.source, None, "starting weights of a detector or a backbone: a file or a run folder")
-    add("--backbone-init", values.source, None, "starting weights of which only the backbone is taken")
+    add(
+        "--backbone-init",
+        values.source,
+        None,
+        "starting weights of which only the backbone is taken",
+        needs="no --init",
+    )
     add("--prior-sizes", number, None, "sides of the priors, finest first (default: 16 32 64 128 256 512)", nargs="+")
     add("--image-size", values.pixels, None, "side of the training crops (default: --init's, 640, or 840 for resnet50)")
     add("--keep-every", number, None, "also keep the model of every N-th epoch, in epochs/")
     add("--detect", values.path, None, "draw and list the faces in these pictures and folders", nargs="+")
-    add("--min-score", values.fraction, 0.6, "lowest score of a face that --detect reports")
+    add("--min-score", values.fraction, 0.6, "lowest score of a face that --detect reports", used_with="--detect")
     add("--predictions", values.path, None, "only score this folder of prediction files, with no model")
-    cli.add_face_flags(parser)
-    cli.add_split_flags(parser.add_argument_group("data"))
-    cli.add_loop_flags(parser)
+    add("--task", ("detector",), "detector", None)
+    parser.add_flags(detection.FaceSpec, LoopSpec, OptimizerSpec, ScheduleSpec)
+    parser.add_flags(BatchSpec, without=("augment", "shift", "padding", "flip", "early_size", "early_epochs"))
+    parser.add_flags(StartSpec, without=("model", "pretrained", "fold_weights", "view_rule"))
     cli.add_run_flags(parser)
+    parser.add_condition(
+        "init", "backbone_init", "labels", "detect", "epochs", "limit_eval", "test_scale", needs="no --predictions"
+    )
+    parser.add_condition("evaluate", needs="no --predictions or no --ground-truth")
     parser.shown |= {"labels", "evaluate", "categories", "ground_truth", "test_scale"}
     parser.set_defaults(epochs=None, batch_size=None, lr=None, warmup_epochs=None)
     return parser
@@ -62,16 +73,14 @@ def build_model(args: cli.Args, weights: Weights | None) -> Detector:
     return detection.starting_detector(weights, args.backbone, args.image_size, levels, args.seed, only_backbone)
 
 
-def load_training_faces(
-    args: cli.Args, weights: Weights | None, model: Detector, is_trained: bool
-) -> detection.FaceData:
+def load_training_faces(args: cli.Args, start: Start, model: Detector, is_trained: bool) -> detection.FaceData:
     """Load --labels. Fine-tuning holds out a tenth, on which the start competes with the epochs."""
-    size, device = model.card.image_size, model.mean.device
-    if is_trained and args.is_open("val_fraction"):
-        data = detection.load_faces(cli.face_spec(args.replace(val_fraction=0.1), weights), size, device)
+    spec, size, device = face_spec_for(args.fill(detection.FaceSpec), start), model.card.image_size, model.mean.device
+    if is_trained and not args.chosen("val_fraction"):
+        data = detection.load_faces(replace(spec, val_fraction=0.1), size, device)
         if data.val:  # otherwise the start has learnt from that tenth
             return data
-    return detection.load_faces(cli.face_spec(args, weights), size, device)
+    return detection.load_faces(spec, size, device)
 
 
 def train_detector(
@@ -80,21 +89,21 @@ def train_detector(
     """Train on --labels. Returns the best epoch's model, the run, which is still open, and the result so far."""
     model.card = replace(model.card, split=data.split)
     published = detection.BACKBONES[model.card.options["backbone"]]
-    args.batch_size = args.batch_size or min(published.batch_size, len(data.train))
-    args.epochs = published.epochs if args.epochs is None else args.epochs
-    args.warmup_epochs = args.epochs / 50 if args.warmup_epochs is None else args.warmup_epochs
-    batches = detection.FaceBatches(data, cli.batch_spec(args))
+    args.set_defaults(batch_size=min(published.batch_size, len(data.train)), epochs=published.epochs)
+    args.set_defaults(warmup_epochs=args.epochs / 50)
+    batches = detection.FaceBatches(data, args.fill(BatchSpec))
     held_out = detection.TestSet.of(data.val, args.test_scale)
 
     objective = detection.Detection(detection.MultiBoxLoss(model.priors))
     method = Masking() if masks_of(model.net) else None  # holds a pruned model's zeros at zero
     if method:
         method.attach(model)
-    optimizer = build_optimizer(model, cli.optimizer_spec(args))
-    schedule = build_schedule(cli.schedule_spec(args), len(batches))
+    optimizer = build_optimizer(model, args.fill(OptimizerSpec))
+    schedule = build_schedule(args.fill(ScheduleSpec), len(batches))
+    loop = args.fill(LoopSpec, keep_start=is_trained and bool(data.val))
 
-    run, loop = cli.open_run(args, data), replace(cli.loop_spec(args), keep_start=is_trained and bool(data.val))
-    cli.log_setup(model, data)
+    run = cli.open_run(args, data, makes_model=loop.trains)
+    log(f"{model.card.name}; {data.describe()}; {distributed.world_size()} process(es) on {data.device.type}")
     start = {f"start_{test.metric}": test.score(model)[test.metric]} if is_trained and test and test.truths else {}
     distributed.on_main(lambda: detection.draw_batch(*next(batches.epoch(0)), run.folder / "batch.png"))
 
@@ -103,18 +112,24 @@ def train_detector(
             (run.folder / "epochs").mkdir(exist_ok=True)
             save_model(model, run.folder / "epochs" / f"epoch-{row['epoch']}.pt")
 
-    hooks: Any = {"evaluate": held_out.validate, "method": method, "each_epoch": keep_epoch}
-    best = train(model, objective, batches, optimizer, schedule, loop, run, **hooks)
+    best = train(
+        model,
+        objective,
+        batches,
+        optimizer,
+        schedule,
+        loop,
+        run,
+        evaluate=held_out.validate,
+        method=method,
+        each_epoch=keep_epoch,
+    )
     metrics = {key: value for key, value in best.row.items() if key.endswith("loss") or key in ("val_ap", "epoch")}
     return best.model, run, metrics | start | best.timing
 
 
 def score_predictions(args: cli.Args) -> Result:
     """Score the files of --predictions, which any detector may have written."""
-    args.refuse("--predictions needs no model", "init", "backbone_init", "labels", "detect", "epochs")
-    args.refuse("--predictions scores the files as they are", "limit_eval", "test_scale")
-    if args.ground_truth:
-        args.refuse("--ground-truth gives the truth for --predictions", "evaluate")
     score = detection.score_files(args.predictions, args.ground_truth, args.evaluate, args.categories)
     run = cli.open_run(args, aside=True)
     log(detection.describe_scores(result := score(run.folder)))
@@ -124,35 +139,31 @@ def score_predictions(args: cli.Args) -> Result:
 def main(args: cli.Args) -> Result:
     """Train a detector if that is asked for, then run it on --detect and score it on --evaluate."""
     device = distributed.start(args.device)
-    args.refuse("a detector has no linear head", "head_lr")
-    if args.saved.get("epochs") and not args.epochs:
+    if args.origin.saved.get("epochs") and not args.epochs:
         raise UserError("a resume with --epochs 0 would lose the training; to evaluate it, give the run as --init")
     if args.predictions:
         return score_predictions(args)
-    if not args.evaluate:
-        args.refuse("it is for --evaluate or --predictions", "ground_truth")
-    if not args.detect:
-        args.ignore("it is for --detect", "min_score")
-    if args.init:
-        args.refuse("--init gives the starting weights", "backbone_init")
-    pictures = list_pictures(args.detect or ())
-    weights = read_weights(source) if (source := args.init or args.backbone_init) else None
-    args = cli.with_model_defaults(args, weights)  # such as the split that it was trained on
+    pictures, source = list_pictures(args.detect or ()), args.init or args.backbone_init
+    weights = read_weights(source) if source else None
+    start = Start(args.fill(StartSpec), "detector", DetectorTask, weights)
+    args.set_defaults(**start.split)  # that its weights were trained on
     model = to_device(build_model(args, weights), device, args.sync_bn)
 
     asked_to_train = args.epochs or (args.epochs is None and (args.labels or args.backbone_init))
     is_trained = bool(args.init and weights and weights.is_detector)
     if asked_to_train or not (args.evaluate or pictures):
-        data = load_training_faces(args, weights, model, is_trained)
-        test = cli.face_test_set(args, data.split) if args.evaluate else None
-        if is_trained and args.is_open("lr") and len(data.train) < MANY_IMAGES:
-            args = args.with_defaults(freeze_batchnorm=True)  # a few pictures' statistics would undo what it knows
-        args = args.with_defaults(val_fraction=data.split["val_fraction"], lr=FINE_TUNING_LR if is_trained else LR)
+        data = load_training_faces(args, start, model, is_trained)
+        test = detection.load_unseen_test_set(args.fill(detection.FaceSpec), data.split) if args.evaluate else None
+        if is_trained and not args.chosen("lr") and len(data.train) < MANY_IMAGES:
+            args.set_defaults(freeze_batchnorm=True)  # a few pictures' statistics would undo what it knows
+        args.set_defaults(val_fraction=data.split["val_fraction"], lr=FINE_TUNING_LR if is_trained else LR)
         model, run, result = train_detector(args, model, data, is_trained, test)
     elif is_trained:
-        if weights and weights.card:
-            args.refuse("the model's boxes are relative to its own priors", "prior_sizes")
-        test = cli.face_test_set(args, model.card.split) if args.evaluate else None
+        if weights and weights.card and args.prior_sizes:
+            raise UserError("leave out --prior-sizes: the model's boxes are relative to its own priors")
+        test = (
+            detection.load_unseen_test_set(args.fill(detection.FaceSpec), model.card.split) if args.evaluate else None
+        )
         run, result = cli.open_run(args, aside=True), {}
         if not pictures:  # this also turns foreign weights into a model file
             distributed.on_main(lambda: save_model(model, run.folder / "model.pt"))

@@ -11,9 +11,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import typer
-from scipy.stats import kendalltau
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA_DIR = os.environ.get("NETCARVE_DATA") or "data"
@@ -23,7 +21,6 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 PUBLISHED = ("--dataset", "cifar10", "--model", "resnet20", "--init", RESNET20, "--mean", *MEAN, "--std", *STD)
 RESNET56 = (*PUBLISHED, "--model", "resnet56", "--init", RESNET20.with_name("resnet56-4bfd9763.th"))
 RETINAFACE = RESNET20.with_name("mobilenet0.25_Final.pth")  # biubug6's published detector
-FIRST_RELEASE = "e150967"
 sys.path.insert(0, str(ROOT))
 
 
@@ -61,13 +58,6 @@ def run_script(name: str, *flags: object, keep: Path | None = None) -> dict[str,
         return json.loads((out / "result.json").read_text()) | measured
 
 
-def check_out(commit: str, folder: Path) -> Path:
-    """Clone this repository into a new folder, as it was at a commit."""
-    subprocess.run(["git", "clone", "-q", ROOT, folder], check=True)
-    subprocess.run(["git", "-C", folder, "checkout", "-q", commit], check=True)
-    return folder
-
-
 def plain_loop(model: str, steps: int, workers: int) -> dict[str, float]:
     """The baseline, in a process of its own, so that nothing of netcarve's set-up helps or hinders it."""
     command = [sys.executable, str(ROOT / "benchmarks" / "plain_loop.py"), model, str(steps), str(workers)]
@@ -88,20 +78,6 @@ def published_resnet20() -> tuple[Any, Any]:
     from lib.data import DataSpec, load_data
 
     device, weights = distributed.start(), models.read_weights(str(RESNET20))
-    data = load_data(DataSpec("cifar10", DATA_DIR), device)
+    data = load_data(DataSpec("cifar10", data_dir=DATA_DIR), device)
     model = models.starting_model(models.ModelSpec("resnet20", mean=MEAN, std=STD), data, weights)
     return models.to_device(model, device).eval(), data
-
-
-def tau_with_interval(first: np.ndarray, second: np.ndarray, groups: np.ndarray | None = None) -> str:
-    """Kendall's tau, or its mean within the `groups`, with a 95% bootstrap interval."""
-    members = [np.arange(len(first))] if groups is None else [np.flatnonzero(groups == g) for g in np.unique(groups)]
-
-    def tau(rows: list[np.ndarray]) -> float:
-        return float(np.mean([kendalltau(first[own], second[own]).statistic for own in rows]))
-
-    rng = np.random.default_rng(0)
-    low, high = np.nanpercentile(
-        [tau([rng.choice(own, len(own)) for own in members]) for _ in range(1000)], [2.5, 97.5]
-    )
-    return f"tau {tau(members):.2f} ({low:.2f} to {high:.2f})"

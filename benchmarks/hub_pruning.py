@@ -12,7 +12,7 @@ from common import DATA_DIR, benchmark
 from lib import distributed, models, pruning
 from lib.classification import evaluate
 from lib.data import DataSpec, load_data
-from lib.profiling import Stopwatch, count
+from lib.profiling import Budget, Stopwatch, TimingSpec, cost_of
 from lib.utils import silence
 
 
@@ -24,20 +24,14 @@ def main(source: str, percents: list[float], calibration_images: int = 256, limi
     model = models.to_device(models.starting_model(models.ModelSpec(), data, weights), device).eval()
 
     with silence():
-        began, batches = time.perf_counter(), data.calibration(calibration_images, 64)
-        parts, _ = pruning.find_parts(model)
-        rankings = pruning.IMPORTANCE["error"](pruning.ImportanceInputs(model, parts, batches, None))
-        chooser, ranking_seconds = (
-            pruning.WidthChooser(parts, pruning.CostFormula(model, parts)),
-            time.perf_counter() - began,
-        )
+        began, examples = time.perf_counter(), pruning.Examples(data.calibration(calibration_images, 64))
+        parts = pruning.Parts.find(model, pruning.PartSpec()).ranked(model, examples)
+        ranking_seconds = time.perf_counter() - began
         for percent in percents:
-            began, limit = time.perf_counter(), int(percent / 100 * count(model, model.example())["macs"])
-            widths = chooser.within(rankings, {"macs": limit})
-            print({part.name: int(width) for part, width in zip(parts, widths, strict=True) if width < part.size})
-            pruned = pruning.remove_channels(model, parts, chooser.kept(rankings, widths), batches)
+            began, budget = time.perf_counter(), Budget(int(percent / 100 * cost_of(model).macs))
+            pruned = parts.apply(parts.choose(budget), examples)
             seconds = f"{ranking_seconds:.0f} + {time.perf_counter() - began:.0f} s"
-            speed, top1 = 1 / Stopwatch(model).share(pruned, 3), evaluate(pruned, data.test, 16).top1
+            speed, top1 = 1 / Stopwatch(model, TimingSpec()).share(pruned, 3), evaluate(pruned, data.test, 16).top1
             print(f"{percent:g}%: top-1 {top1:.2f}, {speed:.2f}x as fast at batch 1; ranking and refit {seconds}")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(f"unpruned: top-1 {evaluate(model, data.test, 16).top1:.2f} of {len(data.test)}; peak memory {peak:.1f} GB")

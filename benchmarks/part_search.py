@@ -9,6 +9,10 @@ from pathlib import Path
 from common import DATA_DIR, RESNET56, benchmark, run_script
 
 from lib import nas
+from lib.checkpoint import load_model
+from lib.models import read_weights
+from lib.nas.allocations import Allocations
+from lib.profiling import Budget
 from lib.utils import write_json
 
 PICTURES = ("--dataset", Path(DATA_DIR, "imagenet-small").absolute(), "--val-fraction", 0.2)
@@ -19,10 +23,10 @@ RESNET18 = ("--init", "hf:timm/resnet18.a1_in1k", *PICTURES, "--calibration-imag
 def main(folder: Path, percents: list[int], hub: bool = False, evaluations: int = 64, controls: bool = True) -> None:
     network, supernet = RESNET18 if hub else RESNET56, folder / "supernet"
     run_script("train_supernet.py", *network, "--space", "model", "--epochs", 0, keep=supernet)
-    space = nas.load_supernet(supernet)[1]
+    space = nas.PartSpace.from_note(load_model(supernet), read_weights(str(supernet)).notes["parts"])
     for percent in percents:
         budget, whole = ("--max-macs", f"{percent}%"), space.cost(space.largest()).macs
-        uniform = nas.Allocations(space, nas.Budget(whole * percent // 100)).scaled([1] * len(space.names))
+        uniform = Allocations(space, Budget(whole * percent // 100)).scaled([1] * len(space.names))
         write_json(arch := folder / f"uniform-{percent}.json", space.describe(uniform))
         search = ("search_ga.py", "--supernet", supernet, *budget, "--evaluations")
         commands = {"channels": ("prune.py channels", *network, *budget, "--epochs", 0), "ga": (*search, evaluations)}

@@ -15,6 +15,8 @@ from lib import api, pruning
 from lib.layers import fold_weights, recalibrate
 from lib.models import AnyModule
 from lib.profiling import count
+from lib.pruning.structured.groups import find_parts
+from lib.pruning.structured.surgery import mask_channels, pack_channels
 from lib.utils import tensors_in
 
 CASES = runpy.run_path(str(Path(__file__).parents[1] / "tests/networks.py"))
@@ -129,15 +131,15 @@ def check(name: str, export: bool = True) -> dict[str, Any]:
 
     fold_weights(net.requires_grad_(True))
     model = AnyModule(net, images).eval()
-    parts, whole = pruning.find_parts(model)
+    parts, whole = find_parts(model)
     kept = {
         part.name: torch.randperm(part.size) < (0.6 * part.size - 0.5 if part.size > 1 else place % 2)
         for place, part in enumerate(parts)
     }
     row |= {kind: sum(part.kind == kind for part in parts) for kind in pruning.PARTS} | {"whole": len(whole)}
     with torch.no_grad():
-        masked = pruning.mask_channels(model, parts, kept)(images)
-        row["from_masked"] = difference(pruning.pack_channels(model, parts, kept)(images), masked)
+        masked = mask_channels(model, parts, kept)(images)
+        row["from_masked"] = difference(pack_channels(model, parts, kept)(images), masked)
         row["from_original"] = difference(masked, model(images))
 
     before = [parameter.detach().clone() for parameter in small.parameters()]

@@ -1,9 +1,8 @@
-"""The parts that netcarve's scripts are made of. docs/architecture.md is the map, and `__all__` lists public names."""
+"""The parts that netcarve's scripts are made of. docs/architecture.md is the map."""
 
 import os
 
 __version__ = "0.3.0.dev0"
-__all__ = ["__version__"]
 
 # Both runtimes report their use to their makers, unless these are set when they are first imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -8,8 +8,7 @@ settings.
 import copy
 import itertools
 import math
-from argparse import ArgumentTypeError
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -20,12 +19,11 @@ from torch import Tensor, nn
 
 from . import distributed, pruning
 from .checkpoint import save_model
-from .cli import values
 from .data import narrowed_loader, sample_examples
-from .export import FILES, ExportSpec, any_int8, export_model
-from .layers import carried_edits, carry_edits, fold_weights, hold_zeros, input_spread, masks_of, release_zeros
+from .export import FILES, RUNTIMES, ExportSpec, any_int8, export_model
+from .layers import carried_edits, carry_edits, fold_weights, hold_zeros, input_spread, release_zeros
 from .models import AnyModule, Card, Model, refuse_random_outputs, restore
-from .profiling import count, profile_layers
+from .profiling import Budget, BudgetSpec, Stopwatch, TimingSpec, profile_layers
 from .utils import (
     UserError,
     batch_length,
@@ -37,15 +35,15 @@ from .utils import (
     suggest_or_list,
     tensors_in,
     true_float32,
+    values,
     warn,
 )
 
 __all__ = ["export", "load", "profile", "prune_channels", "save", "sparsify"]
 
 Net = TypeVar("Net", bound=nn.Module)
-USUAL_SPREAD = (
-    2.5  # of real inputs over those of training. A missing normalisation gives about 1/4, and 0 to 255 over 50
-)
+# Of real inputs over those of training. A missing normalisation gives about 1/4, and pixels from 0 to 255 over 50.
+USUAL_SPREAD = 2.5
 
 
 def _copy(net: Net) -> Net:
@@ -120,6 +118,10 @@ def _prepare(net: nn.Module, batches: Iterable[Any], max_examples: int) -> tuple
     return model, examples
 
 
+def _patterns(exclude: Sequence[str] | None) -> Sequence[str] | None:
+    return [exclude] if isinstance(exclude, str) else exclude
+
+
 def _result(pruned: Model, model: Model, held_out: Sequence[Any], original: Net) -> Net:
     """The pruned model's network, in the original's modes and as frozen as that. It says how far its outputs moved."""
     change = math.sqrt(pruning.output_changes([pruned], model, held_out)[0])
@@ -145,7 +147,10 @@ def prune_channels(
     max_macs: int | str | None = None,
     max_params: int | str | None = None,
     *,
-    remove: Collection[str] = pruning.PARTS,
+    max_latency_ms: float | str | None = None,
+    runtime: str = "pytorch",
+    remove: Collection[str] | None = None,
+    importance: str | Callable[..., Any] = "error",
     exclude: Sequence[str] | None = None,
     width_multiple: int | None = None,
     max_examples: int = 1024,
@@ -153,27 +158,30 @@ def prune_channels(
     """Return a network of the same class with fewer channels, heads and blocks, refitted to the original's outputs.
 
     A budget is a number, or text such as "300k" or "50%", and MACs are per example. The default is half the MACs.
+    `max_latency_ms` is for one example in the `runtime`. `importance` is as in `prune.py channels`, or such a function.
     `exclude` has names or shell patterns of layers that keep their outputs. The result's `output_change` is the root
     mean square of the outputs' change on held-out examples, as a share of their standard deviation.
     """
-    kinds = [remove] if isinstance(remove, str) else list(remove)
-    if unknown := [kind for kind in kinds if kind not in pruning.PARTS]:
+    kinds = [remove] if isinstance(remove, str) else remove and list(remove)
+    if unknown := [kind for kind in kinds or () if kind not in pruning.PARTS]:
         raise UserError(f"cannot remove {unknown[0]!r}{suggest_or_list(unknown[0], pruning.PARTS)}")
-    model, examples = _prepare(net, batches, max_examples)
-    calibration, held_out = pruning.hold_out_examples(examples)
-    whole, budgets = count(model, model.example()), {"macs": max_macs, "params": max_params}
-    budgets = {key: budget for key, budget in budgets.items() if budget is not None} or {"macs": "50%"}
-    try:
-        limits = {key: values.resolve_budget(values.budget(str(budget)), whole[key]) for key, budget in budgets.items()}
-    except ArgumentTypeError as error:
-        raise UserError(str(error)) from None
+    if runtime not in RUNTIMES:
+        raise UserError(f"there is no runtime {runtime!r}{suggest_or_list(runtime, RUNTIMES)}")
+    macs, params = (None if size is None else values.budget(str(size)) for size in (max_macs, max_params))
+    latency = None if max_latency_ms is None else values.duration(str(max_latency_ms))
+    limits = BudgetSpec(macs, params, latency) or BudgetSpec(max_macs="50%")
+    rank = pruning.importance_function(importance)
+    model, sample = _prepare(net, batches, max_examples)
+    examples = pruning.Examples(*pruning.hold_out_examples(sample))
 
-    parts, _ = pruning.find_parts(model, [exclude] if isinstance(exclude, str) else exclude, kinds)
-    chooser = pruning.WidthChooser(parts, pruning.CostFormula(model, parts), width_multiple)
-    chooser.require(limits)
-    rankings = pruning.IMPORTANCE["error"](pruning.ImportanceInputs(model, parts, calibration, None))
-    kept = chooser.kept(rankings, chooser.within(rankings, limits))
-    return _result(pruning.remove_channels(model, parts, kept, calibration, held_out=held_out), model, held_out, net)
+    spec = pruning.PartSpec(_patterns(exclude), list(kinds or ()), width_multiple, 0.0, latency, runtime)
+    parts = pruning.Parts.find(model, spec, rank)
+    budget = Budget.of(limits, parts.cost(parts.largest()))
+    budget.require(parts.cost(parts.smallest()))
+    parts = parts.ranked(model, examples, rank)
+    if latency:
+        budget = budget.timed(limits, parts, Stopwatch(model, TimingSpec(latency_runtime=runtime)))
+    return _result(parts.apply(parts.choose(budget), examples), model, examples.held_out, net)
 
 
 @_apart_from_the_caller()
@@ -193,17 +201,10 @@ def sparsify(
     """
     if not 0 <= sparsity < 1:
         raise UserError(f"sparsity is the share of the weights to remove, from 0 to below 1, not {sparsity}")
-    try:
-        unit = pruning.Pattern(values.pattern()(pattern))
-    except ArgumentTypeError as error:
-        raise UserError(str(error)) from None
+    spec = pruning.SparsitySpec(_patterns(exclude), pattern=values.pattern(pattern))
     model, examples = _prepare(net, batches, max_examples)
     calibration, held_out = pruning.hold_out_examples(examples)
-    target = pruning.SparsityTarget(sparsity, "global" if unit.name == "weight" else "uniform", unit)
-    tensors = pruning.select_tensors(
-        model.net, pruning.Selection([exclude] if isinstance(exclude, str) else exclude), model
-    )
-    names = list(pruning.prunable_tensors(tensors, target, masks_of(model.net)))
+    names, target = pruning.sparsity_target(model, spec, sparsity)
     return _result(pruning.prune_oneshot(model, names, target, calibration, held_out), model, held_out, net)
 
 

@@ -11,8 +11,6 @@ from .layers import compact, hold_zeros
 from .models import Model, restore
 from .utils import model_file, read_checkpoint, write_checkpoint
 
-__all__ = ["fingerprint", "load_model", "model_file", "save_model"]
-
 
 def fingerprint(model: nn.Module) -> str:
     """Return a digest of the weights and buffers, whatever their device and layout."""

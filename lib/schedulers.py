@@ -8,10 +8,9 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from .utils import UserError
+from .utils import UserError, flag, same_as_flag, values
 
-__all__ = ["Schedule", "ScheduleSpec", "WarmupCosineSchedule", "build_schedule"]
-
+SCHEDULES = ("constant", "step", "multistep", "cosine", "linear", "piecewise")
 Schedule = Callable[[int], float]
 
 
@@ -36,14 +35,28 @@ class WarmupCosineSchedule:
 class ScheduleSpec:
     """Which schedule to build. Times are in epochs."""
 
-    epochs: int
-    schedule: str = "cosine"
-    warmup_epochs: float = 0.0
-    milestones: Sequence[float] | None = None
-    factors: Sequence[float] | None = None
-    step_epochs: float = 30.0
-    gamma: float = 0.1
-    cycles: int = 1
+    epochs: int = same_as_flag(10)
+    schedule: str = flag(SCHEDULES, "cosine", "how the learning rate falls from its peak", common=True)
+    warmup_epochs: float = flag(values.non_negative, 0.0, "epochs of linear learning-rate warm-up")
+    milestones: Sequence[float] | None = flag(
+        values.non_negative,
+        None,
+        "epochs at which the rate changes",
+        nargs="+",
+        used_with="--schedule multistep|piecewise",
+    )
+    factors: Sequence[float] | None = flag(
+        values.non_negative,
+        None,
+        "the share of --lr from each milestone on",
+        nargs="+",
+        used_with="--schedule piecewise",
+    )
+    step_epochs: float = flag(values.positive, 30.0, "epochs between the rate's drops", used_with="--schedule step")
+    gamma: float = flag(
+        values.positive, 0.1, "factor of each of the rate's drops", used_with="--schedule step|multistep"
+    )
+    cycles: int = flag(values.positive_int, 1, "equal cycles, each from the peak rate", used_with="--schedule cosine")
 
 
 def build_schedule(spec: ScheduleSpec, steps_per_epoch: int) -> Schedule:

@@ -15,11 +15,21 @@ from torch import nn
 
 from lib import cli, distributed, pruning
 from lib.cli import values
+from lib.data import BatchSpec
 from lib.layers import BatchNorm, apply_masks, drop_masks, masks_of
-from lib.models import Model, starting_weights
+from lib.models import Model
+from lib.profiling import BenchSpec, Stopwatch, TimingSpec, benchmark
 from lib.runs import Result
-from lib.schedulers import build_schedule
-from lib.training import Method, TrainingSetup, build_optimizer, last_epoch
+from lib.schedulers import ScheduleSpec, build_schedule
+from lib.tasks import PretrainSpec, StartSpec, pretrain, read_start
+from lib.training import (
+    LoopSpec,
+    Method,
+    OptimizerSpec,
+    TrainingSetup,
+    build_optimizer,
+    last_epoch,
+)
 from lib.utils import UserError, log
 
 
@@ -36,36 +46,38 @@ def flags() -> cli.Parser:
     add("--rho", values.positive, 0.01, "weight of ADMM's penalty")
     add("--rho-growth", values.positive, 1.3, "factor by which --rho grows in each period; 1 keeps it constant")
     sparsity = "share of the weights to remove (default: 0.9, but none under --stage verify)"
-    cli.add_target_flags(parser, ("bn_filter",), default=None, help=sparsity)
-    cli.add_pruning_flags(parser, pretrain_epochs=None)
+    add("--sparsity", values.fraction, None, sparsity, action=values.Target)
+    parser.add_flags(pruning.SparsitySpec)
+    cli.add_pruning_flags(parser)
     parser.set_defaults(epochs=5)
     return parser
 
 
 def target_of(args: cli.Args, model: Model, sparsity: float | None) -> tuple[list[str], pruning.SparsityTarget]:
     """Return the tensors to prune and their target. The pattern `bn_filter` prunes BatchNorm scales, one by one."""
-    if args.pattern != "bn_filter":
-        return cli.sparsity_target(args, model, sparsity)
-    if not any(isinstance(module, BatchNorm) for module in model.modules()):
-        raise UserError(f"bn_filter prunes BatchNorm scales, and {model.card.name} has none; change --pattern")
-    scales = args.replace(pattern="weight", prune_batchnorm=True, only_batchnorm=True, prune_biases=False)
-    return cli.sparsity_target(scales, model, sparsity, "uniform")
+    spec = args.fill(pruning.SparsitySpec)
+    if spec.pattern == "bn_filter":
+        if not any(isinstance(module, BatchNorm) for module in model.modules()):
+            raise UserError(f"bn_filter prunes BatchNorm scales, and {model.card.name} has none; change --pattern")
+        spec = replace(spec, pattern="weight", allocation=spec.allocation or "uniform")
+        spec = replace(spec, prune_batchnorm=True, only_batchnorm=True, prune_biases=False)
+    return pruning.sparsity_target(model, spec, sparsity, is_default=args.sparsity is None)
 
 
 @cli.repeatable
 def main(args: cli.Args) -> Result:
     """Pull the weights towards their projection, project them, and retrain under the mask."""
     device = distributed.start(args.device)
-    weights = starting_weights(args.init, args.pretrained, args.model)
-    args = cli.with_model_defaults(args, weights)  # such as the split that it was trained on
-    data = cli.load_dataset(args, weights, device)
-    batches, evaluator = cli.training_batches(args, data), cli.build_evaluator(args, data)
-    model = cli.load_or_build_model(args, data, weights, device)
-    args = cli.with_optimizer_defaults(args, model, batches, is_trained=True, sgd_lr=0.02)
-    objective = cli.build_objective(args, data, nn.CrossEntropyLoss(label_smoothing=args.label_smoothing))
-    make_optimizer = partial(build_optimizer, spec=cli.optimizer_spec(args))  # from a model to its optimiser
-    schedule = build_schedule(cli.schedule_spec(args), len(batches))
-    training = TrainingSetup(batches, objective, make_optimizer, schedule, cli.loop_spec(args), evaluator.validate)
+    start = read_start(args.fill(StartSpec))
+    args.set_defaults(**start.defaults)  # such as the split that its weights were trained on
+    task = args.once("task", lambda: start.task(args.fill(start.task.Spec), start, device))
+    model, batches = task.starting_model(), task.batches(args.fill(BatchSpec))
+    args.set_defaults(**task.optimizer_defaults(model, batches, args.epochs, args.chosen("optimizer", "lr"), 0.02))
+    criterion = nn.CrossEntropyLoss(label_smoothing=args.label_smoothing)  # or any function of (logits, labels)
+    objective = task.objective(criterion)  # with --mixup, --l1 and --teacher
+    make_optimizer = partial(build_optimizer, spec=args.fill(OptimizerSpec))  # from a model to its optimiser
+    schedule = build_schedule(args.fill(ScheduleSpec), len(batches))
+    training = TrainingSetup(batches, objective, make_optimizer, schedule, args.fill(LoopSpec), task.validate)
 
     if args.progressive:
         tensors = pruning.select_tensors(model.net, pruning.Selection())
@@ -76,26 +88,27 @@ def main(args: cli.Args) -> Result:
         drop_masks(model.net)
     no_target = args.stage == "verify" and args.sparsity is None and not args.ratios and ":" not in args.pattern
     names, target = target_of(args, model, None if no_target else 0.9 if args.sparsity is None else args.sparsity)
-    if args.stage == "both":
-        args.hold("it would outdate the stages that are done", "max_steps")
 
-    run = cli.open_run(args, data)
-    model = cli.pretrain(args, model, objective, batches, evaluator, run)
-    stopwatch, metrics = cli.stopwatch(args, copy.deepcopy(model)), evaluator.measure("start", model)
+    pretraining = args.fill(PretrainSpec)
+    has_weights = bool(training.loop.trains or start.weights or pretraining.epochs(start))
+    run = cli.open_run(args, task.data, makes_model=has_weights and args.stage != "verify")
+    model = pretrain(pretraining, task, model, objective, batches, run)
+    stopwatch, metrics = Stopwatch(copy.deepcopy(model), args.fill(TimingSpec)), task.measure("start", model)
     project = pruning.Projection(target, masks_of(model.net))
 
-    def benchmark(setup: TrainingSetup, method: Method) -> Result:
+    def throughput(setup: TrainingSetup, method: Method) -> Result:
         method.attach(model)
-        return cli.benchmark(args, model, objective, batches, setup.make_optimizer(model), setup.schedule, method)
+        optimizer = setup.make_optimizer(model)
+        return benchmark(args.fill(BenchSpec), model, objective, batches, optimizer, setup.schedule, setup.loop, method)
 
     if args.stage in ("both", "admm"):
         period = max(1, round(args.admm_period * len(batches)))
         method = pruning.ADMM(names, project, period, args.rho, args.rho_growth)
-        admm_optimizer = partial(build_optimizer, spec=replace(cli.optimizer_spec(args), lr=args.admm_lr or args.lr))
+        admm_optimizer = partial(build_optimizer, spec=args.fill(OptimizerSpec, lr=args.admm_lr or args.lr))
         admm = replace(training, make_optimizer=admm_optimizer, schedule=pruning.admm_schedule(period, args.admm_gamma))
         admm = admm.with_loop(epochs=args.admm_epochs)
         if args.bench:
-            return run.finish(benchmark(admm, method))
+            return run.finish(throughput(admm, method))
         if args.stage == "admm":  # an earlier epoch than the last may be more accurate, but is further from Z
             best = admm.fit(model, method, run, score=last_epoch)
         else:
@@ -110,14 +123,14 @@ def main(args: cli.Args) -> Result:
                 masks |= {name.removesuffix("weight") + "bias": mask for name, mask in masks.items()}
             apply_masks(model.net, masks)
         if args.bench:
-            return run.finish(benchmark(training, pruning.Masking()))
+            return run.finish(throughput(training, pruning.Masking()))
         if args.stage == "verify":
             training = training.with_loop(epochs=0)
         else:
-            metrics |= evaluator.measure("projected", model)
-        best = training.with_loop(keep_start=bool(data.val)).fit(model, pruning.Masking(), run)
+            metrics |= task.measure("projected", model)
+        best = training.with_loop(keep_start=bool(task.data.val)).fit(model, pruning.Masking(), run)
         pruning.log_density(pruning.layer_rows(best.model))
-    result = evaluator.test(best, run.folder) | metrics
+    result = task.test(best, run.folder) | metrics
     return run.finish(result | pruning.report_savings(best.model, stopwatch, run.folder))
 
 

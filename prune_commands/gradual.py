@@ -12,11 +12,17 @@ from torch import nn
 
 from lib import cli, distributed, pruning
 from lib.cli import values
-from lib.detection import MultiBoxLoss
-from lib.models import starting_weights
+from lib.data import BatchSpec
+from lib.profiling import BenchSpec, Stopwatch, TimingSpec, benchmark
 from lib.runs import Result
-from lib.schedulers import build_schedule
-from lib.training import build_optimizer, train
+from lib.schedulers import ScheduleSpec, build_schedule
+from lib.tasks import TASKS, PretrainSpec, StartSpec, pretrain, read_start
+from lib.training import (
+    LoopSpec,
+    OptimizerSpec,
+    build_optimizer,
+    train,
+)
 from lib.utils import UserError
 
 
@@ -28,9 +34,10 @@ def flags() -> cli.Parser:
     add("--start-epoch", values.non_negative, None, "epochs before the first pruning (default: a tenth of --epochs)")
     add("--prune-every", values.positive, None, "epochs between prunings (default: they span 60% of what is left)")
     add("--ramp", values.RAMPS, "cubic", "how the sparsity rises from one pruning to the next")
-    cli.add_target_flags(parser)
-    cli.add_face_flags(parser)
-    cli.add_pruning_flags(parser)
+    add("--sparsity", values.fraction, 0.9, "share of the weights to remove", action=values.Target)
+    parser.add_flags(pruning.SparsitySpec)
+    cli.add_pruning_flags(parser, TASKS)
+    parser.set_defaults(pretrain_epochs=0)
     return parser
 
 
@@ -51,29 +58,34 @@ def pruning_steps(args: cli.Args, per_epoch: int) -> list[int]:
 def main(args: cli.Args) -> Result:
     """Train, and prune a little at each of the pruning steps."""
     device = distributed.start(args.device)
-    weights = starting_weights(args.init, args.pretrained, args.model)
-    args = cli.with_model_defaults(args, weights)  # such as the split that it was trained on
-    data = cli.load_dataset(args, weights, device)
-    batches, evaluator = cli.training_batches(args, data), cli.build_evaluator(args, data)
-    model = cli.load_or_build_model(args, data, weights, device)
-    is_trained = cli.starts_trained(args, model)
-    args = cli.with_optimizer_defaults(args, model, batches, is_trained, sgd_lr=0.01 if is_trained else 0.05)
-    criterion = nn.CrossEntropyLoss(label_smoothing=args.label_smoothing)  # or any function of (logits, labels)
-    objective = cli.build_objective(args, data, MultiBoxLoss(model.priors) if model.task == "detector" else criterion)
-    schedule = build_schedule(cli.schedule_spec(args), len(batches))
-    names, target = cli.sparsity_target(args, model, args.sparsity)
+    start = read_start(args.fill(StartSpec), TASKS)
+    args.set_defaults(**start.defaults)  # such as the split that its weights were trained on
+    task = args.once("task", lambda: start.task(args.fill(start.task.Spec), start, device))
+    model, batches = task.starting_model(), task.batches(args.fill(BatchSpec))
+    pretraining, chosen = args.fill(PretrainSpec), args.chosen("optimizer", "lr")
+    is_trained = bool(pretraining.epochs(start)) or start.is_trained(model)
+    args.set_defaults(
+        **task.optimizer_defaults(model, batches, args.epochs, chosen, 0.01 if is_trained else 0.05, is_trained)
+    )
+    # Any function from a batch's logits and labels to its mean loss will do. Other tasks bring their own.
+    criterion = task.criterion(model) or nn.CrossEntropyLoss(label_smoothing=args.label_smoothing)
+    objective = task.objective(criterion)  # with --mixup, --l1 and --teacher
+    schedule = build_schedule(args.fill(ScheduleSpec), len(batches))
+    loop = args.fill(LoopSpec)
+    sparsity_spec = args.fill(pruning.SparsitySpec)
+    names, target = pruning.sparsity_target(model, sparsity_spec, args.sparsity, not args.is_changed("sparsity"))
     method = pruning.GradualPruning(names, target, pruning_steps(args, len(batches)), args.ramp)
 
-    run, loop = cli.open_run(args, data), cli.loop_spec(args)
-    model = cli.pretrain(args, model, objective, batches, evaluator, run)
-    stopwatch = cli.stopwatch(args, copy.deepcopy(model))
-    start = evaluator.measure("start", model) if is_trained else {}
+    run = cli.open_run(args, task.data, makes_model=loop.trains or is_trained)
+    model = pretrain(pretraining, task, model, objective, batches, run)
+    stopwatch = Stopwatch(copy.deepcopy(model), args.fill(TimingSpec))
+    metrics = task.measure("start", model) if is_trained else {}
     method.attach(model)
-    optimizer = build_optimizer(model, cli.optimizer_spec(args))
+    optimizer = build_optimizer(model, args.fill(OptimizerSpec))
     if args.bench:
-        return run.finish(cli.benchmark(args, model, objective, batches, optimizer, schedule, method))
-    best = train(model, objective, batches, optimizer, schedule, loop, run, evaluate=evaluator.validate, method=method)
-    result = evaluator.test(best, run.folder) | start
+        return run.finish(benchmark(args.fill(BenchSpec), model, objective, batches, optimizer, schedule, loop, method))
+    best = train(model, objective, batches, optimizer, schedule, loop, run, evaluate=task.validate, method=method)
+    result = task.test(best, run.folder) | metrics
     return run.finish(result | pruning.report_savings(best.model, stopwatch, run.folder))
 
 

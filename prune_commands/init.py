@@ -6,6 +6,7 @@ python prune.py init --pruner magnitude --sparsity 0.95 --lottery-rounds 5 --rew
 """
 
 import copy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,11 +15,20 @@ from torch import Tensor, nn
 
 from lib import cli, distributed, pruning
 from lib.cli import values
+from lib.data import BatchSpec
 from lib.layers import apply_masks, masks_of
-from lib.models import Model, reinitialise, starting_weights
+from lib.models import Model, reinitialise
+from lib.profiling import BenchSpec, Stopwatch, TimingSpec, benchmark
 from lib.runs import Result, Run
-from lib.schedulers import build_schedule
-from lib.training import TrainingSetup, build_optimizer, last_epoch
+from lib.schedulers import ScheduleSpec, build_schedule
+from lib.tasks import ClassifierTask, PretrainSpec, StartSpec, Task, pretrain, read_start
+from lib.training import (
+    LoopSpec,
+    OptimizerSpec,
+    TrainingSetup,
+    build_optimizer,
+    last_epoch,
+)
 from lib.utils import UserError, log
 
 
@@ -27,23 +37,20 @@ def flags() -> cli.Parser:
     parser = cli.Parser(__file__, __doc__)
     add = cli.flag_adder(parser.add_argument_group("scores"))
     add("--pruner", values.model, ["snip"], f"the score: {', '.join(pruning.SCORES)} or FILE.py:FUNCTION", nargs="+")
+    add("--sparsity", values.fraction, [0.9], "share of the weights to remove; several make a sweep", nargs="+")
     add("--compression", values.compression, None, "keep 10^-X of the weights; replaces --sparsity", nargs="+")
     add("--control", bool, False, "add an unpruned run to the sweep")
-    add("--prune-rounds", values.positive_int, None, "score and prune N times (default: 100 for synflow, else 1)")
-    add("--ramp", values.RAMPS, "exponential", "how the sparsity rises from round to round")
     add("--examples-per-class", values.positive_int, 10, "training images of each class that snip and grasp score on")
-    add("--score-train-mode", bool, False, "compute the scores with batch statistics and dropout")
     add("--reinitialise", bool, False, "ablation: draw new random weights under the mask")
-    add("--shuffle", bool, False, "ablation: shuffle each layer's mask")
-    add("--invert", bool, False, "ablation: keep the weights of the lowest scores")
     add("--lottery-rounds", values.natural, 0, "train, prune and rewind N times before the last training")
-    add("--rewind-epochs", values.non_negative, 0.0, "epoch of the first training that lottery rounds rewind to")
-    cli.add_target_flags(parser, nargs="+", default=[0.9], help="share of the weights to remove; several make a sweep")
+    add("--rewind-epochs", values.non_negative, 0.0, "epoch that lottery rounds rewind to", needs="--lottery-rounds")
+    parser.add_flags(pruning.Pruner, pruning.SparsitySpec)
     cli.add_pruning_flags(parser)
+    parser.set_defaults(pretrain_epochs=0)
     return parser
 
 
-class Plan(NamedTuple):
+class Target(NamedTuple):
     """What the flags mean for one model."""
 
     pruner: pruning.Pruner
@@ -58,8 +65,8 @@ def sweep_points(args: cli.Args) -> dict[str, cli.SweepPoint]:
         own = {"pruner": [pruner], "control": False, "compression": None, flag: [value]}
         return cli.SweepPoint(own, {"pruner": name})
 
-    if args.compression:
-        args.refuse("--compression says the same", "sparsity")
+    if args.compression and args.is_changed("sparsity"):
+        raise UserError("leave out --sparsity: --compression says the same")
     flag = "compression" if args.compression else "sparsity"
     points = {"unpruned-sparsity-0": point("unpruned", "magnitude", "sparsity", 0.0)} if args.control else {}
     names = {pruner: Path(pruner).name.rpartition(":")[2] for pruner in args.pruner}
@@ -73,23 +80,21 @@ def sweep_points(args: cli.Args) -> dict[str, cli.SweepPoint]:
     return points
 
 
-def make_plan(args: cli.Args, model: Model) -> Plan:
-    """Check the pruner and the target against the model and the other flags."""
-    options = args.only("prune_rounds", "ramp", "score_train_mode", "invert", "shuffle", "eval_batch_size", "seed")
-    pruner = pruning.Pruner(args.pruner[0], **options)
+def target_of(args: cli.Args, model: Model) -> Target:
+    """Check the pruner and the sparsity against the model and the other flags."""
+    pruner, spec = args.fill(pruning.Pruner, pruner=args.pruner[0]), args.fill(pruning.SparsitySpec)
     pruner.check()
     if args.lottery_rounds:
         args.hold("it would outdate the rounds that are done", "epochs", "max_steps")
         if args.rewind_epochs >= args.epochs:
             raise UserError("lottery rounds need --epochs above --rewind-epochs")
-    else:
-        args.refuse("it is for --lottery-rounds", "rewind_epochs")
     if args.shuffle and ":" in args.pattern:
         raise UserError(f"--shuffle would break the pattern {args.pattern}; leave one out")
     sparsity = 1 - 10 ** -args.compression[0] if args.compression else args.sparsity[0]
-    if not sparsity:
-        args = args.replace(pattern="weight", ratios=None, linear_sparsity=None)
-    return Plan(pruner, *cli.sparsity_target(args, model, sparsity))
+    if not sparsity:  # the control
+        spec = replace(spec, pattern="weight", ratios=None, linear_sparsity=None)
+    is_default = not (args.is_changed("sparsity") or args.is_changed("compression"))
+    return Target(pruner, *pruning.sparsity_target(model, spec, sparsity, is_default))
 
 
 def rewind(args: cli.Args, model: Model, training: TrainingSetup, run: Run) -> tuple[Model, TrainingSetup]:
@@ -102,20 +107,21 @@ def rewind(args: cli.Args, model: Model, training: TrainingSetup, run: Run) -> t
 
 
 def prune(
-    args: cli.Args, model: Model, plan: Plan, training: TrainingSetup, run: Run
+    args: cli.Args, model: Model, task: Task, goal: Target, training: TrainingSetup, run: Run
 ) -> tuple[Model, TrainingSetup, dict[str, Tensor]]:
     """Mask the model, at once or after lottery rounds. Returns it, the training that is left, and the last scores."""
-    examples, rounds = training.batches.data.balanced(args.examples_per_class, args.seed), args.lottery_rounds
-    if rounds and plan.target.sparsity:
+    assert isinstance(task, ClassifierTask)
+    examples, rounds = task.data.balanced(args.examples_per_class, args.seed), args.lottery_rounds
+    if rounds and goal.target.sparsity:
         model, training = rewind(args, model, training, run)
         masks = masks_of(model.net)
         for done in range(rounds):
             log(f"lottery round {done + 1}/{rounds}")
             trained = training.stage(copy.deepcopy(model), pruning.Masking(masks), run.inner(f"round-{done + 1}")).model
             span = done / rounds, (done + 1) / rounds  # this round's stretch of the way to the target
-            masks, scores = plan.pruner(trained, plan.names, plan.target, examples, span)
+            masks, scores = goal.pruner(trained, goal.names, goal.target, examples, span)
     else:
-        masks, scores = plan.pruner(model, plan.names, plan.target, examples)
+        masks, scores = goal.pruner(model, goal.names, goal.target, examples)
     if args.reinitialise:
         reinitialise(model, args.seed, args.model)
     apply_masks(model.net, masks)
@@ -126,32 +132,37 @@ def prune(
 def main(args: cli.Args) -> Result:
     """Prune the model by one pruner to one target, and train what is left."""
     device = distributed.start(args.device)
-    weights = starting_weights(args.init, args.pretrained, args.model)
-    args = cli.with_model_defaults(args, weights)  # such as the split that it was trained on
-    data = cli.load_dataset(args, weights, device)
-    batches, evaluator = cli.training_batches(args, data), cli.build_evaluator(args, data)
-    model = cli.load_or_build_model(args, data, weights, device)
-    is_trained = cli.starts_trained(args, model)
-    args = cli.with_optimizer_defaults(args, model, batches, is_trained, sgd_lr=0.01 if is_trained else 0.05)
-    objective = cli.build_objective(args, data, nn.CrossEntropyLoss(label_smoothing=args.label_smoothing))
-    make_optimizer = partial(build_optimizer, spec=cli.optimizer_spec(args))  # from a model to its optimiser
-    schedule = build_schedule(cli.schedule_spec(args), len(batches))
-    training = TrainingSetup(batches, objective, make_optimizer, schedule, cli.loop_spec(args), evaluator.validate)
-    plan = make_plan(args, model)
+    start = read_start(args.fill(StartSpec))
+    args.set_defaults(**start.defaults)  # such as the split that its weights were trained on
+    task = args.once("task", lambda: start.task(args.fill(start.task.Spec), start, device))
+    model, batches = task.starting_model(), task.batches(args.fill(BatchSpec))
+    pretraining, chosen = args.fill(PretrainSpec), args.chosen("optimizer", "lr")
+    is_trained = bool(pretraining.epochs(start)) or start.is_trained(model)
+    args.set_defaults(
+        **task.optimizer_defaults(model, batches, args.epochs, chosen, 0.01 if is_trained else 0.05, is_trained)
+    )
+    criterion = nn.CrossEntropyLoss(label_smoothing=args.label_smoothing)  # or any function of (logits, labels)
+    objective = task.objective(criterion)  # with --mixup, --l1 and --teacher
+    make_optimizer = partial(build_optimizer, spec=args.fill(OptimizerSpec))  # from a model to its optimiser
+    schedule = build_schedule(args.fill(ScheduleSpec), len(batches))
+    training = TrainingSetup(batches, objective, make_optimizer, schedule, args.fill(LoopSpec), task.validate)
+    goal = target_of(args, model)
 
-    run, metrics = cli.open_run(args, data), dict(args.once("init", lambda: evaluator.measure("init", model)))
-    model = cli.pretrain(args, model, objective, batches, evaluator, run)
-    metrics["pre_prune_top1"] = evaluator.test_scores(model)["top1"] if is_trained else metrics["init_top1"]
+    run = cli.open_run(args, task.data, makes_model=training.loop.trains or is_trained)
+    metrics = dict(args.once("init", lambda: task.measure("init", model)))
+    model = pretrain(pretraining, task, model, objective, batches, run)
+    metrics["pre_prune_top1"] = task.test_scores(model)["top1"] if is_trained else metrics["init_top1"]
     metrics |= {"start_top1": metrics["pre_prune_top1"]} if is_trained else {}
-    pruned, training, scores = prune(args, copy.deepcopy(model), plan, training, run)
+    pruned, training, scores = prune(args, copy.deepcopy(model), task, goal, training, run)
     method = pruning.Masking()
     if args.bench:
         method.attach(pruned)
-        return run.finish(cli.benchmark(args, pruned, objective, batches, make_optimizer(pruned), schedule, method))
-    metrics |= evaluator.measure("post_prune", pruned)
+        bench, optimizer = args.fill(BenchSpec), make_optimizer(pruned)
+        return run.finish(benchmark(bench, pruned, objective, batches, optimizer, schedule, training.loop, method))
+    metrics |= task.measure("post_prune", pruned)
     best = training.fit(pruned, method, run)
-    result = metrics | evaluator.test(best, run.folder)
-    return run.finish(result | pruning.report_savings(best.model, cli.stopwatch(args, model), run.folder, scores))
+    result, stopwatch = metrics | task.test(best, run.folder), Stopwatch(model, args.fill(TimingSpec))
+    return run.finish(result | pruning.report_savings(best.model, stopwatch, run.folder, scores))
 
 
 if __name__ == "__main__":

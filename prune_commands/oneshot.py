@@ -7,17 +7,23 @@
 """
 
 import time
-from dataclasses import replace
 
 from torch import nn
 
 from lib import cli, distributed, pruning
 from lib.cli import values
-from lib.detection import MultiBoxLoss
-from lib.models import Model, starting_weights
+from lib.data import BatchSpec
+from lib.models import Model
+from lib.profiling import BenchSpec, Stopwatch, TimingSpec, benchmark
 from lib.runs import Result, cached_model
-from lib.schedulers import build_schedule
-from lib.training import build_optimizer, train
+from lib.schedulers import ScheduleSpec, build_schedule
+from lib.tasks import TASKS, PretrainSpec, StartSpec, pretrain, read_start
+from lib.training import (
+    LoopSpec,
+    OptimizerSpec,
+    build_optimizer,
+    train,
+)
 from lib.utils import UserError, format_list
 
 
@@ -27,9 +33,9 @@ def flags() -> cli.Parser:
     add = cli.flag_adder(parser.add_argument_group("refitting"))
     add("--calibration-images", values.positive_int, None, "training images to refit on (default: up to 1024)")
     add("--recompute-batchnorm", bool, False, "recompute the BatchNorm statistics, and not only correct their means")
-    cli.add_target_flags(parser, default=0.7)
-    cli.add_face_flags(parser)
-    cli.add_pruning_flags(parser, pretrain_epochs=None)
+    add("--sparsity", values.fraction, 0.7, "share of the weights to remove", action=values.Target)
+    parser.add_flags(pruning.SparsitySpec)
+    cli.add_pruning_flags(parser, TASKS)
     parser.set_defaults(epochs=0)
     return parser
 
@@ -38,41 +44,45 @@ def flags() -> cli.Parser:
 def main(args: cli.Args) -> Result:
     """Prune and refit each layer, then fine-tune if --epochs is above 0."""
     device = distributed.start(args.device)
-    weights = starting_weights(args.init, args.pretrained, args.model)
-    args = cli.with_model_defaults(args, weights)  # such as the split that it was trained on
-    args = args.with_defaults(val_fraction=0.1 if args.epochs else 0.0)  # on which the refit competes with the epochs
-    data = cli.load_dataset(args, weights, device)
-    batches, evaluator = cli.training_batches(args, data), cli.build_evaluator(args, data)
-    original = cli.load_or_build_model(args, data, weights, device)
-    args = cli.with_calibration_default(args, original)
-    args = cli.with_optimizer_defaults(args, original, batches, is_trained=True, sgd_lr=0.01, has_true_statistics=True)
-    criterion = nn.CrossEntropyLoss(label_smoothing=args.label_smoothing)  # or any function of (logits, labels)
-    is_detector = original.task == "detector"
-    objective = cli.build_objective(args, data, MultiBoxLoss(original.priors) if is_detector else criterion)
-    schedule = build_schedule(cli.schedule_spec(args), len(batches))
-    names, target = cli.sparsity_target(args, original, args.sparsity)
+    start = read_start(args.fill(StartSpec), TASKS)
+    args.set_defaults(**start.defaults)  # such as the split that its weights were trained on
+    args.set_defaults(val_fraction=0.1 if args.epochs else 0.0)  # on which the refit competes with the epochs
+    task = args.once("task", lambda: start.task(args.fill(start.task.Spec), start, device))
+    original, batches = task.starting_model(), task.batches(args.fill(BatchSpec))
+    chosen = args.chosen("optimizer", "lr")
+    args.set_defaults(**task.optimizer_defaults(original, batches, args.epochs, chosen, 0.01, keeps_statistics=True))
+    args.set_defaults(calibration_images=task.calibration_count(original))
+    # Any function from a batch's logits and labels to its mean loss will do. Other tasks bring their own.
+    criterion = task.criterion(original) or nn.CrossEntropyLoss(label_smoothing=args.label_smoothing)
+    objective = task.objective(criterion)  # with --mixup, --l1 and --teacher
+    schedule = build_schedule(args.fill(ScheduleSpec), len(batches))
+    loop, pretraining = args.fill(LoopSpec, keep_start=task.has_held_out), args.fill(PretrainSpec)
+    sparsity_spec = args.fill(pruning.SparsitySpec)
+    names, target = pruning.sparsity_target(original, sparsity_spec, args.sparsity, not args.is_changed("sparsity"))
     if others := [name for name in names if original.net.get_parameter(name).ndim < 2]:
         raise UserError(f"oneshot prunes convolution and linear weights, not {format_list(others)}; leave those out")
 
-    run, loop = cli.open_run(args, data), replace(cli.loop_spec(args), keep_start=bool(data.val or data.seen_val))
-    original = cli.pretrain(args, original, objective, batches, evaluator, run)
+    run = cli.open_run(args, task.data, makes_model=bool(loop.trains or start.weights or pretraining.epochs(start)))
+    original = pretrain(pretraining, task, original, objective, batches, run)
 
     def prune() -> tuple[Model, Result]:
-        began, (calibration, held_out) = time.perf_counter(), cli.repair_images(args, data, args.seed)
-        pruned = pruning.prune_oneshot(original, names, target, calibration, held_out, args.recompute_batchnorm)
-        metrics = {"prune_seconds": time.perf_counter() - began} | evaluator.measure("start", original)
-        return pruned, metrics | (evaluator.measure("pruned", pruned) if args.epochs else {})
+        began, examples = time.perf_counter(), task.examples(args.calibration_images, args.seed)
+        pruned = pruning.prune_oneshot(
+            original, names, target, examples.calibration, examples.held_out, args.recompute_batchnorm
+        )
+        metrics = {"prune_seconds": time.perf_counter() - began} | task.measure("start", original)
+        return pruned, metrics | (task.measure("pruned", pruned) if args.epochs else {})
 
-    model, metrics = cached_model(run, prune, original, args.sync_bn)  # a resume reads pruned.pt instead
+    model, metrics = cached_model(run, prune, original)  # a resume reads pruned.pt instead
 
     method = pruning.Masking()
     method.attach(model)
-    optimizer = build_optimizer(model, cli.optimizer_spec(args))
+    optimizer = build_optimizer(model, args.fill(OptimizerSpec))
     if args.bench:
-        return run.finish(cli.benchmark(args, model, objective, batches, optimizer, schedule, method))
-    best = train(model, objective, batches, optimizer, schedule, loop, run, evaluate=evaluator.validate, method=method)
-    result = evaluator.test(best, run.folder) | metrics
-    return run.finish(result | pruning.report_savings(best.model, cli.stopwatch(args, original), run.folder))
+        return run.finish(benchmark(args.fill(BenchSpec), model, objective, batches, optimizer, schedule, loop, method))
+    best = train(model, objective, batches, optimizer, schedule, loop, run, evaluate=task.validate, method=method)
+    result, stopwatch = task.test(best, run.folder) | metrics, Stopwatch(original, args.fill(TimingSpec))
+    return run.finish(result | pruning.report_savings(best.model, stopwatch, run.folder))
 
 
 if __name__ == "__main__":

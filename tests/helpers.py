@@ -28,8 +28,11 @@ import torch
 from PIL import Image, ImageDraw
 from processes import start
 
+from lib import nas
 from lib.checkpoint import load_model
 from lib.data import DataSpec, load_data
+from lib.models import Card, build, read_weights, to_device
+from lib.tasks import ClassifierTask, PictureSpec, StartSpec, read_start
 from lib.utils.checkpoint_files import read_tensors
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -186,6 +189,21 @@ def assert_identical(first, second):
 @cache
 def sample_data(**spec):
     return load_data(DataSpec(**spec), CPU)
+
+
+def open_supernet(run, model=None):
+    """A supernet's space, and the task of its data."""
+    weights = read_weights(str(run))
+    split, name = weights.notes["split"], nas.space_name(weights)
+    start = read_start(StartSpec(model, str(run), dataset=split["dataset"]))
+    task = ClassifierTask(PictureSpec(DataSpec(**split)), start, CPU)
+    return nas.SPACES[name].from_note(to_device(task.new_model(), CPU).eval(), weights.notes[name]), task
+
+
+def resnet_space(choices, size=32, classes=10, **options):
+    """The space of a fresh supernet."""
+    names, options = [*map(str, range(classes))], choices.options(choices.largest()) | options
+    return nas.ResNetSpace(build(Card("resnet_nas", names, size, [0.5] * 3, [0.25] * 3, options=options)), choices)
 
 
 def randomise_norms(model):

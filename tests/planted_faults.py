@@ -8,10 +8,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from lib import distributed
-from lib.classification import Classification
 from lib.data import BatchSpec, DataSpec, TrainingBatches, load_data
 from lib.models import ModelSpec, starting_model, to_device
-from lib.training import OptimizerSpec, Stepper, StepSpec, build_optimizer
+from lib.training import OptimizerSpec, Stepper, StepSpec, Supervised, build_optimizer
 
 FAULTS = {
     "none": lambda images, labels: images.mean() * torch.tensor(2.0),
@@ -25,7 +24,7 @@ FAULTS = {
 }
 
 
-class Planted(Classification):
+class Planted(Supervised):
     def __call__(self, model, batch, step):
         FAULTS[fault](*batch)
         return super().__call__(model, batch, step)

@@ -11,11 +11,11 @@ import torch
 import prune
 from lib import distributed
 from lib.checkpoint import fingerprint
-from lib.classification import ClassifierEvaluator
 from lib.layers import masks_of
+from lib.tasks import ClassifierTask
 from lib.training import loop
 
-report, live, test = [], [], ClassifierEvaluator.test
+report, live, test = [], [], ClassifierTask.test
 
 
 class WatchedStepper(loop.Stepper):
@@ -32,7 +32,7 @@ def watched_test(evaluator, outcome, folder):
     return test(evaluator, outcome, folder)
 
 
-loop.Stepper, ClassifierEvaluator.test = WatchedStepper, watched_test
+loop.Stepper, ClassifierTask.test = WatchedStepper, watched_test
 for number, (command, *flags) in enumerate(json.loads(Path("commands.json").read_text())):
     parser, main = prune.load(command)
     main(parser.read([*map(str, flags), "--out", f"run-{number}"]))

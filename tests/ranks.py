@@ -10,13 +10,13 @@ import torch
 
 from lib import distributed, nas
 from lib.checkpoint import fingerprint
-from lib.classification import Classification, evaluate
+from lib.classification import evaluate
 from lib.data import BatchSpec, DataSpec, TrainingBatches, load_data
-from lib.models import ModelSpec, starting_model, to_device
+from lib.models import RESNET_SPACES, ModelSpec, starting_model, to_device
 from lib.runs import Run
-from lib.training import LoopSpec, OptimizerSpec, build_optimizer, train
+from lib.training import LoopSpec, OptimizerSpec, Supervised, build_optimizer, train
 
-device, space, report = distributed.start(), nas.SPACES["tiny"], {}
+device, choices, report = distributed.start(), RESNET_SPACES["tiny"], {}
 data = load_data(DataSpec(limit_train=96, limit_eval=101), device)
 
 
@@ -24,7 +24,7 @@ def fit(name, objective, spec):
     model = to_device(starting_model(spec, data), device, sync_bn="--sync-bn" in sys.argv)
     start, run = fingerprint(torch.nn.ParameterList(model.parameters())), Run("ranks", name, {})
     batches, optimizer = TrainingBatches(data, BatchSpec(24)), build_optimizer(model, OptimizerSpec(lr=0.02))
-    loop = LoopSpec(find_unused=spec.model == "resnet_nas")
+    loop = LoopSpec(epochs=1, find_unused=spec.model == "resnet_nas")
     outcome = train(model, objective, batches, optimizer, lambda _: 1.0, loop, run, evaluate=lambda _: {}, export=id)
     run.close()
     live = fingerprint(torch.nn.ParameterList(model.parameters()))
@@ -33,18 +33,19 @@ def fit(name, objective, spec):
     return outcome.model
 
 
-class PoisonedOnTheLastRank(Classification):
+class PoisonedOnTheLastRank(Supervised):
     def __call__(self, model, batch, step):
         poisoned = step == 1 and distributed.rank() == distributed.world_size() - 1
         return super().__call__(model, (batch[0] * (torch.nan if poisoned else 1), batch[1]), step)
 
 
-supernet = ModelSpec("resnet_nas", space.options(space.largest()))
-fit("sandwich", nas.Sandwich(space), supernet)
-fit("uniform", nas.Uniform(space), supernet)
-fit("progressive", nas.Progressive(space, opening=(0, 1, 2)), supernet)
+supernet = ModelSpec("resnet_nas", choices.options(choices.largest()))
+space = nas.ResNetSpace(starting_model(supernet, data), choices)
+fit("sandwich", nas.Sandwich(space, Supervised()), supernet)
+fit("uniform", nas.Uniform(space, Supervised()), supernet)
+fit("progressive", nas.Progressive(space, Supervised(), opening=(0, 1, 2)), supernet)
 fit("poisoned", PoisonedOnTheLastRank(), ModelSpec("lenet5", {"batchnorm": True}))
-plain = fit("plain", Classification(), ModelSpec("lenet300"))
+plain = fit("plain", Supervised(), ModelSpec("lenet300"))
 report["last_layer"] = plain.net.fc3.weight.flatten().tolist()
 
 fixed = starting_model(ModelSpec("lenet300"), data).to(device).eval()

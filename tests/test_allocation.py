@@ -12,8 +12,10 @@ from torch.nn.utils import prune as torch_prune
 
 from lib import pruning
 from lib.models.plain import lenet5, vgg
-from lib.pruning import Pattern, Selection, SparsityTarget, choose_masks
+from lib.pruning import Selection, SparsityTarget, choose_masks
 from lib.pruning.unstructured.allocation import apportion
+from lib.pruning.unstructured.patterns import Pattern
+from lib.pruning.unstructured.ratio_file import read_ratios
 from lib.utils import UserError
 
 SHAPES = {"a": (6, 4, 3, 3), "b": (8, 8, 1, 1), "c": (10, 20)}
@@ -142,7 +144,7 @@ def test_layers_are_chosen_by_kind_name_and_pattern():
 def test_a_ratio_file_names_layers_in_any_way(text):
     Path("ratios.yaml").write_bytes(text.encode())
     wanted = {"features.4.weight": 0.5, "classifier.1.weight": 0.1, "features.9.weight": 0.25}
-    assert pruning.read_ratios("ratios.yaml", vgg(11, 1, 10), "vgg11") == wanted
+    assert read_ratios("ratios.yaml", vgg(11, 1, 10), "vgg11") == wanted
 
 
 @pytest.mark.parametrize(
@@ -159,4 +161,4 @@ def test_a_ratio_file_names_layers_in_any_way(text):
 def test_a_wrong_ratio_file_is_explained(text, message):
     Path("ratios.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
-        pruning.read_ratios("ratios.yaml", lenet5(1, 10, 16), "lenet5")
+        read_ratios("ratios.yaml", lenet5(1, 10, 16), "lenet5")

@@ -29,12 +29,15 @@ from helpers import (
 from torch import nn
 from torchvision.models.swin_transformer import ShiftedWindowAttention
 
-from lib import api, pruning
+from lib import api
 from lib.checkpoint import load_model
 from lib.layers import LAYERS, LayerKind
 from lib.layers.attention import open_attention
 from lib.models import AnyModule
 from lib.profiling import count
+from lib.pruning.structured.costs import CostFormula
+from lib.pruning.structured.groups import find_parts
+from lib.pruning.structured.surgery import pack_channels
 from lib.training import OptimizerSpec, build_optimizer
 from lib.utils import UserError, load_function
 
@@ -151,16 +154,16 @@ def test_a_removed_head_and_block_are_as_if_their_last_weights_were_zero():
     for weight in net.parameters():
         weight.normal_(std=0.3)
     model = AnyModule(net, x)
-    parts, _ = pruning.find_parts(model)
+    parts, _ = find_parts(model)
     kept = {"blocks.0": torch.tensor([False]), "blocks.1.attn.qkv": torch.tensor([True, False, True])}
-    packed = pruning.pack_channels(model, parts, kept)
+    packed = pack_channels(model, parts, kept)
     for layer in (net.blocks[0].attn.proj, net.blocks[0].mlp.fc2):
         layer.weight.zero_(), layer.bias.zero_()
     net.blocks[1].attn.proj.weight[:, 8:16] = 0
     torch.testing.assert_close(packed(x), net(x))
     assert packed.net.blocks[1].attn.num_heads == 2
     widths = torch.tensor([int(kept[part.name].sum()) if part.name in kept else part.size for part in parts])
-    assert {key: int(cost) for key, cost in pruning.CostFormula(model, parts)(widths).items()}.items() <= count(
+    assert {key: int(cost) for key, cost in CostFormula(model, parts)(widths).items()}.items() <= count(
         packed, x[:1]
     ).items()
 

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from lib.classification import with_tta
 from lib.data import BatchSpec, TrainingBatches, augment
 from lib.data.splits import MemorySplit
-from lib.utils import UserError
 
 
 def draws(seed, *shape):
@@ -101,10 +100,8 @@ def test_early_epochs_use_the_early_size():
     assert [images.shape[-1] for epoch in (0, 1) for images, _ in batches.epoch(epoch)] == [20, 20, 20, 28]
 
 
-def test_a_batch_larger_than_the_data_is_refused_unless_it_is_the_default():
-    with pytest.raises(UserError, match="more than the 32 training images"):
-        TrainingBatches(numbered(32), BatchSpec(64))
-    assert TrainingBatches(numbered(32), BatchSpec(64), shrink=True).batch_size == 32
+def test_a_batch_larger_than_the_data_is_cut():
+    assert TrainingBatches(numbered(32), BatchSpec(64)).batch_size == 32
 
 
 def test_test_time_augmentation_weighs_six_views():

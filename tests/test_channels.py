@@ -21,26 +21,19 @@ from helpers import (
 )
 from torch import nn
 
-from lib import nas, pruning
 from lib.checkpoint import load_model, save_model
-from lib.classification import Classification, Teacher
 from lib.layers import recalibrate
-from lib.models import Card, Classifier, build, to_device
+from lib.models import RESNET_SPACES, Card, Classifier, build, to_device
 from lib.profiling import count
-from lib.pruning import (
-    IMPORTANCE,
-    ChannelGates,
-    CostFormula,
-    ImportanceInputs,
-    MaskSTE,
-    Ranking,
-    WidthChooser,
-    find_groups,
-    mask_channels,
-    pack_channels,
-)
+from lib.pruning import IMPORTANCE, ChannelGates, ImportanceInputs, Ranking
+from lib.pruning.structured.channels import remove_channels
+from lib.pruning.structured.costs import CostFormula
 from lib.pruning.structured.gate_phases import stalled
-from lib.utils import UserError
+from lib.pruning.structured.gates import MaskSTE
+from lib.pruning.structured.groups import find_parts
+from lib.pruning.structured.surgery import mask_channels, pack_channels
+from lib.pruning.structured.widths import WidthChooser
+from lib.training import Distillation, DistillationSpec, Supervised
 from lib.utils.user_code import load_function
 
 OWN = """
@@ -60,7 +53,7 @@ class Net(nn.Module):
         x = self.rolled(self.bn(torch.cat([self.left(x), self.right(x)], 1)).relu()).roll(1, 1)
         return self.fc(self.pool(self.last(self.norm(self.normed(x))).tanh()).flatten(1))
 """
-TINY_SPACE = nas.SPACES["tiny"]
+TINY_SPACE = RESNET_SPACES["tiny"]
 
 
 def network(name, options=None):
@@ -72,6 +65,11 @@ def network(name, options=None):
     )
     recalibrate(model, [torch.rand(8, 3, 32, 32)])  # or little of the input would reach a deep network's end
     return model
+
+
+def find_groups(model, exclude=None):
+    groups, left_whole = find_parts(model, exclude, ["channels"])
+    return groups, list(left_whole)
 
 
 def some_of(groups, share=0.6):
@@ -151,7 +149,7 @@ def test_the_other_rankings():
     torch.testing.assert_close(IMPORTANCE["taylor"](at)[0].losses.float(), slopes.sort().values, rtol=1e-3, atol=0)
 
 
-def test_widths_fill_their_budgets_in_multiples_and_a_latency_is_met_by_measuring():
+def test_widths_fill_their_budgets_in_multiples():
     model = network("resnet20")
     groups, _ = find_groups(model, exclude=["layer3.2"])
     costs, whole = CostFormula(model, groups), count(model, model.example())
@@ -164,16 +162,6 @@ def test_widths_fill_their_budgets_in_multiples_and_a_latency_is_met_by_measurin
     )
     assert all(width % 4 == 0 and width >= group.size / 4 for width, group in zip(both, groups, strict=True))
     assert all(amount <= whole[key] / 2 for key, amount in costs(both).items())
-
-    def milliseconds(widths):
-        timed.append(1 + float(costs(widths)["macs"]) / 1e7)
-        return timed[-1]
-
-    timed = []
-    assert 2.9 < milliseconds(WidthChooser(groups, costs).within_latency(rankings, {}, milliseconds, 3)) <= 3
-    assert len(timed) <= 5  # each may be an export
-    with pytest.raises(UserError, match="raise --max-latency-ms"):
-        WidthChooser(groups, costs).within_latency(rankings, {}, milliseconds, 1)
 
 
 def test_a_users_network_is_pruned_trained_on_and_pruned_again_by_another_process():
@@ -218,9 +206,16 @@ def test_a_latency_budget_ends_in_a_narrower_network(lenet_run, monkeypatch):
     assert 0.6 * metrics["start_macs"] < metrics["macs"] <= metrics["max_latency_ms"]
 
 
+def on_rows(net):
+    """A classifier that takes rows of numbers as they are."""
+    model = Classifier(net, Card("rows", [], 0, [0.0], [1.0]))
+    model.normalise = lambda rows: rows
+    return model
+
+
 def test_the_teachers_loss_is_hintons():
     teacher, student, batch = nn.Linear(3, 4), nn.Linear(3, 4), (torch.randn(5, 3), torch.tensor([0, 1, 2, 3, 0]))
-    ((loss, _),) = Classification(teacher=Teacher(teacher, 4, 10, 2))(student, batch, 0)
+    ((loss, _),) = Distillation(Supervised(), on_rows(teacher), DistillationSpec(10, 2, 4))(student, batch, 0)
     p, q = ((net(batch[0]) / 4).softmax(1) for net in (teacher, student))
     wanted = 10 * F.cross_entropy(student(batch[0]), batch[1]) + 2 * 16 * (p * (p / q).log()).sum() / 5
     torch.testing.assert_close(loss, wanted)
@@ -285,16 +280,22 @@ def test_frozen_layers_keep_their_channels_and_a_cast_to_float32_is_no_obstacle(
     model.net.conv1.requires_grad_(False).register_forward_pre_hook(lambda _, inputs: inputs[0].float())
     groups, _ = find_groups(model)
     assert [group.name for group in groups] == ["conv2", "fc1"]
-    packed = pruning.remove_channels(model, groups, some_of(groups), [torch.rand(16, 3, 32, 32)])
+    packed = remove_channels(model, groups, some_of(groups), [torch.rand(16, 3, 32, 32)])
     assert torch.equal(packed.net.conv1.weight, model.net.conv1.weight)
 
 
-def test_features_are_matched_at_the_last_map_that_has_all_its_channels():
-    for shortcut, excluded, wanted in (("pad", None, "layer3"), ("projection", ["conv1"], "layer1")):
-        teacher = network("resnet20", {"shortcut": shortcut})
-        groups, _ = find_groups(teacher, excluded)
-        student = pack_channels(teacher, groups, some_of(groups))
-        assert pruning.last_unpruned_feature_map(student, teacher) == wanted
+def test_a_narrowed_feature_map_follows_the_channels_that_it_has_kept():
+    teacher = network("resnet20", {"shortcut": "projection"})
+    groups = [group for group in find_groups(teacher)[0] if group.name.startswith("layer3") and group.size == 64]
+    kept = some_of(last := [max(groups, key=lambda group: len(group.outputs))])
+    student, objective = (
+        pack_channels(teacher, last, kept),
+        Distillation(Supervised(), teacher, DistillationSpec(feature_weight=1)),
+    )
+    objective.match_features(student, torch.rand(16, 3, 32, 32))
+    module, channels = objective.matches[student.net.layer3]
+    assert module is teacher.net.layer3
+    assert (channels == kept[last[0].name].nonzero()[:, 0]).float().mean() > 0.7
 
 
 def test_the_feature_loss_of_a_worked_example_and_its_gradient():
@@ -302,8 +303,10 @@ def test_the_feature_loss_of_a_worked_example_and_its_gradient():
     teacher[0].weight.data.fill_(2), student[0].weight.data.fill_(3)
     # The teacher's features are 0, 2, 4, of variance 4, and the student's 0, 3, 6: a mean squared error of 5/3.
     batch = torch.tensor([[0.0], [1.0], [2.0]]), torch.zeros(3, dtype=torch.long)
-    silent = Classification(teacher=Teacher(teacher, teacher_weight=0), criterion=lambda logits, _: 0 * logits.sum())
-    ((loss, metrics),) = pruning.FeatureDistillation(silent, student[0], teacher[0], 12)(student, batch, 0)
+    silent = Supervised(lambda logits, _: 0 * logits.sum())
+    objective = Distillation(silent, on_rows(teacher), DistillationSpec(teacher_weight=0, feature_weight=12))
+    objective.matches[student[0]] = teacher[0], None
+    ((loss, metrics),) = objective(student, batch, 0)
     loss.backward()
     assert [metrics["feature_loss"].item(), loss.item(), student[0].weight.grad.item()] == pytest.approx(
         [5 / 12, 5, 10]

@@ -6,7 +6,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import CPU, SMALL_SUPERNET, last_state, refused, result, run_here, run_script, sample_data, table
+from helpers import (
+    CPU,
+    SMALL_SUPERNET,
+    last_state,
+    open_supernet,
+    refused,
+    result,
+    run_here,
+    run_script,
+    sample_data,
+    table,
+)
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -66,11 +77,11 @@ def every_arch(space):
 
 
 def test_every_subnet_costs_what_the_flop_counter_says_and_gives_the_supernets_outputs(home):
-    supernet, space, _ = nas.load_supernet(home / "supernet", f"{home}/blocks.py:net")
-    cost, images, archs = space.cost_formula(supernet), torch.rand(3, 1, 28, 28), every_arch(space)
+    space, _ = open_supernet(home / "supernet", f"{home}/blocks.py:net")
+    supernet, cost, images, archs = space.supernet, space.cost, torch.rand(3, 1, 28, 28), every_arch(space)
     assert len(archs) == 3 * 4 * 2  # the inner Choice counts only where it runs
     for arch in archs:
-        subnet = space.build(supernet, arch)
+        subnet = space.build(arch)
         assert tuple(cost(arch)) == counted(subnet)
         torch.testing.assert_close(subnet(images), space.run(supernet.eval(), images, arch))
     assert (cost(space.smallest()), cost(space.largest())) == (min(map(cost, archs)), max(map(cost, archs)))
@@ -78,10 +89,11 @@ def test_every_subnet_costs_what_the_flop_counter_says_and_gives_the_supernets_o
 
 def test_a_long_search_finds_what_brute_force_does_and_its_winner_goes_on_through_the_scripts(home):
     run_here("search_ga.py", *search_flags(home), "--max-macs", "50%", "--population", 8, "--out", "run")
-    supernet, space, split = nas.load_supernet(home / "supernet", f"{home}/blocks.py:net")
-    data, cost = load_data(DataSpec(**split), CPU), space.cost_formula(supernet)
+    space, task = open_supernet(home / "supernet", f"{home}/blocks.py:net")
+    data, cost = task.data, space.cost
+    space.calibrate(task, 64)
     within = [arch for arch in every_arch(space) if cost(arch).macs <= cost(space.largest()).macs / 2]
-    best = max(evaluate(space.extract(supernet, arch, data.calibration(64)), data.val).top1 for arch in within)
+    best = max(evaluate(space.extract(arch), data.val).top1 for arch in within)
     assert (result("run")["val_top1"], result("run")["candidates"]) == (best, len(within))
 
     own = ("--model", f"{home}/blocks.py:net", "--init", "run", "--limit-train", 256, "--limit-eval", 200)
@@ -110,8 +122,8 @@ def test_a_table_or_fine_tuning_can_be_the_fitness(home):
 def test_a_budget_of_parameters_is_met_where_the_fewest_macs_have_the_most_parameters(home):
     own = ("--model", f"{home}/blocks.py:two_heads")
     run_here("train_supernet.py", *TRAIN, *own, "--epochs", 1, "--out", "supernet")
-    supernet, space, _ = nas.load_supernet("supernet", own[1])
-    costs = sorted(counted(space.build(supernet, arch)) for arch in every_arch(space))
+    space, _ = open_supernet("supernet", own[1])
+    costs = sorted(counted(space.build(arch)) for arch in every_arch(space))
     fewest, flags = min(params for _, params in costs), ("--supernet", "supernet", *own, "--calibration-images", 64)
     assert costs[0][1] > 2 * fewest
     run_here("search_ga.py", *flags, "--max-params", fewest, "--out", "run")
@@ -157,9 +169,9 @@ def test_mistakes_in_a_network_of_choices_are_explained(home):
 
 def test_nas_bench_macro_costs_what_its_table_says(real_data):
     entries = json.loads(real_data("nas_bench/nas-bench-macro_cifar10.json").read_text())
-    data = load_data(DataSpec("cifar10", str(real_data()), limit_train=64, limit_eval=8), CPU)
+    data = load_data(DataSpec("cifar10", data_dir=str(real_data()), limit_train=64, limit_eval=8), CPU)
     supernet = starting_model(ModelSpec("nas-bench-macro"), data)
-    cost = nas.ChoiceSpace(supernet).cost_formula(supernet)
+    cost = nas.ChoiceSpace(supernet).cost
     assert len(entries) == 6561
     assert all(tuple(cost(tuple(map(int, key)))) == (row["flops"], row["params"]) for key, row in entries.items())
 

@@ -1,5 +1,7 @@
 """Flags and recipes."""
 
+import argparse
+import gzip
 import importlib
 import json
 import re
@@ -11,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import train_cifar
-from lib import cli
 from lib.cli import values
+from lib.training import LoopSpec, OptimizerSpec
 from lib.utils import UserError
 
 CLEAN = "lr: 0.001\nbatch-size: 64\nnesterov: true\nmilestones: [2, 4]\n"
@@ -74,6 +76,13 @@ def test_a_wrong_recipe_is_explained(text, message):
         read("--config", "recipe.yaml")
 
 
+@pytest.mark.parametrize("content", [gzip.compress(CLEAN.encode()), "model: café".encode("latin-1")])
+def test_a_recipe_that_is_no_text_is_named_as_such(content):
+    Path("recipe.yaml").write_bytes(content)
+    with pytest.raises(UserError, match=r"not UTF-8 text.*compressed"):
+        read("--config", "recipe.yaml")
+
+
 KEYS = st.sampled_from(["lr", "epochs", "milestones", "nesterov", "model", "init", "dataset", "device", "space", ""])
 PIECES = st.sampled_from(
     [*"[]{}:,-#&*!|>'\"%@ \t\n\0", "1e999", "nan", "~", "0x1", "!!binary", "!!int", "!!set", "é", "9" * 400]
@@ -132,7 +141,7 @@ def test_each_recipe_is_read_by_the_script_that_it_names(recipe):
     name, *subcommand = recipe.read_text().removeprefix("# ").partition(":")[0].split()
     script = importlib.import_module(name.removesuffix(".py"))
     parser = script.load(*subcommand)[0] if subcommand else script.flags()
-    assert parser.read(["--config", recipe.stem]).changed - {"config"}
+    assert parser.read(["--config", recipe.stem]).origin.changed - {"config"}
 
 
 SCRIPTS = [path.name for path in ROOT.glob("*.py") if path.stem != "prune"]
@@ -149,8 +158,8 @@ def test_each_script_has_a_short_and_a_whole_help_and_refuses_in_one_line(script
     name, *command = script.split()
     module = importlib.import_module(name.removesuffix(".py"))
     actions = (module.load(*command)[0] if command else module.flags())._actions
-    every = {next(name for name in a.option_strings if name.startswith("--")) for a in actions if a.option_strings}
-    assert listed_flags(whole) == every - {"--local-rank", "--command", "--run-format"}
+    shown = [action for action in actions if action.option_strings and action.help != argparse.SUPPRESS]
+    assert listed_flags(whole) == {next(name for name in a.option_strings if name.startswith("--")) for a in shown}
     assert {"--out", "--seed", "--help-all"} < listed_flags(short) < listed_flags(whole)
     assert len(listed_flags(short)) <= 48
     assert "(default: auto)" in " ".join(short.split())
@@ -166,7 +175,7 @@ def test_flags_that_a_copy_adds_are_shown_and_read_from_recipes_and_change_nothi
     Path("recipe.yaml").write_text("first-step: 7")
     args = parser.read(["--config", "recipe.yaml"])
     assert (args.eps, args.first_step) == (0.5, 7)
-    assert (cli.optimizer_spec(args).eps, cli.loop_spec(args).first_step) == (1e-8, 0)
+    assert (args.fill(OptimizerSpec).eps, args.fill(LoopSpec).first_step) == (1e-8, 0)
     assert {"--eps", "--first-step"} <= listed_flags(parser.format_help())
     with pytest.raises(UserError, match="'2' is not one of 1, 7"):
         parser.read(["--first-step", "2"])

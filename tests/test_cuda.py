@@ -10,10 +10,10 @@ from helpers import ROOT, SMALL_SUPERNET, make_folder, result, run_script, sampl
 from tiny_runs import CHEAP, DATA, FACES, FEW, FROM, QUICK
 
 from lib.checkpoint import load_model
-from lib.classification import Classification, evaluate
+from lib.classification import evaluate
 from lib.data import BatchSpec, DataSpec, TrainingBatches, load_data
 from lib.models import ModelSpec, starting_model, to_device
-from lib.training import OptimizerSpec, Stepper, StepSpec, build_optimizer
+from lib.training import OptimizerSpec, Stepper, StepSpec, Supervised, build_optimizer
 
 GPUS = torch.cuda.device_count()
 COMMANDS = sorted(path.stem for path in ROOT.glob("prune_commands/*.py"))
@@ -90,7 +90,7 @@ def test_a_step_never_waits_for_the_device():
     device = torch.device("cuda", 0)
     data = load_data(DataSpec(limit_train=512), device)
     model = to_device(starting_model(ModelSpec("resnet20"), data), device)
-    stepper = Stepper(model, Classification(), build_optimizer(model, OptimizerSpec()), lambda _: 1.0, StepSpec())
+    stepper = Stepper(model, Supervised(), build_optimizer(model, OptimizerSpec()), lambda _: 1.0, StepSpec())
     batches = TrainingBatches(data, BatchSpec()).epoch(0)
     stepper(next(batches), 0)
     torch.cuda.set_sync_debug_mode("error")

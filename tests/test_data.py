@@ -38,7 +38,7 @@ def test_the_sample_is_real_fashion_mnist(real_data):
     ],
 )
 def test_named_sets_have_their_published_statistics(real_data, name, folder, count):
-    data = load_data(DataSpec(name, real_data(folder).parent), CPU)
+    data = load_data(DataSpec(name, data_dir=real_data(folder).parent), CPU)
     assert (len(data.train), len(data.test), data.flips) == (count, 10_000, name != "mnist")
     std, mean = torch.std_mean(data.train.images[::7] / 255, (0, 1, 2))
     assert [*mean.tolist(), *std.tolist()] == pytest.approx([*data.mean, *data.std], abs=0.005)
@@ -57,13 +57,13 @@ def test_cifar100_is_read_from_its_binary_layout():
     for split in ("train", "test"):
         records = (bytes([7, fine]) + image.tobytes() for fine, image in zip((99, 0, 42), planes, strict=True))
         Path(f"cifar-100-binary/{split}.bin").write_bytes(b"".join(records))
-    data = load_data(DataSpec("cifar100", "."), CPU)
+    data = load_data(DataSpec("cifar100", data_dir="."), CPU)
     assert_identical(next(data.test.batches(3)), (torch.from_numpy(planes) / 255, torch.tensor([99, 0, 42])))
     assert len(data.classes) == 100
 
     Path("cifar-100-binary/test.bin").write_bytes(bytes(3000))
     with pytest.raises(UserError, match=r"test\.bin is missing or cut short"):
-        load_data(DataSpec("cifar100", "."), CPU)
+        load_data(DataSpec("cifar100", data_dir="."), CPU)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_with_no_network_it_says_what_to_put_where(monkeypatch, name, advice):
 
     monkeypatch.setattr("urllib.request.urlopen", offline)
     with pytest.raises(UserError, match=advice):
-        load_data(DataSpec(name, "here"), CPU)
+        load_data(DataSpec(name, data_dir="here"), CPU)
 
 
 def test_a_mistyped_name_gets_the_nearest():

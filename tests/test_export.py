@@ -16,11 +16,11 @@ from torch import nn
 
 from lib.checkpoint import load_model
 from lib.classification import evaluate
-from lib.cli import profiled_models
 from lib.export import export_model
 from lib.export.runtimes import import_openvino
 from lib.layers.quantisers import without_quantisers
 from lib.models import Card, Classifier
+from lib.tasks import profiled
 from lib.utils import UserError
 
 QUICK = ("--seconds", 0.01, "--batches", 1)
@@ -123,7 +123,7 @@ def test_a_signal_is_handled_after_openvino_models_have_come_and_gone(sample_mod
 def test_all_runtimes_come_from_one_trace_and_a_bound_never_sees_the_test_set(lenet_run, monkeypatch):
     traces, scored, trace = [], [], torch.export.export
     monkeypatch.setattr(torch.export, "export", lambda *given, **named: traces.append(1) or trace(*given, **named))
-    monkeypatch.setattr(profiled_models, "evaluate", lambda *given: scored.append(len(given[1])) or evaluate(*given))
+    monkeypatch.setattr(profiled, "evaluate", lambda *given: scored.append(len(given[1])) or evaluate(*given))
     flags = ("--export", "pt2", "int8", "openvino-int8", "--max-drop", 0.5, "--calibration-images", 64)
     exports = in_process("profile_model.py", lenet_run, *flags, *QUICK)["exports"]
     assert [*exports] == ["onnx", "int8", "openvino", "openvino-int8", "pt2"]

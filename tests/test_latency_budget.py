@@ -44,7 +44,7 @@ def test_the_formula_steers_the_search_and_a_winner_that_is_timed_too_slow_loses
         in_process("search_ga.py", "--resume", "--out", "first")["arch"] == first["arch"]
     )  # its timings are on record
 
-    with pytest.raises(UserError, match="the smallest architecture takes"):
+    with pytest.raises(UserError, match="the smallest network takes"):
         in_process("search_ga.py", *flags, "--max-latency-ms", 0.5)
     assert not Path("run").exists()
 

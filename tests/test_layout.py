@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import re
 
 import pytest
 from helpers import ROOT
@@ -19,39 +20,28 @@ SLOW_OR_OPTIONAL |= {
     "pillow_heif",
 }
 SLOW_OR_OPTIONAL |= {"int8.quantiser", "nms"}  # of lib.export: they import onnx
+RESEARCHERS_NAMES = {"resnet_nas", "RetinaFace", "CosineDecay", "PriorBox"}
 
 
 def tree(path):
     return ast.parse(path.read_text(encoding="utf-8"))
 
 
-def public_names(module):
-    path = ROOT / module.replace(".", "/")
-    body = tree(path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).body
-    lists = [node.value for node in body if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__"]
-    return {name for listed in lists for name in ast.literal_eval(listed)}
+def public_names(package):
+    """The names that a package passes on."""
+    body = tree(ROOT / package.replace(".", "/") / "__init__.py").body
+    return {alias.name for node in body if isinstance(node, ast.ImportFrom) and node.level == 1 for alias in node.names}
 
 
-def used_names(script):
-    """Pairs of a module of `lib` and a name in it."""
-    nodes, modules = list(ast.walk(tree(script))), {}
-    for node in nodes:
-        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "lib":
-            for name in (alias.name for alias in node.names):
-                if node.module == "lib" or name == "values":
-                    modules[name] = f"{node.module}.{name}"
-                else:
-                    yield node.module, name
-    for node in nodes:
-        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in modules:
-            yield modules[node.value.id], node.attr
+@pytest.mark.parametrize("package", [path.parent.name for path in sorted(ROOT.glob("lib/*/__init__.py"))])
+def test_a_package_passes_on_only_what_the_scripts_the_docs_or_other_packages_use(package):
+    readers = [*SCRIPTS, *ROOT.glob("docs/*.md"), *(path for path in LIB if package not in path.parts)]
+    words = set(re.findall(r"\w+", " ".join(path.read_text(encoding="utf-8") for path in readers)))
+    assert public_names(f"lib.{package}") - words - RESEARCHERS_NAMES == set()
 
 
-@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
-def test_a_script_uses_todays_public_names_alone(script):
-    used = set(used_names(script))
-    assert used
-    assert {f"{module}.{name}" for module, name in used if name not in public_names(module)} == set()
+def test_nothing_below_the_scripts_and_their_parser_knows_the_flags_values():
+    assert [path.name for path in LIB if "cli" not in path.parts and re.search(r"\bArgs\b", path.read_text())] == []
 
 
 def test_only_slow_or_optional_packages_are_imported_inside_functions():
@@ -75,10 +65,7 @@ def test_every_public_definition_has_a_docstring():
         and not getattr(node, "name", "").startswith("_")
         and not ast.get_docstring(node)
     ]
-    protocols = (
-        *importlib.import_module("lib.nas").SearchSpace.__mro__,
-        importlib.import_module("lib.training").Batches,
-    )
+    protocols = importlib.import_module("lib.training").Batches, importlib.import_module("lib.training").Objective
     for package in (f"lib.{path.parent.name}" for path in ROOT.glob("lib/*/__init__.py") if path in LIB):
         for cls in (getattr(importlib.import_module(package), name) for name in public_names(package)):
             if isinstance(cls, type) and cls.__module__.startswith("lib."):

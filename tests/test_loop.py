@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 from helpers import CPU, assert_identical, last_state, sample_data
 
-from lib.classification import Classification
 from lib.data import BatchSpec, TrainingBatches
 from lib.models import ModelSpec, starting_model, to_device
 from lib.runs import Run
-from lib.training import LoopSpec, Method, OptimizerSpec, build_optimizer, train
+from lib.training import LoopSpec, Method, OptimizerSpec, Supervised, build_optimizer, train
 from lib.utils import UserError
 
 
@@ -29,11 +28,21 @@ def halving(step):
 
 def fit(model, objective=None, optimizer=None, out=None, method=None, hooks=None, **spec):
     run = Run("test", out, {}, resume=out is not None)
-    optimizer = build_optimizer(model, optimizer or OptimizerSpec(lr=0.05))
+    optimizer = build_optimizer(model, optimizer or OptimizerSpec(lr=0.05, weight_decay=0))
     hooks = {"evaluate": lambda model: {}, "export": lambda model: None} | (hooks or {})
-    objective = objective or Classification()
+    objective = objective or Supervised()
     try:
-        return train(model, objective, batches(), optimizer, halving, LoopSpec(**spec), run, method=method, **hooks)
+        return train(
+            model,
+            objective,
+            batches(),
+            optimizer,
+            halving,
+            LoopSpec(**{"epochs": 1} | spec),
+            run,
+            method=method,
+            **hooks,
+        )
     finally:
         run.close()
 
@@ -77,7 +86,7 @@ def test_accumulating_uneven_parts_equals_the_whole_batch():
     assert_close(fit(network(), accumulate=3).model, fit(network()).model)
 
 
-class Poisoned(Classification):
+class Poisoned(Supervised):
     def __init__(self, steps):
         self.steps = steps
 
@@ -128,7 +137,7 @@ def test_one_bad_last_step_is_no_divergence():
     assert last_state("run")["position"]["step"] == 4
 
 
-class InfiniteLoss(Classification):
+class InfiniteLoss(Supervised):
     def __call__(self, model, batch, step):
         for loss, metrics in super().__call__(model, batch, step):
             yield loss + (torch.inf if step == 1 else 0), metrics
@@ -212,7 +221,9 @@ def test_a_method_is_called_finalises_a_copy_and_resumes():
 def test_smoothing_mixup_and_l1_equal_a_soft_target_loss():
     model, (images, labels), inputs = network(), next(batches().epoch(0)), []
     model.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
-    ((loss, _),) = Classification(label_smoothing=0.1, mixup=2.0, l1=1e-3)(model, (images, labels), 5)
+    ((loss, _),) = Supervised(torch.nn.CrossEntropyLoss(label_smoothing=0.1), mixup=2.0, l1=1e-3)(
+        model, (images, labels), 5
+    )
     direction = images - images.roll(1, 0)
     share = ((inputs[0] - images.roll(1, 0)) * direction).sum() / direction.square().sum()
     assert 0.01 < share < 0.99

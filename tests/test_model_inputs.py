@@ -14,10 +14,10 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from PIL import Image
 from safetensors.torch import save_file
 
-from lib import cli
 from lib.checkpoint import load_model, save_model
 from lib.models import read_weights
 from lib.models.from_timm import timm_facts
+from lib.tasks import PictureSpec, StartSpec, read_start, trained_classifier
 from lib.utils import UserError
 
 transformers = pytest.importorskip("transformers")
@@ -30,9 +30,7 @@ def photo(shape):
 
 def opened(source):
     """The model as --predict has it."""
-    from train_cifar import flags
-
-    return cli.trained_classifier(flags().read([]), read_weights(source), CPU)
+    return trained_classifier(PictureSpec(), read_start(StartSpec(init=str(source))), CPU)
 
 
 def input_of(model, picture):

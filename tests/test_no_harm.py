@@ -20,7 +20,6 @@ from helpers import (
 )
 from sklearn.linear_model import LogisticRegression
 
-from lib import pruning
 from lib.checkpoint import load_model
 from lib.classification import evaluate, probe
 from lib.export import ExportSpec, export_model
@@ -28,6 +27,8 @@ from lib.export.int8 import float_layers
 from lib.export.int8.writer import Writer
 from lib.profiling import latency
 from lib.pruning.structured import channels
+from lib.pruning.structured.channels import remove_channels
+from lib.pruning.structured.groups import find_parts
 from lib.utils import UserError
 
 FEW = ("--calibration-images", 64, "--limit-eval", 200)
@@ -80,10 +81,10 @@ def test_the_refit_competes_with_fine_tuning_by_default(command, sample_model):
 
 def test_a_repair_that_harms_is_undone(lenet_run, monkeypatch):
     model, batches = load_model(lenet_run), sample_data(image_size=16).calibration(32)
-    groups, _ = pruning.find_parts(model, None, ["channels"])
+    groups, _ = find_parts(model, None, ["channels"])
     kept = {group.name: torch.arange(group.size) > 0 for group in groups}
     monkeypatch.setattr(channels, "refit", lambda net, *_: next(net.parameters()).data.neg_())
-    repaired, plain = (pruning.remove_channels(model, groups, kept, batches, how) for how in ("refit", "none"))
+    repaired, plain = (remove_channels(model, groups, kept, batches, how) for how in ("refit", "none"))
     assert_identical(repaired.state_dict(), plain.state_dict())
 
 

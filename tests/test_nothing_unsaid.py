@@ -30,7 +30,9 @@ from PIL import Image
 from lib.checkpoint import load_model
 from lib.detection import detect, inference, read_labels
 from lib.models import read_weights
-from lib.nas import Budget, GeneticSpec, evolve, genetic, load_table
+from lib.nas import GeneticSpec, genetic, load_table
+from lib.nas.genetic import evolve
+from lib.profiling import Budget
 from lib.utils import UserError, load_function
 
 train = partial(in_process, "train_cifar.py")
@@ -92,7 +94,7 @@ def test_a_flag_that_does_nothing_is_named(flags):
 def test_predict_names_the_training_flags_that_it_does_not_use(stored):
     picture((0, 0, 0)).save("a.png")
     found = train("--init", stored / "classifier", "--predict", "a.png", "--lr", 0.3, "--mixup", 1)
-    assert found["warnings"] == ["--lr, --mixup are not used: this run trains nothing"]
+    assert found["warnings"] == ["--lr, --mixup are not used: they are for runs with no --predict and no --evaluate"]
 
 
 def test_a_function_that_loads_its_own_weights_can_be_frozen(sample_model):
@@ -174,8 +176,8 @@ def test_the_surrogates_fits_grow_slower_than_the_evaluations(monkeypatch):
         genetic, "upper_confidence_bounds", lambda genes, _, known: fits.append(1) or [0] * (len(genes) - len(known))
     )
     spec = GeneticSpec(population=10, children=1, evaluations=1000)
-    *_, found = evolve(space, lambda keys: [space.entries[key].accuracy for key in keys], space.cost, Budget(), spec)
-    assert len({candidate.arch for candidate in found}) == 1000
+    *_, found = evolve(space, space.scores, Budget(), spec)
+    assert len({candidate.genes for candidate in found}) == 1000
     assert len(fits) < 230  # 90 + 50 * (1/2 + 1/3 + ... + 1/19)
 
 
@@ -189,7 +191,7 @@ def test_a_copys_own_metric_chooses_the_epoch_and_is_reported(name, best):
     )
     text = text.replace("DEFAULT_MODEL =", "EPOCHS = iter(range(8))\nDEFAULT_MODEL =")
     Path("mine.py").write_text(
-        text.replace("    cli.add_head_flags", '    add("--eps", float, 1.0, "mine")\n    cli.add_head_flags')
+        text.replace("    cli.add_run_flags", '    add("--eps", float, 1.0, "mine")\n    cli.add_run_flags')
     )
     flags = (*SMALL_CLASSIFIER, "--epochs", 4, "--optimizer", "adam", "--lr", 1e-3, "--out")
     run_here(Path("mine.py").resolve(), *flags, "run", "--repeats", 2, "--eps", 100)

@@ -10,10 +10,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import (
-    CPU,
     assert_identical,
     last_state,
     logged,
+    open_supernet,
     refused,
     result,
     run_here,
@@ -26,9 +26,8 @@ from helpers import (
 from lib import nas
 from lib.checkpoint import load_model
 from lib.classification import evaluate
-from lib.data import DataSpec, load_data
 from lib.layers import masks_of
-from lib.profiling import Stopwatch, count
+from lib.profiling import Budget, Stopwatch, count
 
 SMALL = ("--limit-train", 512, "--limit-eval", 200, "--calibration-images", 128)
 NETWORKS = """
@@ -68,8 +67,9 @@ def home(tmp_path_factory):
 
 
 def opened(home, run=None):
-    supernet, space, split = nas.load_supernet(run or home / "supernet", own(home)[1], CPU)
-    return supernet, space, load_data(DataSpec(**split), CPU)
+    space, task = open_supernet(run or home / "supernet", own(home)[1])
+    space.calibrate(task, 128)
+    return space.supernet, space, task
 
 
 def search_flags(home, *more):
@@ -91,15 +91,15 @@ def test_an_untrained_supernet_is_its_original(home):
 
 
 def test_every_move_spends_the_budget_and_costs_what_is_counted(home):
-    (supernet, space, _), rng = opened(home), random.Random(0)
+    (_, space, _), rng = opened(home), random.Random(0)
     limit = space.cost(space.largest()).macs * 2 // 5
-    moves, greedy = space.along(nas.Budget(limit), None)
+    moves, greedy = space.along(Budget(limit), None)
     archs = [greedy, *(moves.sample(rng) for _ in range(5))]
     archs += [moves.mutate(rng.choice(archs), rng) for _ in range(20)]
     archs += [moves.crossover(*rng.sample(archs, 2), rng) for _ in range(10)]
     assert len(set(archs)) > 10
     for arch in set(archs):
-        cost = count(subnet := space.build(supernet, arch), subnet.example())
+        cost = count(subnet := space.build(arch), subnet.example())
         assert (cost["macs"], cost["params"]) == space.cost(arch)
         assert 0.8 * limit < cost["macs"] <= limit
 
@@ -110,7 +110,8 @@ def test_the_search_starts_from_prune_channels_and_never_ends_further_from_the_o
     run_here("search_ga.py", *search_flags(home, "--max-macs", "40%", "--evaluations", 1, "--out", "first"))
     assert_identical(as_subnet(home, "first").state_dict(), as_subnet(home, "pruned").state_dict())
 
-    original, _, data = opened(home)
+    original, _, task = opened(home)
+    data = task.data
     images = torch.cat([images for images, _ in data.val.batches(200)])
 
     temperature = max(1, original.eval()(images).var(1).mean().sqrt().item())
@@ -125,11 +126,11 @@ def test_the_search_starts_from_prune_channels_and_never_ends_further_from_the_o
 
 
 def test_the_search_reads_no_labels(home):
-    supernet, space, data = opened(home)
-    arch = nas.Allocations(space, nas.Budget(space.cost(space.largest()).macs // 2)).greedy()
-    (before,) = nas.inherited_fitness(space, supernet, data.calibration(64), data.val)([arch])
-    data.val.labels[:] = (data.val.labels + 1) % 10
-    (after,) = nas.inherited_fitness(space, supernet, data.calibration(64), data.val)([arch])
+    _, space, task = opened(home)
+    arch, val = space.greedy(Budget(space.cost(space.largest()).macs // 2)), task.data.val
+    (before,) = space.scorer(task, val)([arch])
+    val.labels[:] = (val.labels + 1) % 10
+    (after,) = space.scorer(task, val)([arch])
     assert after.merit == before.merit
     assert after.fitness < before.fitness - 30
 
@@ -141,8 +142,7 @@ def test_on_a_folder_with_no_labels_accuracy_is_agreement_with_the_original(lene
     Path("flat/broken.JPG").write_text("no picture")
     run_here("train_supernet.py", "--init", lenet_run, "--dataset", "flat", "--epochs", 0, "--out", "supernet")
     run_here("search_ga.py", "--supernet", "supernet", "--max-macs", "5%", "--evaluations", 2, "--out", "run")
-    original, _, split = nas.load_supernet("supernet")
-    data = load_data(DataSpec(**split, classes=original.card.classes), CPU)
+    original, data = load_model("supernet"), open_supernet("supernet")[1].data
     images = torch.cat([images for images, _ in data.test.batches(64)])
     agreement = (load_model("run")(images).argmax(1) == original(images).argmax(1)).double().mean().item()
     assert (result("supernet")["agreement"], result("run")["agreement"]) == (100, pytest.approx(100 * agreement))
@@ -177,7 +177,7 @@ def test_two_processes_and_a_resume_score_the_same_candidates(home, searched):
 
 def test_a_front_has_models_of_rising_cost_that_score_what_it_says(home):
     run_here("search_ga.py", *search_flags(home, "--front", 3, "--max-macs", "70%", "--out", "run"))
-    rows, (_, _, data) = table("run/front.csv"), opened(home)
+    rows, data = table("run/front.csv"), opened(home)[2].data
     macs = [int(row["macs"]) for row in rows]
     assert len(rows) == 3
     assert macs[0] * 1.2 < macs[1] < macs[2] / 1.2 < 0.7 * result("run")["start_macs"] / 1.2
@@ -218,9 +218,9 @@ def test_training_improves_the_subnets_and_resumes_exactly(home):
     run_here("train_supernet.py", *flags, "--epochs", 4, "--out", "whole")
     rows = table("whole/metrics.csv")
     assert float(rows[-1]["val_subnets_top1"]) > float(rows[0]["val_subnets_top1"])
-    supernet, space, data = opened(home, "whole")
-    anchors = [space.extract(supernet, arch, data.calibration(128, 64)) for arch in space.updates]
-    taken_out = sum(nas.Divergence(supernet, data.val)(anchor).quality for anchor in anchors) / -2
+    supernet, space, task = opened(home, "whole")
+    anchors = [*map(space.extract, space.updates)]
+    taken_out = sum(nas.Divergence(task, supernet, task.data.val)(anchor).quality for anchor in anchors) / -2
     assert taken_out == pytest.approx(float(rows[result("whole")["epoch"]]["val_divergence"]), rel=0.1)
     with running_until(logged("run", "epoch 1/"), "train_supernet.py", *flags, "--epochs", 4, "--out", "run"):
         pass
@@ -232,12 +232,12 @@ def test_training_improves_the_subnets_and_resumes_exactly(home):
     front = ("--front", 2, "--max-macs", "22%", "--evaluations", 2, "--out", "front")
     run_here("search_ga.py", "--supernet", "run", *own(home), *front)
     assert result("front/front-1")["arch"] == result("small")["arch"]  # the anchor, though 22% / √2 is a little more
-    trained, space, data = opened(home, "run")
+    _, space, task = opened(home, "run")
     first, second = sorted(space.updates, key=space.cost)
-    between = nas.Allocations(space, nas.Budget((space.cost(first).macs + space.cost(second).macs) // 2)).greedy()
-    plain, updated = (make(trained, between, data.calibration(128)) for make in (space.refitted, space.extract))
+    between = space.greedy(Budget((space.cost(first).macs + space.cost(second).macs) // 2))
+    plain, updated = space.apply(between, space.examples), space.extract(between)
     assert between not in space.updates
-    assert evaluate(updated, data.train).loss < evaluate(plain, data.train).loss
+    assert evaluate(updated, task.data.train).loss < evaluate(plain, task.data.train).loss
     shutil.copy(home / "supernet/model.pt", "run/model.pt")
     assert "have changed" in refused("search_ga.py", *own(home), "--resume", "--generations", 20, "--out", "small")
 
@@ -251,8 +251,9 @@ def test_training_keeps_a_sparse_originals_zeros(lenet_run):
         run_here(
             "train_supernet.py", "--init", "sparse", *SMALL, "--epochs", 2, "--train-macs", "5%", "--out", "supernet"
         )
-    supernet, space, _ = nas.load_supernet("supernet")
-    subnet = space.extract(supernet, space.along(nas.Budget(60_000), None)[1], [torch.rand(64, 1, 16, 16)])
+    space, task = open_supernet("supernet")
+    space.calibrate(task, 64)
+    subnet = space.extract(space.greedy(Budget(60_000)))
     assert space.updates
     assert masks_of(subnet.net)
     assert not any(subnet.net.get_parameter(name)[~mask].any() for name, mask in masks_of(subnet.net).items())

@@ -51,7 +51,7 @@ def test_the_stored_mask_has_the_targets_count_and_the_file_is_what_was_measured
 
 def test_the_best_epochs_weights_are_saved_with_that_epochs_masks(monkeypatch):
     merits = iter([50.0, 40.0, 30.0])
-    monkeypatch.setattr("lib.classification.ClassifierEvaluator.validate", lambda *_: {"val_top1": next(merits)})
+    monkeypatch.setattr("lib.tasks.ClassifierTask.validate", lambda *_: {"val_top1": next(merits)})
     assert prune("sparse", "--method", "set", *TINY, "--epochs", 3)["epoch"] == 1
     assert_identical(stored_masks("run"), stored_masks("run/start.pt"))  # they first move in the second epoch
     assert not torch.equal(stored_masks("run")["fc1.weight"], stored_masks("run/stop.pt")["fc1.weight"])
@@ -59,7 +59,7 @@ def test_the_best_epochs_weights_are_saved_with_that_epochs_masks(monkeypatch):
 
 def test_only_epochs_at_the_final_sparsity_qualify(monkeypatch):
     merits = iter([50.0, 40.0, 30.0])
-    monkeypatch.setattr("lib.classification.ClassifierEvaluator.validate", lambda *_: {"val_top1": next(merits)})
+    monkeypatch.setattr("lib.tasks.ClassifierTask.validate", lambda *_: {"val_top1": next(merits)})
     flags = ("--epochs", 3, "--start-epoch", 1, "--prune-every", 1, "--prunings", 2)
     assert prune("gradual", *TINY, *flags)["epoch"] == 2
     assert kept("run") == WEIGHTS // 10
@@ -199,7 +199,7 @@ def test_a_copy_of_a_commands_file_runs_by_itself(monkeypatch):
         (("sparse", "--start-masks", "zeros"), "no zeros"),
         (("admm", "--pattern", "bn_filter"), "BatchNorm scales"),
         (("oneshot", "--prune-biases"), "convolution and linear weights"),
-        (("channels", "--max-macs", "10"), "narrowest network"),
+        (("channels", "--max-macs", "10"), "smallest possible"),
         (("channels", "--importance", "bn"), "needs a BatchNorm"),
         (("distill", "--val-fraction", 0), "held-out"),
         (("compress", "--deepspeed-config", "deepspeed/resnet-channels.json"), "matches none of conv1, conv2"),

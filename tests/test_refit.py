@@ -15,6 +15,8 @@ from lib.layers.products import channels_as_columns
 from lib.models import AnyModule, Card, Classifier, to_device
 from lib.models.classifier import kl_divergence
 from lib.pruning import Selection, SparsityTarget
+from lib.pruning.structured.channels import remove_channels
+from lib.pruning.structured.groups import find_parts
 from lib.pruning.structured.moments import Moments, following_norms
 from lib.pruning.structured.refit import refit
 from lib.pruning.structured.trials import Trial, scale_losses, try_out
@@ -110,11 +112,11 @@ def test_a_branch_makes_up_for_a_block_that_has_gone_in_one_pass_or_several(memo
     torch.manual_seed(0)
     original, batches = AnyModule(nn.Sequential(Block(), Block()), torch.randn(4, 6)), list(torch.randn(8, 512, 6))
     parts, kept = (
-        pruning.find_parts(original, kinds=["blocks"])[0],
+        find_parts(original, kinds=["blocks"])[0],
         {"0": torch.tensor([False]), "1": torch.tensor([True])},
     )
     errors = [
-        (pruning.remove_channels(original, parts, kept, batches, way)(batches[0]) - original(batches[0])).norm()
+        (remove_channels(original, parts, kept, batches, way)(batches[0]) - original(batches[0])).norm()
         for way in ("refit", "none")
     ]
     assert errors[0] < 0.15 * errors[1]  # the correction is damped by about a ninth
@@ -124,12 +126,10 @@ def test_a_layer_before_a_relu_is_fitted_to_what_passes_it(monkeypatch):
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8), nn.ReLU())
     original, batches = AnyModule(net, torch.randn(4, 8)), list(3 * torch.randn(4, 512, 8))
-    parts, kept = pruning.find_parts(original)[0], {"0": torch.arange(16) < 6}
+    parts, kept = find_parts(original)[0], {"0": torch.arange(16) < 6}
 
     def error():
-        return (
-            (pruning.remove_channels(original, parts, kept, batches)(batches[0]) - original(batches[0])).square().mean()
-        )
+        return (remove_channels(original, parts, kept, batches)(batches[0]) - original(batches[0])).square().mean()
 
     aware = error()
     monkeypatch.setattr("lib.pruning.structured.refit.GIVING_WAY", ())
@@ -139,8 +139,8 @@ def test_a_layer_before_a_relu_is_fitted_to_what_passes_it(monkeypatch):
 @torch.no_grad()
 def test_after_a_refit_training_mode_computes_what_eval_mode_does(lenet_run):
     dense, images = to_device(load_model(lenet_run), CPU), torch.cat(sample_data(image_size=16).calibration(128))
-    groups, _ = pruning.find_groups(dense)
-    pruned = pruning.remove_channels(dense, groups, {g.name: torch.arange(g.size) % 4 == 0 for g in groups}, [images])
+    groups, _ = find_parts(dense, kinds=["channels"])
+    pruned = remove_channels(dense, groups, {g.name: torch.arange(g.size) % 4 == 0 for g in groups}, [images])
     wanted = pruned(images)
     assert (pruned.train()(images) - wanted).norm() < 0.03 * wanted.norm()
 

@@ -21,7 +21,6 @@ from lib.pruning import (
     CosineDecay,
     DeepR,
     GradualPruning,
-    Pattern,
     Projection,
     Rewiring,
     RewiringRules,
@@ -31,6 +30,7 @@ from lib.pruning import (
     estimate_speedup,
 )
 from lib.pruning.sparse.activity import specialisation
+from lib.pruning.unstructured.patterns import Pattern
 from lib.utils import UserError
 
 

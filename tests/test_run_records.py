@@ -37,7 +37,7 @@ def test_the_old_run_stays_until_the_new_one_has_its_model(sample_model):
     run_here(*command)
     Path("run/notes.txt").write_text("mine")
     before = {path: path.read_bytes() for path in Path("run").glob("*.*")}
-    assert "narrowest network" in refused(*command, "--overwrite", "--max-latency-ms", 1e-6)
+    assert "smallest network" in refused(*command, "--overwrite", "--max-latency-ms", 1e-6)
     assert {path: path.read_bytes() for path in Path("run").glob("*.*")} == before
     run_here(*command, "--overwrite", "--max-macs", "25%")
     assert result("run")["macs"] < 0.26 * result("run")["start_macs"]
@@ -122,7 +122,7 @@ def test_a_copys_own_defaults_are_what_runs(sample_model):
 def test_the_docs_adamw_line_trains_the_pruned_model_and_is_recorded(sample_model):
     line = "optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)"
     assert f"`{line}`" in (ROOT / "docs/extending.md").read_text()
-    old = "optimizer = build_optimizer(model, cli.optimizer_spec(args))"
+    old = "optimizer = build_optimizer(model, args.fill(OptimizerSpec))"
     settings, state = run_copy_of_channels(old, line, sample_model)
     assert (
         (settings["optimizer"], settings["lr"]) == (result("run")["optimizer"], result("run")["lr"]) == ("adamw", 1e-4)

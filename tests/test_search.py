@@ -7,12 +7,10 @@ from pathlib import Path
 import pytest
 import shortcuts
 import torch
-from helpers import CPU, last_state, logged, refused, result, run_here, run_script, running_until, table
+from helpers import last_state, logged, open_supernet, refused, result, run_here, run_script, running_until, table
 
-from lib import nas
 from lib.checkpoint import load_model
 from lib.classification import evaluate
-from lib.data import DataSpec, load_data
 
 SEARCH = ("--population", 6, "--generations", 3, "--calibration-images", 128, "--max-macs", "50%")
 
@@ -36,7 +34,7 @@ def test_the_winner_is_the_best_candidate_within_the_budgets(search_run, superne
 
 def test_the_winner_stands_alone_and_was_scored_on_the_supernets_validation_split(search_run, supernet_run):
     model, metrics = load_model(search_run / "model.pt"), result(search_run)
-    data = load_data(DataSpec(**nas.load_supernet(supernet_run)[2]), CPU)
+    data = open_supernet(supernet_run)[1].data
     assert sum(p.numel() for p in model.parameters()) == metrics["params"]
     assert (evaluate(model, data.test).top1, evaluate(model, data.val).top1) == (metrics["top1"], metrics["val_top1"])
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import tempfile
 from functools import partial
@@ -132,7 +133,9 @@ def as_release_01_wrote_it(run):
         if key not in ("split", "interpolation", "squash", "untrained_head")
     }
     torch.save(content | {"format_version": 1, "card": card}, f"{run}/model.pt")
-    Path(run, "config.yaml").write_text(Path(run, "config.yaml").read_text().replace("run-format: 1\n", ""))
+    Path(run, "config.yaml").write_text(
+        re.sub(r"(split-rule|  format): .*\n", "", Path(run, "config.yaml").read_text())
+    )
     Path(run, "data.json").unlink()
 
 
@@ -147,7 +150,9 @@ def test_runs_and_models_of_release_01_keep_their_splits():
     ]  # as 0.1 chose
 
     sample_folder("fashion")
-    first = train("--dataset", "fashion", *SMALL, "--epochs", 1, "--split-seed", 2, "--run-format", 1, "--out", "m")
+    first = train(
+        "--dataset", "fashion", *SMALL, "--epochs", 1, "--split-seed", 2, "--split-rule", "order", "--out", "m"
+    )
     as_release_01_wrote_it("m")
     again = train(*FROM, "--dataset", "fashion")
     assert (again["test_loss"], again["test_images"]) == (first["test_loss"], 20)

@@ -67,7 +67,7 @@ def test_a_stopped_sweep_of_two_seeds_resumes_where_it_was_and_ranks_once_for_ea
 
 
 def test_a_mistake_in_the_last_target_is_refused_before_any_work():
-    assert "MACs" in refused("prune.py", "channels", *QUICK, "--max-macs", "50%", "10", "--out", "run")
+    assert "--max-macs" in refused("prune.py", "channels", *QUICK, "--max-macs", "50%", "10", "--out", "run")
     assert "not timed" in refused("prune.py", "gradual", "--sparsity", 0.5, 0.6, "--bench", "train", "--out", "run")
     assert not Path("run").exists()
 

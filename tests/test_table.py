@@ -12,6 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lib import nas
+from lib.nas.genetic import evolve
+from lib.nas.table import key_of
+from lib.profiling import Budget
 from lib.utils import UserError
 
 
@@ -36,17 +39,17 @@ def search(found, **spec):
     asked = []
 
     def look_up(keys):
-        asked.extend(keys)
-        return [found.entries[key].accuracy for key in keys]
+        asked.extend(map(key_of, keys))
+        return found.scores(keys)
 
-    list(nas.evolve(found, look_up, found.cost, nas.Budget(), nas.GeneticSpec(**spec)))
+    list(evolve(found, look_up, Budget(), nas.GeneticSpec(**spec)))
     return asked
 
 
 @given(st.sampled_from(["ga", "evolution", "random"]), st.sampled_from([0.15, 1.0]), st.integers(0, 99))
 def test_every_algorithm_exhausts_a_table_even_one_with_holes(algorithm, keep, seed):
     entries = write_table("059", 3, keep)
-    found = nas.load_table("table.json").within(nas.Budget(macs=19_001))
+    found = nas.load_table("table.json").within(Budget(macs=19_001))
     asked = search(found, algorithm=algorithm, population=2, children=3, evaluations=99, seed=seed)
     assert sorted(asked) == [key for key, entry in entries.items() if entry["flops"] <= 19_001]
 
@@ -64,7 +67,7 @@ def test_the_surrogate_saves_evaluations():
 
     def regret(**spec):
         searches = (search(found, population=10, children=2, evaluations=40, seed=seed, **spec) for seed in range(10))
-        tops = [max(found.entries[key].accuracy for key in keys) for keys in searches]
+        tops = [max(found.entries[tuple(map(int, key))].accuracy for key in keys) for keys in searches]
         return max(entry.accuracy for entry in found.entries.values()) - statistics.mean(tops)
 
     assert 2 * regret() < regret(surrogate=False) < regret(algorithm="random")
@@ -102,4 +105,4 @@ def test_a_wrong_table_is_explained(text, message):
 
 def test_nas_bench_macro_has_its_published_best(real_data):
     found = nas.load_table(real_data("nas_bench/nas-bench-macro_cifar10.json"))
-    assert (len(found.keys), round(found.entries["22212220"].accuracy, 2)) == (3**8, 93.13)
+    assert (len(found.keys), round(found.entries[2, 2, 2, 1, 2, 2, 2, 0].accuracy, 2)) == (3**8, 93.13)

@@ -12,6 +12,7 @@ from helpers import (
     assert_identical,
     logged,
     make_folder,
+    open_supernet,
     refused,
     result,
     run_here,
@@ -23,10 +24,10 @@ from helpers import (
 
 from lib import nas
 from lib.checkpoint import load_model
-from lib.classification import Classification
-from lib.data import BatchSpec, TrainingBatches
-from lib.models import ModelSpec, read_weights
-from lib.training import LoopSpec, OptimizerSpec, TrainingSetup, build_optimizer
+from lib.data import BatchSpec
+from lib.models import RESNET_SPACES, ModelSpec
+from lib.nas.candidates import Score
+from lib.training import LoopSpec, OptimizerSpec, Supervised, TrainingSetup, build_optimizer
 
 SEARCH = ("--fitness", "finetune", "--dataset", "photos", "--image-size", 16, "--batch-size", 8, "--workers", 0)
 SEARCH += ("--population", 4, "--generations", 1, "--epochs", 2, "--halving", 2, "--max-macs", "40%", "--lr", 0.05)
@@ -37,7 +38,7 @@ def test_successive_halving_spends_the_epochs_on_the_best():
 
     def fitness(archs, epochs):
         spent.append((sorted(archs), epochs))
-        return [nas.Score(arch - 10 * epochs, 0.0, epochs) for arch in archs]
+        return [Score(arch - 10 * epochs, 0.0, epochs) for arch in archs]
 
     scores = nas.SuccessiveHalving(epochs=9)(fitness, [4, 8, 0, 2, 6, 1, 7, 3, 5])
     assert spent == [(list(range(9)), 1), ([6, 7, 8], 3), ([8], 9)]
@@ -47,16 +48,18 @@ def test_successive_halving_spends_the_epochs_on_the_best():
 
 
 def test_scoring_candidates_leaves_no_tensors_behind(supernet_run):
-    weights, space, rng = read_weights(str(supernet_run)), nas.SPACES["tiny"], random.Random(0)
-    batches = TrainingBatches(sample_data(limit_train=16, limit_eval=16, val_fraction=0.1), BatchSpec(16))
+    (space, task), rng = open_supernet(supernet_run), random.Random(0)
+    task.data = sample_data(limit_train=16, limit_eval=16, val_fraction=0.1)
     make_optimizer = partial(build_optimizer, spec=OptimizerSpec())
-    training = TrainingSetup(batches, Classification(), make_optimizer, lambda _: 1.0, LoopSpec())
-    tuning, alive = nas.FineTuner(training, ModelSpec("resnet_nas")), []
+    training = TrainingSetup(
+        task.batches(BatchSpec(16)), Supervised(), make_optimizer, lambda _: 1.0, LoopSpec(epochs=1)
+    )
+    tuning, alive = nas.Remapping(space, task, training, ModelSpec("resnet_nas"), task.start.weights, 16), []
     gc.collect()
     gc.disable()  # a reference cycle would hold a network until the collector happened to run
     try:
         for _ in range(4):
-            tuning.score(weights, space.sample(rng), 1)
+            tuning.score(space.sample(rng), 1)
             alive.append(sum(type(item) in (torch.Tensor, torch.nn.Parameter) for item in gc.get_objects()))
     finally:
         gc.enable()
@@ -88,7 +91,7 @@ def test_two_rounds_with_source_data_on_two_processes_resume_in_the_middle_of_on
 
 
 def test_a_search_from_an_ordinary_model_starts_at_its_architecture(supernet_run):
-    arch = nas.arch_to_json(nas.SPACES["tiny"].sample(random.Random(3)))
+    arch = (space := nas.ResNetSpace(None, RESNET_SPACES["tiny"])).describe(space.sample(random.Random(3)))
     Path("arch.json").write_text(json.dumps(arch))
     small = ("--limit-train", 64, "--limit-eval", 64)
     run_here("train_cifar.py", *small, "--init", supernet_run, "--arch", "arch.json", "--epochs", 0, "--out", "start")

@@ -28,6 +28,11 @@ class Accuracy:
     metric: str = "top1"  # or `agreement`, where the labels are another model's answers
     copies: int = 0  # images that repeat another, and so do not narrow the interval
 
+    @property
+    def score(self) -> float:
+        """The top-1 accuracy, or the agreement."""
+        return self.top1
+
     def metrics(self, prefix: str = "") -> dict[str, float]:
         """Return the loss, the accuracies and the count, under keys that start with `prefix`."""
         top5 = {f"{prefix}top5": self.top5} if self.metric == "top1" else {}

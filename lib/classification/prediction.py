@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,31 +11,26 @@ from torch import Tensor
 from .. import distributed
 from ..data import Data, Split, Unreadable, UnreadableError, describe_class, open_picture, to_float
 from ..layers import evaluating
-from ..models import Card, Classifier, own_network, restore, to_device
+from ..models import Card, Predictor, own_network, restore, to_device
 from ..utils import UserError, finished_model_file, is_user_code, log, read_checkpoint, true_float32, write_csv
 from .evaluation import with_tta
 
 
-def load_classifier(
-    path: str, model: str | None, device: torch.device, flag: str = "--model", image_size: int | None = None
-) -> Classifier:
-    """Load a model file's classifier onto the device. A user's own network needs `model`, which `flag` gave."""
+def load_predictor(path: str, model: str | None, device: torch.device) -> Predictor:
+    """Load a teacher's model file onto the device. A user's own network needs its FILE.py:FUNCTION as `model`."""
     content = read_checkpoint(finished_model_file(path), "model")
-    if content["task"] != "classifier":
+    card, is_own = Card(**content["card"]), bool(model and is_user_code(model))
+    if content["task"] == "detector":
         raise UserError(f"{path} is a face detector, and a classifier is needed; see train_retinaface.py --detect")
-    if is_user_code(content["card"]["name"]) and not (model and is_user_code(model)):
-        raise UserError(f"{path} is your own {content['card']['name']}, which a file may not run; give {flag} again")
-    net = own_network(model, Card(**content["card"])) if model and is_user_code(model) else None
-    classifier = restore(content, net)
-    if image_size:
-        classifier.card, classifier.trial_size = replace(classifier.card, image_size=image_size), image_size
-    return to_device(classifier, device)
+    if is_user_code(card.name) and not is_own:
+        raise UserError(f"{path} is your own {card.name}, which a file may not run; give --teacher-model again")
+    return to_device(restore(content, own_network(model, card) if model and is_own else None), device)
 
 
 @torch.no_grad()
 @true_float32()
 def predict(
-    model: Classifier, pictures: Sequence[str], table: Path, batch_size: int, tta: bool = False
+    model: Predictor, pictures: Sequence[str], table: Path, batch_size: int, tta: bool = False
 ) -> dict[str, Any]:
     """Print each picture's class and write the table. All ranks must call it, and they share the pictures."""
     card, unreadable, rows = model.card, Unreadable(), list[dict[str, Any]]()
@@ -73,7 +67,7 @@ def predict(
 
 @torch.no_grad()
 @true_float32()
-def _with_answers(split: Split, model: Classifier, batch_size: int) -> Split:
+def _with_answers(split: Split, model: Predictor, batch_size: int) -> Split:
     answers = model.mean.new_zeros(len(split), dtype=torch.long)
     numbered = split.with_answers(torch.arange(len(split)))  # so that a batch tells which pictures could be read
     with evaluating(model):
@@ -82,7 +76,7 @@ def _with_answers(split: Split, model: Classifier, batch_size: int) -> Split:
     return split.with_answers(distributed.sum_over_ranks(answers))
 
 
-def label_by_model(data: Data, model: Classifier, batch_size: int = 128) -> None:
+def label_by_model(data: Data, model: Predictor, batch_size: int = 128) -> None:
     """Where the data can give no accuracy, put the model's answers in place of the labels. All ranks must call it.
 
     That is so for all of unlabelled data, and for validation pictures that the model has learnt from. Other models are

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import distributed
 from ..data import Data
 from ..layers import apply_masks, evaluating, forward_hooks, masks_of
-from ..models import Classifier
+from ..models import Predictor
 from ..utils import Progress, log, true_float32
 
 MOST_IMAGES, MOST_PER_CLASS = 10_000, 20  # the head is fitted to the larger of these two numbers of pictures
@@ -22,7 +22,7 @@ ITERATIONS = 200
 
 
 @torch.no_grad()
-def _features(model: Classifier, data: Data, batch_size: int) -> tuple[dict[nn.Module, Tensor], Tensor]:
+def _features(model: Predictor, data: Data, batch_size: int) -> tuple[dict[nn.Module, Tensor], Tensor]:
     """By head, what it reads of each picture, and the labels. A map is averaged over its positions."""
     split = data.train.sample(max(MOST_IMAGES, MOST_PER_CLASS * len(data.classes)))
     heads = [model.net.get_submodule(name) for name in model.heads]
@@ -73,7 +73,7 @@ def _logistic_regression(features: Tensor, labels: Tensor, classes: int, has_bia
 
 
 @true_float32()
-def fit_linear_probe(model: Classifier, data: Data, batch_size: int = 128) -> None:
+def fit_linear_probe(model: Predictor, data: Data, batch_size: int = 128) -> None:
     """Fit the model's head to the training pictures, in place. All ranks must call it."""
     log("fitting the new head to the backbone's features")
     features, labels = _features(model, data, batch_size)

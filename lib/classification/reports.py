@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 import pandas as pd
 
 from .. import distributed
-from ..models import Classifier
+from ..models import Predictor
 from ..runs import Run
 from ..utils import first_line, log, plots, write_csv
 from .evaluation import Accuracy
@@ -46,7 +46,7 @@ def write_confusion(accuracy: Accuracy, classes: Sequence[str], run: Run) -> Non
                     axes.text(guess, true, count or "", ha="center", va="center", color=colour, fontsize=8)
 
 
-def write_graph(model: Classifier, run: Run) -> None:
+def write_graph(model: Predictor, run: Run) -> None:
     """Send the model's graph to TensorBoard, if it can be traced."""
     if distributed.is_main():
         try:

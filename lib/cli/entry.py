@@ -1,4 +1,4 @@
-"""Running a script's main function, and turning the ways it can end into exit statuses."""
+"""Running a script's main function: opening its run folder, and turning the ways it can end into exit statuses."""
 
 import errno
 import io
@@ -12,12 +12,25 @@ from typing import Any, NoReturn
 
 from .. import distributed
 from ..distributed import peers
-from ..runs import drop_empty_replacement, resuming
+from ..runs import DataRecord, Run, drop_empty_replacement, resuming
 from ..utils import UserError, cannot_write, first_line, is_out_of_memory, log
 from .args import Args
 from .parser import Parser
 
 PEER_GRACE_SECONDS = 10
+
+
+def open_run(args: Args, data: DataRecord | None = None, *, aside: bool = False, makes_model: bool = True) -> Run:
+    """Check for flags that do nothing, and claim the run folder. Call it last, so that a mistake leaves nothing behind.
+
+    The other arguments are those of `Run`.
+    """
+    origin = args.origin
+    args.check_unused(data.unused_flags() if data else None)
+    if origin.open_inner:
+        return origin.open_inner(args, data, makes_model)
+    how = {"resume": args.resume, "overwrite": args.overwrite, "script_file": origin.script_file}
+    return Run(origin.script, args.out, args.settings(), data=data, aside=aside, makes_model=makes_model, **how)
 
 
 def _advice(error: Exception) -> str | None:

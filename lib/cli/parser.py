@@ -2,18 +2,20 @@
 
 import argparse
 import os
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import MISSING, Field, fields, is_dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ..runs import folder_to_resume
-from ..utils import UserError, log, suggest
-from .args import Args, flag_name
-from .help import help_lines
-from .recipes import find_recipe, read_recipe
-from .values import Target
+from ..utils import UserError, find_recipe, flag_name, log, suggest
+from ..utils.validation import as_list
+from ..utils.values import METAVARS, Target
+from .args import Args, Condition, Origin
+from .recipes import read_recipe, read_saved_settings
 
 # A resumed run may change these; any other change would make its checkpoint mean something else.
 CHANGEABLE = {
@@ -28,26 +30,70 @@ def _hyphenate(word: str) -> str:
     return name.replace("_", "-") + equals + value if word.startswith("--") else word
 
 
-def _choice(convert: Callable[[str], Any], action: argparse.Action, text: str) -> Any:
-    """Unlike argparse's own check of choices, this suggests the nearest one."""
+def _checked(convert: Callable[[str], Any], action: argparse.Action, text: str) -> Any:
+    """Convert a flag's text. Unlike argparse, this keeps a UserError's message, and suggests the nearest choice."""
     try:
         value = convert(text)
-    except ValueError:
+    except ValueError as error:
+        if action.choices is None:
+            raise argparse.ArgumentTypeError(str(error)) from None
         value = None
-    if value not in (action.choices or ()) and text != action.default:
-        choices = [*map(str, action.choices or ())]
+    if action.choices is not None and value not in action.choices and text != action.default:
+        choices = [*map(str, action.choices)]
         raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(choices)}{suggest(text, choices)}")
     return value
 
 
-def _check_changes(saved: dict[str, Any], given: dict[str, Any]) -> None:
+def _check_changes(saved: dict[str, Any], given: dict[str, Any], folder: Path) -> None:
     differing = [key for key in given if key in saved and given[key] != saved[key]]
     changes = {key: f"{flag_name(key)} {given[key]} (was {saved[key]})" for key in differing}
-    refused = [text for key, text in changes.items() if key not in CHANGEABLE]
-    if refused:
+    if refused := [text for key, text in changes.items() if key not in CHANGEABLE]:
         raise UserError(f"a resumed run cannot take {', '.join(refused)}; leave that out, or start a new run")
+    if "max_steps" in changes and any(folder.glob("*/last.pt")):
+        raise UserError("this run cannot resume with another --max-steps: it would outdate its stages; start a new run")
     if changes:
         log(f"resuming with {', '.join(changes.values())}")
+
+
+def flag_adder(group: Any) -> Callable[..., None]:
+    """Return `add(flag, kind, default, help, **options)`, a short form of an argparse group's `add_argument`.
+
+    `kind` is a converter from `cli.values`, a tuple of choices, or `bool` for a switch with a `--no-` form. A flag with
+    no `help` is hidden, and one that is not `common` shows only in --help-all. `needs` and `used_with` are a Condition
+    under which the flag does something: otherwise the first refuses it, and the second warns of it.
+    """
+
+    def add(
+        flag: str,
+        kind: Any,
+        default: Any,
+        help: str | None,
+        *,
+        common: bool = True,
+        needs: str = "",
+        used_with: str = "",
+        **options: Any,
+    ) -> None:
+        how: dict[str, Any] = {"type": kind, "metavar": METAVARS.get(kind)}
+        if kind is bool:
+            how = {"action": argparse.BooleanOptionalAction}
+        elif isinstance(kind, tuple):
+            how = {"type": str.lower, "choices": kind}
+        line = help.replace("%", "%%") if help else argparse.SUPPRESS
+        action = group.add_argument(flag, default=default, help=line, **how | options)
+        action.is_common = common
+        action.conditions = [Condition(action.dest, needs, True), Condition(action.dest, used_with, False)]
+
+    return add
+
+
+def flag_fields(spec: Any, declared: bool = True) -> Iterator[tuple[type, Field[Any]]]:
+    """Yield each field that declares a flag, or if not `declared` takes any, with its dataclass or one inside it."""
+    for part in fields(spec):
+        if is_dataclass(part.type):
+            yield from flag_fields(part.type, declared)
+        elif "flag" in part.metadata and (part.metadata["flag"] or not declared):
+            yield spec, part
 
 
 class Parser(argparse.ArgumentParser):
@@ -57,8 +103,10 @@ class Parser(argparse.ArgumentParser):
         self.script, self.script_file = Path(file).stem, os.path.abspath(file)
         self._own_defaults: set[str] = set()
         self.actions: list[argparse.Action] = []
-        self.checks: list[Callable[[Args], None]] = []  # `read` calls each with the flags
-        self.shown: set[str] = set()  # further shared flags for the short --help, by their attribute in Args
+        self.shown: set[str] = set()  # further flags for the short --help, by their attribute in Args
+        self._shared: set[str] = set()
+        self._conditions: list[Condition] = []
+        self._groups: dict[str, Any] = {}
         self._choice_lists: dict[str, Any] = {}  # the choices of each flag that takes several and may be repeated
         layout: Any = partial(argparse.RawDescriptionHelpFormatter, max_help_position=32)
         options: Any = {"formatter_class": layout, "allow_abbrev": False, "add_help": False}
@@ -74,9 +122,10 @@ class Parser(argparse.ArgumentParser):
 
         def record(*names: str, **options: Any) -> argparse.Action:
             self.actions.append(action := add_argument(*names, **options))
-            if action.choices is not None:
-                action.type = partial(_choice, action.type or str, action)
-                self._choice_lists |= dict.fromkeys(names if options.get("action") == "extend" else (), action.choices)
+            if action.type or action.choices:
+                action.type = partial(_checked, action.type or str, action)
+            if options.get("action") == "extend" and action.choices:
+                self._choice_lists |= dict.fromkeys(names, action.choices)
             return action
 
         container.add_argument = record
@@ -86,8 +135,32 @@ class Parser(argparse.ArgumentParser):
     def add_argument_group(self, *arguments: Any, **options: Any) -> Any:
         return self._record_flags_of(super().add_argument_group(*arguments, **options))
 
+    def add_flags(
+        self, *specs: type, without: Collection[str] = (), needs: str = "", used_with: str = "", **options: Any
+    ) -> None:
+        """Add the flags that these dataclasses declare, unless the script has them already. `Args.fill` reads them.
+
+        `needs` and `used_with` are as in `flag_adder`, and hold for all of them beside their own.
+        """
+        for owner, part in (pair for spec in specs for pair in flag_fields(spec)):
+            if part.name in without or any(action.dest == part.name for action in self.actions):
+                continue
+            title = re.sub(r"(?<=.)(?=[A-Z])", " ", owner.__name__.removesuffix("Spec")).lower()
+            if title not in self._groups:
+                self._groups[title] = self.add_argument_group(title)
+            default = part.default if part.default_factory is MISSING else part.default_factory()
+            declared = {"common": False} | part.metadata["flag"] | options
+            flag_adder(self._groups[title])(flag_name(part.name), default=default, **declared)
+            self._shared.add(part.name)
+            self.add_condition(part.name, needs=needs, used_with=used_with)
+
+    def add_condition(self, *names: str, needs: str = "", used_with: str = "") -> None:
+        """Say when these flags, by their attribute in Args, do something in this script: see `flag_adder`."""
+        for name in names:
+            self._conditions += [Condition(name, needs, True), Condition(name, used_with, False)]
+
     def set_defaults(self, **defaults: Any) -> None:
-        """Change defaults. They then hold for any model and data: `Args.with_defaults` leaves them alone."""
+        """Change defaults. They then hold for any model and data: `Args.set_defaults` leaves them alone."""
         self._own_defaults |= defaults.keys()
         super().set_defaults(**defaults)
 
@@ -96,7 +169,7 @@ class Parser(argparse.ArgumentParser):
 
         def same(text: str) -> str:
             if text != name:
-                raise argparse.ArgumentTypeError(f"these settings are for `{Path(file).name} {text}`")
+                raise UserError(f"these settings are for `{Path(file).name} {text}`")
             return text
 
         self.prog, self.script = f"{Path(file).name} {name}", Path(file).stem
@@ -104,11 +177,22 @@ class Parser(argparse.ArgumentParser):
         return self
 
     def format_help(self, every_flag: bool = False) -> str:
-        def shown(action: argparse.Action) -> bool:
-            return every_flag or action.dest in self.shown or not getattr(action, "advanced", False)
-
-        with help_lines(self.actions, shown):
-            return super().format_help()
+        """Return --help, or --help-all. Each flag's line ends in its default."""
+        lines = {action: action.help for action in self.actions}
+        for action, line in lines.items():
+            if not (every_flag or action.dest in self.shown or getattr(action, "is_common", True)):
+                action.help = argparse.SUPPRESS
+            elif (
+                argparse.SUPPRESS not in (line, action.default)
+                and action.default is not None
+                and "(default" not in (line or "")
+            ):
+                default = ("off", "on")[bool(action.default)] if action.nargs == 0 else action.default
+                action.help = f"{line or ''} (default: {' '.join(map(str, as_list(default))).replace('%', '%%')})"
+        text = super().format_help()
+        for action, line in lines.items():
+            action.help = line
+        return text
 
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
@@ -131,26 +215,23 @@ class Parser(argparse.ArgumentParser):
             if folder := folder_to_resume(self.script, given.get("out")):
                 given["out"] = str(folder)
             if given.get("out") and Path(given["out"], "config.yaml").is_file():
-                saved = read_recipe(Path(given["out"], "config.yaml"), actions, self.prog)
-                _check_changes(saved, given)
-                saved = ({"run_format": 1} if "run_format" in actions else {}) | saved
+                saved = read_saved_settings(Path(given["out"], "config.yaml"), actions, self.prog, self.script)
+                _check_changes(saved, given, Path(given["out"]))
         if "local_rank" in typed:
             os.environ.setdefault("LOCAL_RANK", str(typed["local_rank"]))
-        defaults = vars(self.parse_args([]))
-        changed = {key for key, value in (saved | given).items() if value != defaults[key]}
-        known: dict[str, Any] = {
-            "script": self.script,
-            "given": changed | set(given),
-            "changed": changed,
-            "saved": saved,
-        }
-        shared = {action.dest for action in self.actions if getattr(action, "shared", False)}
-        known |= {"script_file": self.script_file, "adaptable": shared - self._own_defaults}
-        targets = [action.dest for action in self.actions if isinstance(action, Target)]
-        args = Args(**defaults | saved | given | known, target_flags=targets)
-        for check in self.checks:
-            check(args)
-        return args
+        before = vars(self.parse_args([])) | saved
+        conditions = [own for action in self.actions for own in getattr(action, "conditions", ())] + self._conditions
+        origin = Origin(
+            self.script,
+            self.script_file,
+            conditions=[condition for condition in conditions if condition.text],
+            shared=self._shared,
+            targets=[action.dest for action in self.actions if isinstance(action, Target)],
+            open=self._shared - self._own_defaults - saved.keys() - given.keys(),
+            changed={key for key, value in given.items() if value != before[key]},
+            saved=saved,
+        )
+        return Args(**before | given, resumed=bool(saved), origin=origin)
 
     def _typed(self, argv: list[str]) -> dict[str, Any]:
         """The flags on the command line, without the defaults of the others."""

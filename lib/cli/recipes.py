@@ -6,22 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..utils import UserError, read_document, script_of, suggest
+from ..utils import UserError, migrate_settings, read_document, script_of, suggest, values
 from ..utils.validation import as_list, spell_key
-from . import values
 
-RECIPES = Path(__file__).resolve().parents[2] / "recipes"
-
-
-def find_recipe(name: str) -> Path:
-    """Return the user's file, or else the shipped recipe of that name."""
-    path = Path(name).expanduser()
-    if not path.is_file() and not path.is_absolute():
-        inside = path.as_posix().removeprefix("recipes/")
-        for shipped in (RECIPES / inside, RECIPES / f"{inside}.yaml"):
-            if shipped.is_file():
-                return shipped
-    return path
+NOT_FLAGS = ("environment", "run_format")  # what a config.yaml says of the release that wrote it
 
 
 def _convert(action: argparse.Action, value: Any) -> Any:
@@ -58,13 +46,15 @@ def read_recipe(path: Path, actions: Mapping[str, argparse.Action], script: str)
     for key, value in sorted(document.items(), key=lambda item: item[0] != "command"):
         dest = spell_key(key).lstrip("_")
         # Neither config.yaml's record of versions, nor its subcommand in a user's copy of that subcommand's file.
-        if dest == "environment" or (dest == "command" and dest not in actions):
+        if dest in NOT_FLAGS or (dest == "command" and dest not in actions):
             continue
         if dest not in actions or dest in ("help", "help_all", "config"):
             advice = suggest(key, (name.replace("_", "-") for name in actions if name != dest))
             if (owner := script_of(path)) not in (None, script.split()[0]):
                 advice = f"; the file is for {owner}"
             raise UserError(f"{path}: {script} has no setting {key!r}{advice}")
+        if value is None and "environment" in document:  # a run's config.yaml, in which the flag was unset
+            continue
         if dest in settings:
             raise UserError(f"{path}: {key} is given twice")
         try:
@@ -72,3 +62,11 @@ def read_recipe(path: Path, actions: Mapping[str, argparse.Action], script: str)
         except (argparse.ArgumentTypeError, ValueError) as error:
             raise UserError(f"{path}: {key}: {error}") from None
     return settings
+
+
+def read_saved_settings(path: Path, actions: Mapping[str, argparse.Action], prog: str, script: str) -> dict[str, Any]:
+    """Return the flags with which the run of a config.yaml goes on, whichever release began it."""
+    settings = read_recipe(path, actions, prog)
+    config = {spell_key(key): value for key, value in read_document(path).items()}
+    rules = migrate_settings(config, script)
+    return settings | {name: rule for name, rule in rules.items() if name in actions}

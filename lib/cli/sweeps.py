@@ -4,18 +4,28 @@ import itertools
 import re
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import distributed
-from ..runs import Result, Run, finish_sweep, summarise_repeats, sweep_row, write_sweep
-from ..utils import UserError, log, own_warnings, silence
-from .args import Args, flag_name
-from .running import open_run
+from ..runs import DataRecord, Result, Run, finish_sweep, summarise_repeats, sweep_row, write_sweep
+from ..utils import UserError, flag, flag_name, log, own_warnings, silence, values
+from .args import Args
+from .entry import open_run
 
 STEP_FLAGS = ("lr", "pretrain_lr", "clip_grad", "precision", "loss_scale", "accumulate")
 Experiment = Callable[[Args], Result]
+
+
+@dataclass(frozen=True)
+class RepeatSpec:
+    """How many seeds an experiment runs with."""
+
+    repeats: int = flag(
+        values.positive_int, 1, "run N times, with seeds from --seed up, and report the mean", common=True
+    )
 
 
 class SweepPoint(NamedTuple):
@@ -30,10 +40,10 @@ Points = dict[str, SweepPoint]  # by the name of their subfolder
 
 def each_target(args: Args) -> Points:
     """Return every combination of the values of the `Target` flags that were given several."""
-    swept = {name: vars(args)[name] for name in args.target_flags if isinstance(vars(args)[name], list)}
+    swept = {name: vars(args)[name] for name in args.origin.targets if isinstance(vars(args)[name], list)}
     points: Points = {}
-    for values in itertools.product(*swept.values()):
-        flags = dict(zip(swept, values, strict=True))
+    for combination in itertools.product(*swept.values()):
+        flags = dict(zip(swept, combination, strict=True))
         words = [f"{flag_name(name)[2:]}={Path(str(value)).name}" for name, value in flags.items()]
         name = re.sub(r"[^\w=%.,+-]", "_", ",".join(words))
         if name.lower() in map(str.lower, points):
@@ -46,36 +56,43 @@ class _CheckedError(Exception):
     """Ends an experiment where it would open its run folder, by when it has checked its flags."""
 
 
+def _inner(args: Args, open_inner: Callable[..., Run] | None, **flags: Any) -> Args:
+    """Return a copy of the flags, for which `open_run` calls `open_inner`."""
+    own = args.replace(**flags)
+    own.origin.open_inner = open_inner
+    return own
+
+
 def _check_and_open(experiment: Experiment, args: Args, points: Points) -> Run:
     """Find a mistake in any of the points before the first is trained, and then open the sweep's own run."""
-    args.refuse("a sweep is not timed; give one target", "bench")
+    if args.bench:
+        raise UserError("leave out --bench: a sweep is not timed; give one target")
     args.hold("it would outdate the runs that are done", "epochs", "max_steps")
-    checked: list[tuple[Args, Any]] = []
+    checked: list[tuple[Args, DataRecord | None, bool]] = []
 
-    def stop(own: Args, data: Any) -> Run:
-        checked.append((own, data))
+    def stop(own: Args, data: DataRecord | None, makes_model: bool) -> Run:
+        checked.append((own, data, makes_model))
         raise _CheckedError
 
     for point in points.values():
         with silence() if checked else nullcontext(), suppress(_CheckedError):
-            experiment(args.replace(**point.flags, open_inner=stop))
-    first, data = checked[0]  # its flags have the defaults that the model sets
+            experiment(_inner(args, stop, **point.flags))
+    first, data, makes_model = checked[0]  # its flags have the defaults that the model sets
     as_given = {name: vars(args)[name] for point in points.values() for name in point.flags}
-    return open_run(first.replace(**as_given, open_inner=args.open_inner), data)
+    return open_run(_inner(first, args.origin.open_inner, **as_given), data, makes_model=makes_model)
 
 
 def _sweep(experiment: Experiment, points: Points, args: Args) -> Result:
     """Run each point that is not done in a subfolder. They share what they make through `args.once`."""
-    args = args.replace(sweep_cache={})
     run, rows = _check_and_open(experiment, args, points), []
 
-    def open_inner(name: str, own: Args, _data: Any) -> Run:
-        return run.inner(name, **own.replace(repeats=1).settings())
+    def open_point(name: str, own: Args, *_: Any) -> Run:
+        return run.point(name, **own.replace(repeats=1).settings())
 
     for name, point in points.items():
         log(name)
         with own_warnings():
-            result = run.finished(name) or experiment(args.replace(**point.flags, open_inner=partial(open_inner, name)))
+            result = run.finished(name) or experiment(_inner(args, partial(open_point, name), **point.flags))
         rows.append(point.columns | sweep_row(name, args.seed, result))
         distributed.on_main(lambda: write_sweep(rows, run.folder))
     return run.finish(finish_sweep(rows, run.folder))
@@ -85,13 +102,16 @@ def _repeat(experiment: Experiment, args: Args) -> Result:
     """Run each seed in a subfolder, and sum the results up in the folder above."""
     outer: list[Run] = []  # opened for the first seed, once that has found no mistake
 
-    def open_inner(own: Args, data: Any) -> Run:
+    def open_seed(own: Args, data: DataRecord | None, makes_model: bool) -> Run:
         if not outer:
-            outer.append(open_run(own.replace(open_inner=None), data))
+            outer.append(open_run(_inner(own, None), data, makes_model=makes_model))
         return outer[0].inner(f"seed-{own.seed}", seed=own.seed, repeats=1)
 
-    seeds = range(args.seed, args.seed + args.repeats)
-    results = {seed: experiment(args.replace(seed=seed, open_inner=open_inner)) for seed in seeds}
+    results = {}
+    for seed in range(args.seed, args.seed + args.repeats):
+        own = _inner(args, open_seed, seed=seed)
+        own.origin.made = {}
+        results[seed] = experiment(own)
     return outer[0].finish(summarise_repeats(results, outer[0].folder))
 
 

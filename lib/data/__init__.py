@@ -4,13 +4,12 @@ from .augment import grey, turn_hue
 from .batches import BatchSpec, TrainingBatches, check_epoch_length, fit_batch_size, shuffled
 from .classes import IMAGENET_CLASSES, describe_class, imagenet_classes, match_classes, unmatched
 from .content import file_ids
-from .dataset import IMAGENET_MEAN, IMAGENET_STD, Data, DataSpec, calibration_order
+from .dataset import IMAGENET_MEAN, IMAGENET_STD, Data, DataSpec, SplitSpec, calibration_order
 from .folders import each_picture, find_pictures, is_picture, list_pictures, split_named
 from .holdout import hold_out, hold_out_by_name
 from .loading import dataset_key, load_data, load_test_folder, view_of
 from .named import FASHION_CLASSES
 from .pictures import open_picture
-from .records import describe_change, summarise
 from .sampling import narrowed_loader, sample_examples
 from .seen import (
     FOREIGN, SplitRecord, first_copies, is_among, listed_ids, pack_ids, unlisted_rules, unseen_test_pictures,
@@ -19,8 +18,3 @@ from .seen import (
 from .splits import MemorySplit, Split, Unreadable, UnreadableError, refuse_unreadable, to_float
 from .views import CROP_FRACTION, INTERPOLATIONS, View, centre_view, resize
 from .workers import read_in_workers
-
-__all__ = [
-    "BatchSpec", "Data", "DataSpec", "Split", "SplitRecord", "TrainingBatches", "View", "list_pictures", "load_data",
-    "load_test_folder",
-]

@@ -6,42 +6,51 @@ Alternating flips are from Keller Jordan's cifar10-airbench.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import distributed
-from ..utils import UserError, derive_seed, generator, log
+from ..utils import UserError, derive_seed, flag, generator, log, same_as_flag, values
 from . import augment
 from .dataset import Data
 from .splits import ViewSampling, to_float
 from .views import View
 
 PIXELS_FOR_A_GPU = 2**17  # in a batch. With fewer, launching the kernels takes longer than running them
+_augmentation = partial(flag, needs="no --task detector")
 
 
 @dataclass(frozen=True)
 class BatchSpec:
     """The size, order and augmentation of training batches."""
 
-    batch_size: int = 128  # over all ranks
-    accumulate: int = 1
-    seed: int = 0
-    augment: str = "standard"
-    shift: int = 4
-    padding: str = "zeros"
-    flip: str = "auto"
-    early_size: int | None = None
-    early_epochs: float = 0.0
+    batch_size: int = flag(values.positive_int, 128, "images per update, over all processes", common=True)
+    accumulate: int = same_as_flag(1)
+    seed: int = same_as_flag(0)
+    augment: str = _augmentation(
+        ("none", "standard", "hard"), "standard", "standard crops and flips; hard adds colour and cutout"
+    )
+    shift: int = _augmentation(
+        values.natural,
+        4,
+        "pixels to shift a named set's images by (default: 4; LeNet: 0)",
+        used_with="--augment standard",
+    )
+    padding: str = _augmentation(
+        ("zeros", "reflect"), "zeros", "what fills the border that --shift leaves", used_with="--augment standard"
+    )
+    flip: str = _augmentation(("auto", "none", "random", "alternate"), "auto", "auto is random, but none for digits")
+    early_size: int | None = _augmentation(values.pixels, None, "train at this smaller size during --early-epochs")
+    early_epochs: float = _augmentation(values.non_negative, 0.0, "epochs to train at --early-size")
 
 
-def fit_batch_size(spec: BatchSpec, images: int, shrink: bool) -> int:
+def fit_batch_size(spec: BatchSpec, images: int) -> int:
     """Return the global batch size that suits the number of images and of ranks."""
     size, ranks = spec.batch_size, distributed.world_size()
     if size > images:
-        if not shrink:
-            raise UserError(f"--batch-size {size} is more than the {images} training images; lower it")
         log(f"there are only {images} training images, so the batch is cut to that")
         size = images
     if size < ranks * spec.accumulate:
@@ -66,14 +75,11 @@ def check_epoch_length(saved: int, now: int) -> None:
 
 
 class TrainingBatches:
-    """A classifier's training batches. Every batch is full: an epoch's last is filled up from its first.
+    """A classifier's training batches. Every batch is full: an epoch's last is filled up from its first."""
 
-    `shrink` cuts a batch that is larger than the data, where that would otherwise be an error.
-    """
-
-    def __init__(self, data: Data, spec: BatchSpec, shrink: bool = False) -> None:
+    def __init__(self, data: Data, spec: BatchSpec) -> None:
         self.data, self.spec = data, spec
-        self.batch_size = fit_batch_size(spec, len(data.train), shrink)
+        self.batch_size = fit_batch_size(spec, len(data.train))
         each = self.batch_size // distributed.world_size()
         if data.train.device.type == "cuda" and each < self.batch_size and each * data.size**2 < PIXELS_FOR_A_GPU:
             advice = "raise --batch-size and --lr together, or run one seed on each GPU"

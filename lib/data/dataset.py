@@ -1,5 +1,7 @@
 """A loaded classification data set, and the settings that load one."""
 
+import hashlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,39 +9,60 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..utils import format_list, generator
+from ..utils import flag, format_list, generator, same_as_flag, values
 from .seen import SplitRecord
 from .splits import Split, Unreadable
-from .views import CROP_FRACTION, View
+from .views import CROP_FRACTION, INTERPOLATIONS, View
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+DATASET_HELP = f"{', '.join(values.DATASETS)}, an image folder, or FILE.py:FUNCTION"
+
+
+def _data_dir() -> str:
+    return os.environ.get("NETCARVE_DATA") or "data"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitSpec:
+    """Where the data lie, and how they are split, for any task."""
+
+    data_dir: str = flag(values.path, _data_dir, "folder of the named sets; or $NETCARVE_DATA", common=True)
+    limit_train: int | None = flag(values.positive_int, None, "train on a seeded subset of N images", common=True)
+    limit_eval: int | None = flag(values.positive_int, None, "validate and test on subsets of N images", common=True)
+    val_fraction: float = flag(
+        values.fraction, 0.0, "share to hold out (default: 0.1 to fine-tune, else 0)", common=True
+    )
+    # Not the run's seed, or one run's test images would be the next one's training images.
+    split_seed: int = flag(values.natural, 0, "seed of the splits and subsets (default: the starting model's, or 0)")
+    workers: int | None = flag(values.natural, None, "DataLoader workers per process (default: one a core, up to 8)")
+    split_rule: str = flag(("content", "name", "order"), "content", None)  # see holdout.py
+    earlier: Sequence[SplitRecord] = ()  # the `split` of the starting model's card, and of a teacher's
+    resumed: bool = same_as_flag(False)  # if so, the run goes on even if it has no test picture that may be scored
 
 
 @dataclass(frozen=True)
-class DataSpec:
-    """Which data set to load, and how to split it."""
+class DataSpec(SplitSpec):
+    """Which labelled pictures to load, and the view in which they are evaluated."""
 
-    dataset: str = "sample"
-    data_dir: str = "data"
-    image_size: int | None = None
-    limit_train: int | None = None
-    limit_eval: int | None = None
-    val_fraction: float = 0.0
-    test_fraction: float = 0.15
-    split_seed: int = 0  # not the run's seed, or one run's test images would be the next one's training images
-    workers: int | None = None
-    split_rule: str = "content"  # or `name` or `order`: see holdout.py
-    crop_fraction: float | None = None  # None is 0.875 for a folder, and else 1
-    interpolation: str | None = None  # None is bilinear
-    squash: bool = False
+    dataset: str = flag(values.dataset, "sample", DATASET_HELP, common=True)
+    image_size: int | None = flag(
+        values.pixels, None, "side of the input (default: the model's; 224 for a folder)", common=True
+    )
+    crop_fraction: float | None = flag(
+        values.crop_fraction,
+        None,
+        "share of the shorter side that evaluation keeps (default: the model's; 0.875 for a folder)",
+    )
+    interpolation: str | None = flag(INTERPOLATIONS, None, "how to resize (default: as the model's, or bilinear)")
+    test_fraction: float = flag(values.fraction, 0.15, "share of a folder to test on, if it has no test/ or val/")
+    squash: bool = False  # this and the next three are as in View
     aspect: float = 1.0
     border: Sequence[int] | None = None
     crop_rounds_down: bool = False
     classes: Sequence[str] | None = None  # a model's. If it has all the data's classes, the labels follow it
     keep_absent_classes: bool = True  # whether those of `classes` that the data lacks stay
     accept_unlabelled: bool = False  # whether a folder may have pictures and no class folders
-    earlier: Sequence[SplitRecord] = ()  # the `split` of the starting model's card, and of a teacher's
-    resumed: bool = False  # if so, the run goes on even if it has no test picture that may be scored
+    targets: Sequence[str] = ()  # the names of the numbers that a label consists of, if it is no class
 
 
 def calibration_order(count: int, seed: int = 0) -> Tensor:
@@ -75,16 +98,6 @@ class Data:
         """The side of an image, in pixels."""
         return self.train.size
 
-    @property
-    def crop_fraction(self) -> float:
-        """The share of a picture's shorter side that the evaluation view keeps."""
-        return self.view.crop_fraction
-
-    @property
-    def val_key(self) -> str:
-        """The key of the validation score in an epoch's row: `val_top1`, or `val_agreement`."""
-        return f"val_{self.val.metric}" if self.val else "val_top1"
-
     def calibration_split(self, images: int, seed: int = 0, skip: int = 0) -> Split:
         """Return a fixed random subset of the training images, which follows that of `skip` images."""
         return self.train.subset(calibration_order(len(self.train), seed)[skip:][:images])
@@ -104,6 +117,27 @@ class Data:
                 if not any(wanted):
                     break
         return self.train.subset(torch.tensor(chosen))
+
+    def summary(self) -> dict[str, Any]:
+        """Return the content of a run's data.json: the classes, and a digest of each split's pictures and labels."""
+        summary: dict[str, Any] = {"classes": self.classes}
+        for name, split in {"train": self.train, "val": self.seen_val or self.val, "test": self.test}.items():
+            if split:
+                digest = hashlib.sha256(split.ids.tobytes() + split.label_bytes())
+                summary[name] = {"images": len(split), "content": digest.hexdigest()[:16]}
+        return summary
+
+    def unused_flags(self) -> dict[str, str]:
+        """Return the flags that these data leave with nothing to do, each with what it is for."""
+        unused = {}
+        for name, split in (("test_fraction", "test"), ("val_fraction", "validation")):
+            if self.split and name not in self.split:
+                unused[name] = f"for data with no {split} split of their own"
+        if self.kind == "own":
+            unused |= dict.fromkeys(("augment", "crop_fraction"), "for data with no transforms of their own")
+        if self.kind != "memory":
+            unused |= dict.fromkeys(("shift", "padding"), "for the named data sets")
+        return unused
 
     def describe(self) -> str:
         """Write the numbers of images and classes as one line."""

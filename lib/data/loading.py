@@ -82,10 +82,12 @@ def _load_named(spec: DataSpec, device: torch.device) -> Data:
 
 def _load_own(spec: DataSpec, device: torch.device) -> Data:
     """The user's transforms have cropped already, so these images are only resized."""
-    names, sources, image = load_own(spec.dataset, spec.data_dir, spec.classes)
-    (classes, labels), view, channels = _labelling(names, spec), view_of(spec, len(image), 1.0), image.shape[2]
-    for source in sources.values():
-        source.labels = [labels[label] for label in source.labels]
+    classes, sources, image = load_own(spec.dataset, spec.data_dir, spec.classes, spec.targets)
+    view, channels = view_of(spec, len(image), 1.0), image.shape[2]
+    if not spec.targets:
+        classes, labels = _labelling(classes, spec)
+        for source in sources.values():
+            source.labels = [labels[label] for label in source.labels]
     splits = _streams(sources, view, spec, device)
     mean, std = (IMAGENET_MEAN, IMAGENET_STD) if channels == 3 else ((0.5,), (0.25,))
     train, val, test = splits["train"], splits.get("val"), splits["test"]
@@ -165,6 +167,8 @@ def load_data(spec: DataSpec, device: torch.device) -> Data:
     No picture that this run or the `earlier` models train on is in the result's `val` or `test`.
     """
     fractions: dict[str, float] = {}
+    if spec.targets and not is_user_code(spec.dataset):
+        raise UserError("this task's labels are numbers, not classes; give --dataset FILE.py:FUNCTION")
     if spec.dataset in NAMED:
         data = _load_named(spec, device)
     elif is_user_code(spec.dataset):

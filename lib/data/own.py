@@ -38,7 +38,7 @@ def _class_index(label: Any, reference: str) -> int:
     except (TypeError, ValueError, OverflowError):
         pass
     found = f"shape {list(label.shape)}" if getattr(label, "ndim", 0) else repr(label)[:40]
-    advice = "the scripts train classifiers. For other tasks, call lib.api on your network"
+    advice = "for other labels, add a --task, or call lib.api on your network"
     raise UserError(f"{reference} has a label of {found}, not a class number from 0 up; {advice}")
 
 
@@ -59,17 +59,31 @@ class OwnSource:
         """Of a few images, since each must be loaded."""
         return repr([self.label(index) for index in indices[:: max(1, len(indices) // 32)].tolist()]).encode()
 
+    def _converted(self, label: Any) -> Any:
+        index = _class_index(label, self.reference)
+        if index >= len(self.labels):
+            raise UserError(f"{self.reference} has the label {index}, and only {len(self.labels)} classes")
+        return self.labels[index]
+
     def load(self, index: int, draw: ViewSampling | None) -> tuple[Tensor, int]:
         _seed_transforms(draw.seed if draw else index)
         image, label = self.dataset[index]
-        if (label := _class_index(label, self.reference)) >= len(self.labels):
-            raise UserError(f"{self.reference} has the label {label}, and only {len(self.labels)} classes")
         if isinstance(image, Image.Image):
             pixels = np.array(image if image.mode == "L" else to_rgb(image))
-            return torch.from_numpy(np.atleast_3d(pixels)), self.labels[label]
+            return torch.from_numpy(np.atleast_3d(pixels)), self._converted(label)
         image = torch.as_tensor(image)
         image = image if image.dtype == torch.uint8 else image.float()
-        return (image[None] if image.ndim == 2 else image).movedim(0, -1), self.labels[label]
+        return (image[None] if image.ndim == 2 else image).movedim(0, -1), self._converted(label)
+
+
+class _TargetSource(OwnSource):
+    """A data set whose label is a number for each of `labels`."""
+
+    def _converted(self, label: Any) -> list[float]:
+        numbers = np.asarray(label, np.float32).ravel()
+        if len(numbers) != len(self.labels) or not np.isfinite(numbers).all():
+            raise UserError(f"{self.reference} has the label {label!r:.40}, not {len(self.labels)} finite number(s)")
+        return numbers.tolist()
 
 
 def _listed_files(dataset: Any) -> list[str] | None:
@@ -144,11 +158,12 @@ def _source(dataset: Any, classes: list[str], by_name: bool, reference: str, ids
 
 
 def load_own(
-    reference: str, data_dir: str, known: Sequence[str] | None = None
+    reference: str, data_dir: str, known: Sequence[str] | None = None, targets: Sequence[str] = ()
 ) -> tuple[list[str], dict[str, OwnSource], Tensor]:
     """Call the user's function. Returns the class names, the sources by split, and one image.
 
-    A data set with no names of its own takes the `known` ones, if it has as many classes.
+    A data set with no names of its own takes the `known` ones, if it has as many classes. With `targets`, a label
+    is a number for each of those names.
     """
     function = load_function(reference)
     datasets = function(data_dir=data_dir) if "data_dir" in inspect.signature(function).parameters else function()
@@ -158,12 +173,15 @@ def load_own(
         raise UserError(f"{reference} must return data sets that are not empty and can be indexed, not loaders")
     names = ("train", "test") if len(datasets) == 2 else ("train", "val", "test")
     named = _class_names(datasets[0])
-    classes = named or _unnamed_classes(datasets[0], reference, known)
+    classes = list(targets) or named or _unnamed_classes(datasets[0], reference, known)
     known_ids: dict[int, np.ndarray] = {}
-    sources = {
-        name: _source(dataset, classes, bool(named), reference, _ids(dataset, known_ids))
-        for name, dataset in zip(names, datasets, strict=True)
-    }
+    sources: dict[str, OwnSource] = {}
+    for name, dataset in zip(names, datasets, strict=True):
+        ids = _ids(dataset, known_ids)
+        if targets:
+            sources[name] = _TargetSource(dataset, [*range(len(targets))], reference, ids)
+        else:
+            sources[name] = _source(dataset, classes, bool(named), reference, ids)
     for name, source in sources.items():
         images = [source.load(index, None)[0] for index in range(min(16, len(source)))]
         for image in images:

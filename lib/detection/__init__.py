@@ -2,17 +2,10 @@
 
 from .batches import FaceBatches, FaceData, Faces
 from .drawing import detect_and_draw, draw_batch
-from .evaluator import DetectorEvaluator
 from .inference import detect
 from .labels import LabelledPicture, read_labels
-from .loading import FaceSpec, learnt_faces, load_faces
+from .loading import FaceSpec, load_faces, load_unseen_test_set
 from .loss import Detection, MultiBoxLoss, match
 from ..models import PriorBox, RetinaFace
 from .scoring import TestSet, describe_scores, load_test_set, score_files
 from .starting import BACKBONES, crop_size, starting_detector
-
-__all__ = [
-    "BACKBONES", "Detection", "DetectorEvaluator", "FaceBatches", "FaceData", "FaceSpec", "Faces", "LabelledPicture",
-    "MultiBoxLoss", "PriorBox", "RetinaFace", "TestSet", "describe_scores", "detect", "detect_and_draw", "draw_batch",
-    "load_faces", "load_test_set", "match", "read_labels", "score_files", "starting_detector",
-]

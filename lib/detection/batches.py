@@ -120,6 +120,10 @@ class FaceData:
 
         return {"classes": ["face"], "train": of(self.train), "val": of(self.val or self.seen_val)}
 
+    def unused_flags(self) -> dict[str, str]:
+        """Return the flags that these data leave with nothing to do: none."""
+        return {}
+
     def describe(self) -> str:
         """Write the numbers of pictures and faces as one line."""
         faces, held_out = sum(len(picture.faces) for picture in self.train), len(self.val or self.seen_val)
@@ -129,8 +133,8 @@ class FaceData:
 class FaceBatches:
     """A detector's training batches. Every batch is full: an epoch's last is filled up from its first."""
 
-    def __init__(self, data: FaceData, spec: BatchSpec, shrink: bool = False) -> None:
-        self.data, self.spec, self.batch_size = data, spec, fit_batch_size(spec, len(data.train), shrink)
+    def __init__(self, data: FaceData, spec: BatchSpec) -> None:
+        self.data, self.spec, self.batch_size = data, spec, fit_batch_size(spec, len(data.train))
 
     def __len__(self) -> int:
         return math.ceil(len(self.data.train) / self.batch_size)

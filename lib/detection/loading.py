@@ -1,4 +1,4 @@
-"""From label files to the training and validation pictures."""
+"""From label files to the training, validation and test pictures."""
 
 import re
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from .. import distributed
 from ..data import (
     FOREIGN,
     SplitRecord,
+    SplitSpec,
     file_ids,
     first_copies,
     hold_out,
@@ -24,27 +25,33 @@ from ..data import (
     unlisted_rules,
     unseen_validation_pictures,
 )
-from ..utils import UserError, format_list, own_warnings, silence
+from ..utils import UserError, flag, format_list, own_warnings, silence, values
 from .batches import FaceData
 from .labels import LabelledPicture, in_name_order, read_labels
+from .scoring import TestSet, load_test_set
 
 WIDER_NAME = re.compile(r"(\d+)_.+_\1_\d+")  # such as 0_Parade_marchingband_0_849
+FORMATS = "in WIDER's, COCO's, YOLO's or Pascal VOC's format"
 
 
 @dataclass(frozen=True)
-class FaceSpec:
-    """Which label files to train on, and how to split their pictures."""
+class FaceSpec(SplitSpec):
+    """Which label files to train on, and which pictures to test on."""
 
-    labels: Sequence[str] | None = None  # None: WIDER FACE's, in `data_dir`
-    data_dir: str = "data"
-    limit_train: int | None = None
-    limit_eval: int | None = None
-    val_fraction: float = 0.0
-    split_seed: int = 0
-    workers: int | None = None
-    split_rule: str = "content"  # or `name` or `order`: see data/holdout.py
-    categories: Sequence[str] | None = None  # those that are faces, where the labels have several
-    earlier: Sequence[SplitRecord] = ()  # the `split` of the starting model's card
+    labels: Sequence[str] | None = flag(
+        values.path, None, f"labels to train on, {FORMATS} (default: widerface/train in --data-dir)", nargs="+"
+    )
+    evaluate: str | None = flag(values.path, None, "labels, or a folder of pictures, to test on, such as widerface/val")
+    categories: Sequence[str] | None = flag(
+        str, None, "the categories that are faces, if the labels have several", nargs="+", metavar="NAME"
+    )
+    ground_truth: str | None = flag(
+        values.path,
+        None,
+        "folder of WIDER's .mat files (default: --evaluate's labels)",
+        needs="--evaluate or --predictions",
+    )
+    test_scale: str = flag(("original", "1600-2150"), "original", "1600-2150 enlarges each test picture to those sides")
 
 
 def _ids(pictures: Sequence[LabelledPicture]) -> np.ndarray:
@@ -124,3 +131,11 @@ def load_faces(spec: FaceSpec, size: int, device: torch.device) -> FaceData:
     spare = distributed.cores_per_process() - (device.type == "cpu")  # on a CPU, training needs a core too
     data = FaceData(train, val, size, device, min(8, spare) if spec.workers is None else spec.workers, split=split)
     return data if unseen is not None else replace(data, val=[], seen_val=val)
+
+
+def load_unseen_test_set(spec: FaceSpec, *splits: SplitRecord) -> TestSet:
+    """Return the pictures of --evaluate, but for those that one of these splits has seen. All ranks must call it."""
+    assert spec.evaluate
+    seen = distributed.on_main(lambda: learnt_faces(splits)[0])
+    test_set = load_test_set(spec.evaluate, spec.ground_truth, spec.test_scale, None, spec.categories)
+    return test_set.unseen(seen, may_be_none=spec.resumed).limited(spec.limit_eval)

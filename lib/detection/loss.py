@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import distributed
-from ..models import RAW_PARTS, Detector, PriorBox
+from ..models import RAW_PARTS, PriorBox
 from ..training import Batch, Loss
 from .batches import Faces
 
@@ -80,23 +80,13 @@ class MultiBoxLoss:
 
 @dataclass(frozen=True)
 class Detection:
-    """The objective: 2 * box + class + landmark, and with a `teacher` the divergence from its outputs."""
+    """The objective: 2 * box + class + landmark."""
 
     loss: MultiBoxLoss
-    teacher: Detector | None = None
-    label_weight: float = 1.0
-    teacher_weight: float = 1.0
     passes: int = 1
 
     def __call__(self, model: nn.Module, batch: Batch, step: int) -> Iterator[Loss]:
         images, faces = batch
-        raw = model(images, raw=True)
-        box, classes, landmark = self.loss(raw, faces, *images.shape[2:])
+        box, classes, landmark = self.loss(model(images, raw=True), faces, *images.shape[2:])
         total = 2 * box + classes + landmark
-        metrics = {"loss": total, "box_loss": box, "class_loss": classes, "landmark_loss": landmark}
-        if self.teacher is not None:
-            with torch.no_grad():
-                wanted = self.teacher(images, raw=True)
-            metrics["teacher_loss"] = self.teacher.divergence(raw, wanted)
-            total = self.label_weight * total + self.teacher_weight * metrics["teacher_loss"]
-        yield total, metrics
+        yield total, {"loss": total, "box_loss": box, "class_loss": classes, "landmark_loss": landmark}

@@ -4,8 +4,3 @@ from .process_group import (
     alone, any_rank, broadcast_from_main, copy_from_main, cores_per_process, finish, gather, is_main, on_main, parallel,
     rank, start, sum_over_ranks, synchronize, world_size,
 )
-
-__all__ = [
-    "alone", "any_rank", "broadcast_from_main", "copy_from_main", "cores_per_process", "finish", "gather", "is_main",
-    "on_main", "parallel", "rank", "start", "sum_over_ranks", "synchronize", "world_size",
-]

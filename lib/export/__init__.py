@@ -6,8 +6,3 @@ from .graphs import to_onnx, to_program
 from .runtimes import (
     FILES, RUNTIMES, OnnxModel, OpenVinoModel, ProgramModel, any_int8, as_traced, channel_block, has_vnni, require,
 )
-
-__all__ = [
-    "FILES", "RUNTIMES", "Export", "ExportSpec", "Exporter", "OnnxModel", "OpenVinoModel", "ProgramModel", "any_int8",
-    "as_traced", "channel_block", "export_model", "has_vnni", "to_onnx", "to_program", "write_exports",
-]

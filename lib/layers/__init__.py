@@ -13,8 +13,3 @@ from .kinds import (
 from .masks import Masks, apply_masks, compact, drop_masks, expand, masks_of
 from .products import ARGUMENTS, Product, WeightLayout, channels_as_columns, intercepting_products
 from .quantisers import InputQuantiser, quantise, without_quantisers
-
-__all__ = [
-    "LAYERS", "BatchNorm", "Choice", "InputQuantiser", "LayerKind", "Masks", "apply_masks", "drop_masks", "layers_of",
-    "masks_of", "open_choices", "quantise", "recalibrate", "release_zeros",
-]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +33,7 @@ class Card:
     border: list[int] | None = None
     crop_rounds_down: bool = False
     bgr: bool = False  # whether the network takes blue first. The model still takes RGB
+    own_task: str | None = None  # the name of a task that a user has added to TASKS
 
     @property
     def view(self) -> View:
@@ -58,7 +59,7 @@ class Model(nn.Module):
     `model(images, raw=True)` is the network's own output as one tensor, which is what pruning compares.
     """
 
-    task: ClassVar[str] = "module"  # or a subclass's classifier or detector
+    task = "module"  # or the name of its task, such as classifier or detector
     mean: Tensor
     std: Tensor
 
@@ -115,6 +116,14 @@ class Model(nn.Module):
         """Return what another model's outputs lose against this one's, `wanted`, with no labels. Both are by batch."""
         errors = [self.divergence(ours, theirs) for ours, theirs in zip(outputs, wanted, strict=True)]
         return 100 * float(torch.stack(errors).mean())
+
+    def distillation_loss(self, raw: Tensor, wanted: Tensor, temperature: float) -> Tensor:
+        """Return what a student with these raw outputs minimises, where this model's are `wanted`."""
+        return self.divergence(raw, wanted)
+
+    def own_temperature(self, raw: Tensor) -> float:
+        """Return the temperature at which all of these outputs, and not a few, count in a `distillation_loss`."""
+        return 1.0
 
     def divergence(self, raw: Tensor, wanted: Tensor) -> Tensor:
         """Return how far raw outputs are from another model's: the squared error, as a share of their variance."""

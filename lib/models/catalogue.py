@@ -11,7 +11,7 @@ from torch import nn
 from ..layers import apply_edits, apply_masks, drop_masks, expand, make_copyable
 from ..utils import UserError, first_line, format_list, is_user_code, suggest
 from .base import Card, Model
-from .classifier import Classifier, Head
+from .classifier import Head, Predictor, predictor_of
 from .detector import Detector
 from .elastic import resnet_nas
 from .fastnet import FastNet
@@ -88,7 +88,7 @@ def _network(card: Card) -> nn.Module:
     return builder(**{key: value for key, value in shape.items() if key in accepted}, **options)
 
 
-def build(card: Card, net: nn.Module | None = None) -> Classifier:
+def build(card: Card, net: nn.Module | None = None) -> Predictor:
     """Build a classifier with fresh weights, or around the user's own `net`. It never imports what a card names."""
     if net is None:
         if is_user_code(card.name):
@@ -99,13 +99,13 @@ def build(card: Card, net: nn.Module | None = None) -> Classifier:
     scale = card.options.get("cosine_scale", 16.0) if card.options.get("head") == "cosine" else None
     dropout = card.options.get("head_dropout", 0.0)
     if scale or dropout:
-        name = Classifier(net, card).heads[0]
+        name = Predictor(net, card).heads[0]
         last = net.get_submodule(name)
         if not isinstance(last, nn.Linear) or not name:
             raise UserError(f"{card.name} does not end in a linear layer, so it takes no --head or --head-dropout")
         net.set_submodule(name, Head(last.in_features, last.out_features, last.bias is not None, dropout, scale))
     apply_edits(net, card.edits)
-    return Classifier(net, card)
+    return predictor_of(net, card)
 
 
 def build_detector(card: Card) -> Detector:

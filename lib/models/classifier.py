@@ -1,4 +1,4 @@
-"""A classifier, and its last layer."""
+"""A model with one row of outputs for each picture, such as a classifier, and its last layer."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..layers import evaluating, forward_hooks, kind_of, shape_of
 from ..utils import UserError, tensors_in
-from .base import Model
+from .base import Card, Model
 
 TEMPERATURE = 3.0  # a network is sure of its training images, so their plain KL divergence rests on very few of them
 LEAST_CONFIDENCE = 0.8  # label smoothing and binary losses leave a network far less sure than it is right
@@ -52,11 +52,14 @@ def logits_of(output: Any) -> Any:
     return getattr(output, "logits", next(iter(tensors_in(output)), output))
 
 
-class Classifier(Model):
-    """A model that returns logits."""
+class Predictor(Model):
+    """A model that returns a number for each name in its card's `classes`."""
 
-    task = "classifier"
     frozen = False
+
+    def __init__(self, net: nn.Module, card: Card) -> None:
+        super().__init__(net, card)
+        self.task = card.own_task or "classifier"
 
     def forward(self, images: Tensor, raw: bool = True, **options: Any) -> Tensor:
         return logits_of(self.net(self.normalise(images), **options))
@@ -97,6 +100,31 @@ class Classifier(Model):
         if not isinstance(raw, Tensor) or raw.shape != (2, classes):
             raise UserError(f"{name} must return logits with {classes} columns, one a class")
 
+    def freeze_backbone(self) -> None:
+        """From now on only the head learns, and the BatchNorm statistics stay as they are."""
+        self.net.requires_grad_(False)
+        for name in self.heads:
+            self.net.get_submodule(name).requires_grad_(True)
+        self.frozen = True
+
+    def train(self, mode: bool = True) -> "Predictor":
+        super().train(mode)
+        if self.frozen:
+            self.net.eval()
+            for name in self.heads:
+                self.net.get_submodule(name).train(mode)
+        return self
+
+
+class Classifier(Predictor):
+    """A model that returns logits."""
+
+    def distillation_loss(self, raw: Tensor, wanted: Tensor, temperature: float) -> Tensor:
+        return temperature**2 * kl_divergence(raw, wanted, temperature)
+
+    def own_temperature(self, raw: Tensor) -> float:
+        return max(1.0, float(raw.var(1).mean().sqrt()))
+
     def divergence(self, raw: Tensor, wanted: Tensor) -> Tensor:
         return kl_divergence(raw, wanted, TEMPERATURE)
 
@@ -114,17 +142,7 @@ class Classifier(Model):
         log_shares = (raw / TEMPERATURE).log_softmax(1)
         return (log_shares * (log_shares.detach() / 2).exp() * torch.randn(raw.shape, generator=rng).to(raw)).sum()
 
-    def freeze_backbone(self) -> None:
-        """From now on only the head learns, and the BatchNorm statistics stay as they are."""
-        self.net.requires_grad_(False)
-        for name in self.heads:
-            self.net.get_submodule(name).requires_grad_(True)
-        self.frozen = True
 
-    def train(self, mode: bool = True) -> "Classifier":
-        super().train(mode)
-        if self.frozen:
-            self.net.eval()
-            for name in self.heads:
-                self.net.get_submodule(name).train(mode)
-        return self
+def predictor_of(net: nn.Module, card: Card) -> Predictor:
+    """Return the network as the kind of model that its card's task has."""
+    return Predictor(net, card) if card.own_task else Classifier(net, card)

@@ -8,11 +8,11 @@ from torch import Tensor
 from ..data import match_classes
 from ..layers import qualified
 from ..utils import format_list, log
-from .classifier import Classifier
+from .classifier import Predictor
 from .weights import Weights
 
 
-def _old_rows(model: Classifier, weights: Weights, count: int) -> list[int | None]:
+def _old_rows(model: Predictor, weights: Weights, count: int) -> list[int | None]:
     """For each of the model's classes, its row in the weights' head, which has `count`."""
     classes, known = model.card.classes, weights.facts.get("classes")
     if known and len(known) == count:
@@ -26,7 +26,7 @@ def _old_rows(model: Classifier, weights: Weights, count: int) -> list[int | Non
     return list(range(count))
 
 
-def fit_head(model: Classifier, weights: Weights) -> Weights:
+def fit_head(model: Predictor, weights: Weights) -> Weights:
     """Return the weights with a head for the model's classes: old rows by name, and the model's own for new names.
 
     An auxiliary head gets the same. If any row is new, as all of a backbone's are, the model's card says so.

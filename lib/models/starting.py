@@ -15,7 +15,7 @@ from ..layers import apply_masks, recalibrate, weights_of
 from ..utils import UserError, is_user_code, load_function, log, seed_torch
 from .base import Card, Model
 from .catalogue import HEAD_OPTIONS, PROVIDERS, TORCHVISION, build, load_tensors, mismatches, torchvision_name
-from .classifier import Classifier
+from .classifier import Predictor
 from .elastic import ResNetNAS
 from .fastnet import FastNet
 from .from_timm import TIMM, facts_by_timm_name, loaded_by_timm, resample_positions
@@ -38,6 +38,7 @@ class ModelSpec:
     supernet: bool = False  # whether its subnets will be trained
     calibration_images: int = 1024  # for new BatchNorm statistics, if the weights have to be cut to fit
     image_size: int | None = None  # as the user gave it, for weights that do not say theirs
+    own_task: str | None = None  # as in Card
 
 
 def starting_weights(init: str | None, pretrained: bool, model: str | None) -> Weights | None:
@@ -66,13 +67,13 @@ def with_implied_input(weights: Weights, model: str | None) -> Weights:
     return replace(weights, hints=implied | {"view_is_implied": bool(implied)} | weights.hints)
 
 
-def loads_own_weights(spec: ModelSpec, model: Model) -> bool:
+def loads_own_weights(reference: str | None, model: Model) -> bool:
     """Return whether a user's function builds a trained network: one whose weights are mostly the same for any seed."""
-    if not (spec.model and is_user_code(spec.model)):
+    if not (reference and is_user_code(reference)):
         return False
     with torch.random.fork_rng(devices=[]):
-        seed_torch(torch.device("cpu"), spec.seed, "other weights")
-        again = own_network(spec.model, model.card).state_dict()
+        seed_torch(torch.device("cpu"), "other weights")
+        again = own_network(reference, model.card).state_dict()
     ours = {name: weight for name, weight in weights_of(model.net).items() if name in again and weight.any()}
     same = sum(weight.numel() for name, weight in ours.items() if torch.equal(weight.cpu(), again[name]))
     return 2 * same > sum(weight.numel() for weight in ours.values())
@@ -128,7 +129,7 @@ def _refuse_unknown_input(spec: ModelSpec, name: str, data: Data, weights: Weigh
         raise UserError(f"{weights.source} does not say what input it was trained on; give its {', '.join(missing)}")
 
 
-def _load(model: Classifier, weights: Weights, supernet: bool) -> bool:
+def _load(model: Predictor, weights: Weights, supernet: bool) -> bool:
     """Returns whether the weights had to be cut."""
     if model.card.name.startswith(TIMM) and not weights.card:
         weights = replace(weights, tensors=loaded_by_timm(weights.tensors, weights.outputs or 0, model.card))
@@ -175,6 +176,7 @@ def _new_card(name: str, spec: ModelSpec, options: dict[str, Any], data: Data, w
         std=std,
         options=options,
         split=split,
+        own_task=spec.own_task,
         **asdict(data.view),
         **inherited,
     )
@@ -189,7 +191,7 @@ def refuse_detector(weights: Weights | None) -> None:
         raise UserError(f"{weights.source} is a face detector; {advice}")
 
 
-def starting_model(spec: ModelSpec, data: Data, weights: Weights | None = None) -> Classifier:
+def starting_model(spec: ModelSpec, data: Data, weights: Weights | None = None) -> Predictor:
     """Build a classifier for the data, fresh or from weights, on the CPU. All ranks must call it, and get the same."""
     refuse_detector(weights)
     stored = weights.card if weights and weights.card else {}

@@ -1,6 +1,5 @@
 """Starting weights from anywhere: a netcarve model file, a foreign checkpoint, the Hugging Face Hub, torchvision."""
 
-import json
 import os
 import re
 from dataclasses import dataclass, field
@@ -19,8 +18,8 @@ from ..utils import (
     first_line,
     is_checkpoint,
     model_file,
+    read_json,
     read_tensors,
-    read_text,
 )
 from .from_timm import timm_facts
 from .from_transformers import read_transformers, with_todays_names
@@ -73,9 +72,14 @@ class Weights:
         return "ClassHead.0.conv1x1.weight" in self.tensors
 
     @property
+    def task(self) -> str:
+        """The name of the task that these are for."""
+        return "detector" if self.is_detector else self.facts.get("own_task") or "classifier"
+
+    @property
     def is_supernet(self) -> bool:
-        """Whether train_supernet.py wrote these."""
-        return "space" in self.notes
+        """Whether these are those of a resnet_nas supernet."""
+        return "resnet_nas" in self.notes
 
 
 def _state_dict(content: Any, source: str) -> dict[str, Tensor]:
@@ -118,10 +122,8 @@ def _published(place: str) -> tuple[Any, dict[str, Any]]:
             return os.path.join(place, name) if os.path.isfile(os.path.join(place, name)) else None
         return _from_hub(place, name, may_be_unknown=name in WEIGHTS_FILES)
 
-    try:
-        config = json.loads(read_text(found, 16)) if (found := fetch("config.json")) else {}
-    except json.JSONDecodeError as error:
-        raise UserError(f"the config.json of {place} is not valid JSON: {error}") from None
+    config_file = fetch("config.json")
+    config = read_json(config_file, 16) if config_file else {}
     if "model_type" in config and "architecture" not in config:
         return read_transformers(place, config, has_processor=bool(fetch("preprocessor_config.json")))
     if not (path := next(filter(None, map(fetch, WEIGHTS_FILES)), None)):

@@ -6,53 +6,52 @@ Each has weights of its own, since each starts from its own refit. The original 
 import copy
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import pruning
-from ..classification import Teacher, top1
-from ..layers import forward_hooks, refresh_statistics
-from ..models import Classifier, kl_divergence
+from ..genes import Genes, admitted
+from ..layers import refresh_statistics
+from ..models import Model
 from ..training import Batch, Loss
-from .genes import Genes, admitted
 from .parts import PartSpace
-from .strategies import Sandwich, Uniform
+from .strategies import Uniform
 
 
 @dataclass(frozen=True)
 class TrainedSubnets:
     """The architectures that a strategy draws from, cheapest first."""
 
-    archs: tuple[Genes, ...]
+    plans: tuple[Genes, ...]
 
     def smallest(self) -> Genes:
         """Return the cheapest."""
-        return self.archs[0]
+        return self.plans[0]
 
     def sample(self, rng: random.Random) -> Genes:
         """Draw one at random."""
-        return rng.choice(self.archs)
+        return rng.choice(self.plans)
 
     def opened(self, widths: float, depths: float) -> "TrainedSubnets":
-        """Return the dearest, and a share of the others."""
-        return TrainedSubnets(admitted(self.archs, (widths + depths) / 2))
+        """Return the most expensive, and a share of the others."""
+        return TrainedSubnets(admitted(self.plans, (widths + depths) / 2))
+
+    def run(self, model: nn.Module, images: Tensor, genes: Genes) -> Tensor:
+        """Return the outputs of one of the Anchors."""
+        return model(images, genes=genes)
 
 
 class Anchors(nn.Module):
     """The module that is trained: the refitted subnets of these architectures. All ranks must build it."""
 
-    def __init__(
-        self, original: Classifier, space: PartSpace, archs: Sequence[Genes], calibration: Sequence[Tensor]
-    ) -> None:
+    def __init__(self, space: PartSpace, plans: Sequence[Genes]) -> None:
         super().__init__()
-        self.subnets = {arch: space.refitted(original, arch, calibration) for arch in archs}
+        self.subnets = {plan: space.apply(plan, space.examples) for plan in plans}
         self.registered = nn.ModuleList(self.subnets.values())
-        self._refits = {arch: _weights(subnet) for arch, subnet in self.subnets.items()}
+        self._refits = {plan: _weights(subnet) for plan, subnet in self.subnets.items()}
 
     def updates(self, calibration: Sequence[Tensor]) -> dict[Genes, dict[str, Tensor]]:
         """Return how each subnet's parameters have changed since its refit. Those that have not are left out.
@@ -61,62 +60,35 @@ class Anchors(nn.Module):
         training by enough to cost points, so the scales and shifts are first changed to suit them.
         """
         updates = {}
-        for arch, trained in self.subnets.items():
-            if all(map(torch.equal, _weights(trained).values(), self._refits[arch].values())):
+        for plan, trained in self.subnets.items():
+            if all(map(torch.equal, _weights(trained).values(), self._refits[plan].values())):
                 continue
             refresh_statistics(subnet := copy.deepcopy(trained).eval(), calibration)
-            changes = {name: weight - self._refits[arch][name] for name, weight in _weights(subnet).items()}
-            updates[arch] = {name: change for name, change in changes.items() if change.any()}
+            changes = {name: weight - self._refits[plan][name] for name, weight in _weights(subnet).items()}
+            updates[plan] = {name: change for name, change in changes.items() if change.any()}
         return updates
 
-    def forward(self, images: Tensor, arch: Genes | None = None) -> Tensor:
-        """With no `arch` all of them run, as when the loop renews BatchNorm statistics."""
-        return self.subnets[arch](images) if arch else torch.stack([net(images) for net in self.registered]).mean(0)
+    def forward(self, images: Tensor, genes: Genes | None = None) -> Tensor:
+        """With no `genes` all of them run, as when the loop renews BatchNorm statistics."""
+        return self.subnets[genes](images) if genes else torch.stack([net(images) for net in self.registered]).mean(0)
 
 
-def _weights(model: Classifier) -> dict[str, Tensor]:
+def _weights(model: Model) -> dict[str, Tensor]:
     return {name: parameter.detach().to("cpu", copy=True) for name, parameter in model.net.named_parameters()}
 
 
-class OriginalTeaches:
-    """The objective of `prune.py channels`, for each of a strategy's subnets: the labels, the original's outputs, and
-    its last feature map. `images` show which of the original's channels a narrowed map has."""
+@dataclass
+class EachAnchor:
+    """An objective in which each subnet that a strategy draws minimises the strategy's own, with an equal share."""
 
-    def __init__(
-        self,
-        strategy: Sandwich | Uniform,
-        model: Anchors,
-        teacher: Teacher,
-        feature_weight: float,
-        images: Tensor,
-    ) -> None:
-        self.strategy, self.teacher, self.feature_weight = strategy, teacher, feature_weight
-        self.passes = len(strategy.students(0))
-        original: Any = teacher.model
-        self.maps: dict[Genes, tuple[nn.Module, nn.Module, Tensor | None]] = {}  # both modules, and the channels
-        for arch, subnet in model.subnets.items() if feature_weight else ():
-            if found := pruning.last_feature_map(subnet, original, images):
-                name, channels = found
-                self.maps[arch] = subnet.net.get_submodule(name), original.net.get_submodule(name), channels
+    strategy: Uniform
+
+    @property
+    def passes(self) -> int:
+        return len(self.strategy.students(0))
 
     def __call__(self, model: nn.Module, batch: Batch, step: int) -> Iterator[Loss]:
-        (images, labels), teacher = batch, self.teacher
-        outputs: dict[nn.Module, Tensor] = {}
-
-        def noting(side: int) -> AbstractContextManager[None]:
-            modules = {entry[side] for entry in self.maps.values()}
-            return forward_hooks(modules, lambda module, _, y: outputs.update({module: y}))  # type: ignore[arg-type]
-
-        with noting(1), torch.no_grad():
-            taught = teacher.model(images)
-        for arch in self.strategy.students(step):
-            with noting(0):
-                logits = model(images, arch=arch).float()
-            metrics = {"loss": F.cross_entropy(logits, labels, label_smoothing=self.strategy.label_smoothing)}
-            metrics["teacher_loss"] = teacher.temperature**2 * kl_divergence(logits, taught, teacher.temperature)
-            loss = teacher.label_weight * metrics["loss"] + teacher.teacher_weight * metrics["teacher_loss"]
-            if arch in self.maps:
-                ours, theirs, channels = self.maps[arch]
-                loss = loss + self.feature_weight * pruning.feature_error(outputs[ours], outputs[theirs], channels)
-            metrics["top1"] = top1(logits, labels)
-            yield loss / self.passes, {name: value / self.passes for name, value in metrics.items()}
+        for plan in self.strategy.students(step):
+            subnet: Any = partial(self.strategy.space.run, model, genes=plan)
+            for loss, metrics in self.strategy.objective(subnet, batch, step):
+                yield loss / self.passes, {name: value / self.passes for name, value in metrics.items()}

@@ -1,71 +1,33 @@
-"""What a search deals in: budgets, scores, candidates and their Pareto front."""
+"""What a search deals in: scores, candidates and their Pareto front."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple
+from typing import NamedTuple
 
-from ..models import Cost
-from ..utils import UserError, format_count
-from .interface import A
-from .latency import LatencyBudget
-
-
-@dataclass(frozen=True)
-class Budget:
-    """The limits of a search. None is no limit."""
-
-    macs: int | None = None
-    params: int | None = None
-    latency: LatencyBudget | None = None
-
-    @property
-    def own_cost(self) -> str:
-        """The field of a Candidate that a front runs along: latency, or else MACs, or else parameters."""
-        return "latency_ms" if self.latency else "params" if self.params and not self.macs else "macs"
-
-    def excess(self, cost: Cost, arch: Any = None) -> float:
-        """Return 0 within the budget, and otherwise the share by which it is overspent. Latency needs `arch`."""
-        limits = ((cost.macs, self.macs), (cost.params, self.params))
-        late = self.latency.excess(arch) if self.latency else 0.0
-        return late + sum(max(0, spent - limit) / max(1, limit) for spent, limit in limits if limit is not None)
-
-    def winner(self, candidates: "Sequence[Candidate[Any]]") -> "Candidate[Any]":
-        """Return the best candidate; under a latency budget, the best that is timed within it."""
-        if self.latency is None:
-            return best_of(candidates)
-        ranked = {c.arch: c for c in sorted(candidates, key=lambda candidate: candidate.merit, reverse=True)}
-        return ranked[self.latency.first_within(list(ranked))]
-
-    def limits(self) -> dict[str, int | None]:
-        """Return the limits, by their keys in result.json."""
-        return {"max_macs": self.macs, "max_params": self.params}
-
-    def require(self, least: Cost) -> None:
-        """Raise a UserError if the smallest architecture, of cost `least`, is over the budget."""
-        for name, limit, needed in (("macs", self.macs, least.macs), ("params", self.params, least.params)):
-            if limit is not None and limit < needed:
-                smallest = f"{needed} ({format_count(needed)})"
-                raise UserError(f"no architecture fits --max-{name} {limit}; the smallest possible is {smallest}")
+from ..genes import Genes
 
 
 class Score(NamedTuple):
     """How well a candidate did."""
 
-    fitness: float  # validation accuracy
+    fitness: float  # the task's validation score, such as accuracy
     loss: float = 0.0  # where it is measured, it settles the ties of a small validation set
     epochs: int = 0  # of fine-tuning
     divergence: float | None = None  # from the original's outputs. Where it is measured, it ranks in place of accuracy
+    is_error: bool = False  # whether the fitness is best at its lowest
 
     @property
     def quality(self) -> float:
         """What a search raises."""
-        return self.fitness if self.divergence is None else -self.divergence
+        if self.divergence is not None:
+            return -self.divergence
+        return -self.fitness if self.is_error else self.fitness
 
     def describe(self) -> str:
         """Write what ranks it as a phrase."""
         if self.divergence is not None:
             return f"divergence {self.divergence:.4g}"
-        return f"{self.fitness:.2f}%" + f" after {self.epochs} epoch(s)" * bool(self.epochs)
+        return f"{self.fitness:.2f}" + f" after {self.epochs} epoch(s)" * bool(self.epochs)
 
     @property
     def merit(self) -> tuple[float, ...]:
@@ -74,10 +36,10 @@ class Score(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Candidate(Generic[A]):
+class Candidate:
     """A scored architecture, with its cost."""
 
-    arch: A
+    genes: Genes
     generation: int
     score: Score
     macs: int
@@ -86,7 +48,7 @@ class Candidate(Generic[A]):
 
     @property
     def fitness(self) -> float:
-        """Its validation accuracy."""
+        """Its validation score."""
         return self.score.fitness
 
     def row(self, val_key: str = "val_top1") -> dict[str, float]:
@@ -103,14 +65,14 @@ class Candidate(Generic[A]):
         return *self.score.merit, -self.macs, -self.params
 
 
-def best_of(candidates: Sequence[Candidate[A]]) -> Candidate[A]:
+def best_of(candidates: Sequence[Candidate]) -> Candidate:
     """Return the candidate of the highest merit."""
     return max(candidates, key=lambda candidate: candidate.merit)
 
 
-def pareto_front(candidates: Sequence[Candidate[A]], cost: str = "macs") -> list[Candidate[A]]:
+def pareto_front(candidates: Sequence[Candidate], cost: str = "macs") -> list[Candidate]:
     """Return the candidates that are better than every one that costs no more, cheapest first."""
-    front: list[Candidate[A]] = []
+    front: list[Candidate] = []
     for candidate in sorted(candidates, key=lambda c: (getattr(c, cost), -c.score.quality)):
         if not front or candidate.score.quality > front[-1].score.quality:
             front.append(candidate)

@@ -1,7 +1,7 @@
 """The space of a network's Choice modules: a gene is the number of the option that runs."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..layers import apply_edits, evaluating, is_inside, open_choices, qualified, recalibrate
-from ..models import Classifier, Cost
-from ..profiling import MacCounter
+from ..genes import Genes
+from ..layers import apply_edits, evaluating, is_inside, open_choices, qualified
+from ..models import Cost, Predictor
+from ..profiling import Budget, MacCounter
 from ..utils import UserError, first_line, is_hardware_error, tensors_in
-from .candidates import Budget
-from .genes import Genes, GeneSpace
+from .space import Space
 
 Option = tuple[int, int] | None  # a gene and its value; None is what lies outside all Choices
 
@@ -24,12 +24,12 @@ def _select(model: nn.Module, genes: Sequence[int]) -> None:
         choice.chosen = gene
 
 
-class ChoiceSpace(GeneSpace):
-    """A `SearchSpace`. Choices may lie inside options of other Choices, and options may share weights."""
+class ChoiceSpace(Space):
+    """Choices may lie inside options of other Choices, and options may share weights."""
 
-    def __init__(self, supernet: Classifier) -> None:
+    def __init__(self, supernet: Predictor) -> None:
         choices = open_choices(supernet.net)
-        super().__init__(list(choices), [range(len(choice.options)) for choice in choices.values()])
+        super().__init__(supernet, {name: range(len(choice.options)) for name, choice in choices.items()})
         self._paths = {
             (gene, value): qualified(name, f"options.{value}")
             for gene, name in enumerate(self.names)
@@ -42,11 +42,13 @@ class ChoiceSpace(GeneSpace):
         for name, parameter in supernet.net.named_parameters(remove_duplicate=False):
             self._parameters[self._option_of(name)][id(parameter)] = parameter.numel()
         self._cost = cache(self._uncached_cost)
-        cheapest, self._dearest = [0] * len(self.names), [0] * len(self.names)
+        cheapest, self._most_expensive = [0] * len(self.names), [0] * len(self.names)
         for gene in reversed(range(len(self.names))):  # the inner Choices are in order before the outer need them
             self.choices[gene] = tuple(sorted(self.choices[gene], key=partial(self._cost_with, cheapest, gene)))
             cheapest[gene] = self.choices[gene][0]
-            self._dearest[gene] = max(self.choices[gene], key=partial(self._cost_with, self._dearest, gene))
+            self._most_expensive[gene] = max(
+                self.choices[gene], key=partial(self._cost_with, self._most_expensive, gene)
+            )
         self._fitting: Genes | None = None
 
     def _option_of(self, name: str) -> Option:
@@ -62,7 +64,7 @@ class ChoiceSpace(GeneSpace):
     def _cost_with(self, others: Sequence[int], gene: int, value: int) -> Cost:
         return self._cost(tuple(self._reaching((gene, value), list(others))))
 
-    def _measure(self, model: Classifier) -> None:
+    def _measure(self, model: Predictor) -> None:
         """A pass measures an option of each Choice, so their number hardly grows with the network's depth."""
         shapes: dict[int, Any] = {}  # of each Choice's outputs
         for wanted in self._paths:
@@ -72,7 +74,7 @@ class ChoiceSpace(GeneSpace):
                 if wanted not in self._macs:
                     raise UserError(f"the Choice {self.names[wanted[0]]} never runs; remove it, or call it in forward")
 
-    def _one_pass(self, model: Classifier, genes: list[int], shapes: dict[int, Any]) -> dict[Option, int]:
+    def _one_pass(self, model: Predictor, genes: list[int], shapes: dict[int, Any]) -> dict[Option, int]:
         macs: dict[Option, int] = {}
         running: list[Option] = [None]
         found: dict[int, list[torch.Size]] = {}
@@ -123,7 +125,7 @@ class ChoiceSpace(GeneSpace):
         return tuple(value if (gene, value) in running else 0 for gene, value in enumerate(genes))
 
     def largest(self) -> Genes:
-        return self.canonical(self._dearest)
+        return self.canonical(self._most_expensive)
 
     def smallest(self) -> Genes:
         return self._fitting or super().smallest()
@@ -136,7 +138,7 @@ class ChoiceSpace(GeneSpace):
             genes[gene] = min(costs, key=lambda value: macs * costs[value].macs + params * costs[value].params)
         return self.canonical(genes)
 
-    def fit_smallest_to(self, budget: Budget) -> None:
+    def fit_to(self, budget: Budget) -> None:
         """Let `smallest` be the architecture that comes nearest to the budget: the option with the fewest MACs may
         have the most parameters."""
         if budget.params:
@@ -144,33 +146,31 @@ class ChoiceSpace(GeneSpace):
             archs = (self._cheapest_by(share / (budget.macs or 1), (1 - share) / budget.params) for share in shares)
             self._fitting = min(archs, key=lambda arch: budget.excess(self._cost(arch)))
 
-    def run(self, model: nn.Module, images: Tensor, arch: Genes) -> Tensor:
-        _select(model, arch)
+    def run(self, model: nn.Module, images: Tensor, genes: Genes) -> Tensor:
+        _select(model, genes)
         return model(images)
 
-    def cost_formula(self, supernet: Classifier) -> Callable[[Genes], Cost]:
-        return self._cost
+    def cost(self, genes: Genes) -> Cost:
+        return self._cost(genes)
 
-    def latency_features(self, arch: Genes) -> list[float]:
-        return [1, *self._cost(arch), sum(len(self._parameters[option]) for option in self._running(arch))]
+    def latency_features(self, genes: Genes) -> list[float]:
+        return [1, *self._cost(genes), sum(len(self._parameters[option]) for option in self._running(genes))]
 
-    def select(self, supernet: Classifier, arch: Genes) -> None:
+    def _record(self, model: Predictor, genes: Genes) -> None:
         """Make a subnet the one that runs, also after the model is saved and loaded."""
-        _select(supernet, arch)
-        chosen = {self.names[option[0]]: option[1] for option in self._running(arch) if option}
-        supernet.record(choices=chosen)
+        _select(model, genes)
+        model.record(choices={self.names[option[0]]: option[1] for option in self._running(genes) if option})
 
-    def build(self, supernet: Classifier, arch: Genes) -> Classifier:
-        subnet = copy.deepcopy(supernet)
-        self.select(subnet, arch)
+    def on(self, supernet: Predictor) -> "ChoiceSpace":
+        self._record(supernet, self.largest())
+        return super().on(supernet)
+
+    def build(self, genes: Genes) -> Predictor:
+        subnet = copy.deepcopy(self.supernet)
+        self._record(subnet, genes)
         subnet.record(settled_choices=True)
         apply_edits(subnet.net, subnet.card.edits)
         return subnet.eval()
-
-    def extract(self, supernet: Classifier, arch: Genes, calibration: Sequence[Tensor]) -> Classifier:
-        subnet = self.build(supernet, arch)
-        recalibrate(subnet, calibration)
-        return subnet
 
     def to_json(self) -> dict[str, Any]:
         return {"kind": "choices"} | super().to_json()

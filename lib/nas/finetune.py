@@ -1,89 +1,91 @@
 """Fitness by fine-tuning, with successive halving (Jamieson and Talwalkar 2016) to spend the epochs well."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from torch import Tensor
 
 from .. import distributed
-from ..classification import classifier_result, evaluate, evaluate_splits
-from ..data import Data
+from ..genes import Genes
 from ..layers import recalibrate
-from ..models import Classifier, ModelSpec, Weights, arch_to_json, starting_model, to_device
-from ..runs import Run
-from ..training import TrainingSetup
-from ..utils import DivergedError, silence
+from ..models import Model, ModelSpec, Weights, starting_model, to_device
+from ..runs import Result, Run
+from ..tasks import PictureTask
+from ..training import Row, TrainingSetup
+from ..utils import DivergedError, log, silence
 from .candidates import Score
+from .fitness import Fitness, SharedScores
 from .front import share_of
 from .genetic import GeneticSpec
+from .space import Space, validation_score
 
 
-@dataclass(frozen=True)
+@dataclass
 class FineTuner:
-    """How an architecture, remapped from some weights or taken from a supernet, is trained on one data set."""
+    """Trains the subnets that a space extracts, on one task's data."""
 
+    space: Space
+    task: PictureTask
     training: TrainingSetup
-    model: ModelSpec
-    calibration_images: int = 1024
-    eval_batch_size: int = 128
-    sync_bn: bool = False
-    extract: Callable[[Any], Classifier] | None = None  # makes an architecture's network, in place of remapping
 
-    @property
-    def data(self) -> Data:
-        """The data set that it trains on."""
-        return self.training.batches.data
+    def start(self, genes: Genes) -> Model:
+        """Return a network before its training."""
+        return self.space.extract(genes).train()
 
-    @cached_property
-    def calibration(self) -> list[Tensor]:
-        """The batches that give a trained network its BatchNorm statistics."""
-        return self.data.calibration(self.calibration_images)
+    def finish(self, model: Model) -> None:
+        """Make a trained network ready to be scored."""
 
-    def _renew_statistics(self, model: Classifier) -> None:
-        """A few steps do not bring a remapped network's statistics all the way to the new data. An extracted one
-        began with this data's, and those of training suit it better than those of unaugmented images."""
-        if not self.extract:
-            recalibrate(model, self.calibration)
-
-    def start(self, weights: Weights | None, arch: Any) -> Classifier:
-        """Return the remapped network. Its BatchNorm statistics are recomputed after training, so not here."""
-        if self.extract:
-            return self.extract(arch).train()
-        options = self.model.options | {"arch": arch_to_json(arch)}
-        return starting_model(replace(self.model, options=options, calibration_images=0), self.data, weights)
-
-    def _validate(self, model: Classifier) -> dict[str, float]:
-        self._renew_statistics(model)
-        return evaluate_splits(model, {"val_": self.data.val}, self.eval_batch_size)
-
-    def score(self, weights: Weights | None, arch: Any, epochs: int) -> Score:
+    def score(self, genes: Genes, epochs: int) -> Score:
         """Train on this rank alone, and keep only the score, so that memory stays flat over many candidates."""
-        assert self.data.val is not None
         full = self.training
 
         def schedule(step: int) -> float:
             return full.schedule(step * full.loop.epochs // max(1, epochs))  # a short training has the same shape
 
         with distributed.alone(), silence():
-            model = to_device(self.start(weights, arch), self.data.train.device)
+            model = to_device(self.start(genes), self.task.device)
             try:
                 model = replace(full, schedule=schedule).with_loop(epochs=epochs).fit(model, None, None).model
             except DivergedError:
-                return Score(0.0, math.inf, epochs)
-            self._renew_statistics(model)
-            accuracy = evaluate(model, self.data.val, self.eval_batch_size)
-        return Score(accuracy.top1, math.inf if math.isnan(accuracy.loss) else accuracy.loss, epochs)
+                return Score(math.inf if self.task.is_error else 0.0, math.inf, epochs, is_error=self.task.is_error)
+            self.finish(model)
+            return validation_score(self.task, model, self.task.held_out_images(), epochs)
 
-    def train(self, weights: Weights | None, arch: Any, run: Run) -> tuple[Classifier, dict[str, float]]:
+    def train(self, genes: Genes, run: Run) -> tuple[Model, Result]:
         """Train on all ranks for all the epochs, in a run that can resume. Returns the model and its result."""
-        model = to_device(self.start(weights, arch), self.data.train.device, self.sync_bn)
-        outcome = self.training.fit(model, None, run, evaluate=self._validate)
-        test = evaluate(outcome.model, self.data.test, self.eval_batch_size)
-        result = classifier_result(outcome.model, self.data, test, outcome.row.get(self.data.val_key)) | outcome.timing
-        return outcome.model, run.finish(result)
+        task = self.task
+
+        def validate(model: Model) -> Row:
+            self.finish(model)
+            return task.evaluate(model, task.data.val).metrics("val_") if task.data.val else {}
+
+        model = to_device(self.start(genes), task.device, task.start.spec.sync_bn)
+        outcome = self.training.fit(model, None, run, evaluate=validate)
+        return outcome.model, run.finish(task.result(outcome.model, outcome.row.get(task.val_key)) | outcome.timing)
+
+
+@dataclass
+class Remapping(FineTuner):
+    """Trains resnet_nas networks that are remapped from some weights."""
+
+    model: ModelSpec
+    weights: Weights
+    calibration_images: int
+
+    @cached_property
+    def calibration(self) -> list[Tensor]:
+        """The batches that give a trained network its BatchNorm statistics."""
+        return self.task.data.calibration(self.calibration_images)
+
+    def start(self, genes: Genes) -> Model:
+        options = self.model.options | {"arch": self.space.describe(genes)}
+        return starting_model(replace(self.model, options=options), self.task.data, self.weights)
+
+    def finish(self, model: Model) -> None:
+        """A few steps do not bring a remapped network's statistics all the way to the new data."""
+        recalibrate(model, self.calibration)
 
 
 @dataclass(frozen=True)
@@ -102,15 +104,45 @@ class SuccessiveHalving:
         counts = [math.ceil(candidates / self.factor**rung) for rung in range(len(lengths))]
         return [(n, length) for n, length in zip(counts, lengths, strict=True) if n > 1 or length == self.epochs]
 
-    def __call__(self, fitness: Callable[[Sequence[Any], int], Sequence[Score]], archs: Sequence[Any]) -> list[Score]:
-        scores: dict[Any, Score] = {}
-        ranked = list(archs)
-        for count, epochs in self.rungs(len(archs)):
+    def __call__(self, fitness: SharedScores, networks: Sequence[Genes]) -> list[Score]:
+        scores: dict[Genes, Score] = {}
+        ranked = list(networks)
+        for count, epochs in self.rungs(len(networks)):
             scores.update(zip(ranked[:count], fitness(ranked[:count], epochs), strict=True))
-            ranked.sort(key=lambda arch: scores[arch].merit, reverse=True)
-        return [scores[arch] for arch in archs]
+            ranked.sort(key=lambda genes: scores[genes].merit, reverse=True)
+        return [scores[genes] for genes in networks]
 
     def trainings(self, spec: GeneticSpec, front: int | None = None) -> int:
         """Return how many trainings a search takes."""
         sizes = (size for number in range(front or 1) for size in share_of(spec, number, front or 1).sizes())
         return sum(count for size in sizes for count, _ in self.rungs(size))
+
+
+class FineTuning(Fitness):
+    """Scores a candidate after a short training on the `target`. Each round's winner then trains on any `source`."""
+
+    def __init__(self, target: FineTuner, halving: SuccessiveHalving, source: Remapping | None = None) -> None:
+        self.target, self.halving, self.source, self.task = target, halving, source, target.task
+
+    def scores(self, networks: Sequence[Genes], epochs: int) -> list[Score]:
+        return [self.target.score(genes, epochs) for genes in networks]
+
+    def race(self, scores: SharedScores, networks: Sequence[Genes]) -> list[Score]:
+        return self.halving(scores, networks)
+
+    def evaluations(self, spec: GeneticSpec, front: int | None) -> int:
+        return self.halving.trainings(spec, front)
+
+    def make(self, genes: Genes, score: Score, run: Run, name: str) -> tuple[Model, Result]:
+        log(f"fine-tuning {name} on the target data")
+        return self.target.train(genes, run.inner(name))
+
+    def after_round(self, winner: Genes, run: Run, number: int) -> None:
+        if self.source is None:
+            return
+        log(f"training the winner of round {number} on the source data")
+        model, _ = self.source.train(winner, run.inner(f"source-{number}"))
+        tensors = {name: tensor.cpu() for name, tensor in model.net.state_dict().items()}
+        weights = Weights(f"the winner of round {number}", tensors, asdict(model.card))
+        assert isinstance(self.target, Remapping)
+        self.target.weights = self.source.weights = weights

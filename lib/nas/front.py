@@ -3,28 +3,26 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from ..models import Cost
-from .candidates import Budget, Candidate, pareto_front
+from ..profiling import Budget
+from .candidates import Candidate, pareto_front
 from .genetic import GeneticSpec
-from .interface import A
+from .space import Space
 
 MAX_SPAN = 4.0  # the default ratio of the highest budget to the lowest
 NEAR = 1.15  # a ratio of MACs
 STEP = math.sqrt(2)  # the default ratio of one budget to the next, while the span allows
 
 
-def front_budgets(
-    budget: Budget, count: int, smallest: Any, cost: Cost, whole: Cost, anchors: Sequence[Cost] = ()
-) -> list[Budget]:
+def front_budgets(budget: Budget, count: int, space: Space) -> list[Budget]:
     """Return `count` budgets that rise by equal ratios in the budget's own cost, up to the budget itself.
 
-    `smallest` is the space's cheapest architecture, `cost` is its cost, and `whole` is the dearest one's. A budget of
-    MACs moves to the cost of a trained anchor that is near it.
+    A budget of MACs moves to the cost of a trained anchor that is near it.
     """
+    smallest, anchors = space.smallest(), [*map(space.cost, space.anchors())]
+    cost, whole = space.cost(smallest), space.cost(space.largest())
     if latency := budget.latency:
         low, high = latency.predicted_ms(smallest), latency.allowed_ms
     else:
@@ -50,7 +48,7 @@ def share_of(spec: GeneticSpec, number: int, count: int, unused: int = 0) -> Gen
     return replace(spec, population=population, children=children, evaluations=evaluations)
 
 
-def front_members(candidates: Sequence[Candidate[A]], bests: Sequence[Candidate[A]], key: str) -> list[Candidate[A]]:
+def front_members(candidates: Sequence[Candidate], bests: Sequence[Candidate], key: str) -> list[Candidate]:
     """Return a candidate for each budget, in rising order of the cost `key`. `bests` has each budget's best.
 
     Where one is the best under several, others of the Pareto front, and then those behind it, fill the gaps.
@@ -58,7 +56,7 @@ def front_members(candidates: Sequence[Candidate[A]], bests: Sequence[Candidate[
     winner, chosen = bests[-1], dict.fromkeys(bests)
     left = [c for c in candidates if c not in chosen]
 
-    def room(candidate: Candidate[A]) -> tuple[bool, float]:
+    def room(candidate: Candidate) -> tuple[bool, float]:
         gaps = (abs(math.log(getattr(candidate, key) / getattr(other, key))) for other in chosen)
         return getattr(candidate, key) <= getattr(winner, key), min(gaps)
 

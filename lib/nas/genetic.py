@@ -8,32 +8,46 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic
 
-from ..models import Cost
-from ..utils import derive_seed
-from .candidates import Budget, Candidate, Score, best_of
-from .interface import A, Searchable
+from ..genes import Genes, GeneSpace
+from ..profiling import Budget
+from ..utils import derive_seed, flag, same_as_flag, values
+from .candidates import Candidate, Score, best_of
 from .surrogate import upper_confidence_bounds
 
 TRIES_PER_CHILD = 50
 BRED_PER_CHILD, MIN_BRED = 8, 128  # for the surrogate to choose from
 MAX_FITTED = 512  # the surrogate's fit is cubic in its number of candidates
 SCORED_PER_PICK = 50  # so one fit picks a further child for each so many candidates that have been scored
+_search_flag = partial(flag, common=True)
 
 
 @dataclass(frozen=True)
 class GeneticSpec:
     """How the search breeds, and for how long."""
 
-    population: int = 32
-    generations: int = 4  # of children, after the first population
-    children: int | None = None  # per generation; None is as many as the population
-    evaluations: int | None = None  # takes the place of `generations`
-    crossover: float = 0.5  # the share of children that have two parents
-    algorithm: str = "ga"
-    surrogate: bool = True
-    seed: int = 0
+    population: int = _search_flag(
+        values.positive_int, 32, "size of the population (default: 32; parts 8; a table 10, or 20 for evolution)"
+    )
+    generations: int = _search_flag(
+        values.natural, 4, "generations after the first population (default: 4; parts 14)", used_with="no --evaluations"
+    )
+    children: int | None = _search_flag(
+        values.positive_int, None, "candidates scored in each generation (default: --population; parts 4; a table 1)"
+    )
+    evaluations: int | None = _search_flag(
+        values.positive_int, None, "candidates to score in all (default on a table: 100)"
+    )
+    crossover: float = _search_flag(
+        values.fraction, 0.5, "share of the children that have two parents", used_with="--algorithm ga"
+    )
+    algorithm: str = _search_flag(
+        ("ga", "evolution", "random"), "ga", "the genetic algorithm, or one of its two controls"
+    )
+    surrogate: bool = _search_flag(
+        bool, True, "score only the children that a Gaussian process finds most promising", used_with="--algorithm ga"
+    )
+    seed: int = same_as_flag(0)
 
     def sizes(self) -> list[int]:
         """Return how many candidates each generation scores."""
@@ -43,37 +57,37 @@ class GeneticSpec:
         return [first, *(min(children, total - done) for done in range(first, total, children))]
 
 
-class _Breeder(Generic[A]):
+class _Breeder:
     """Proposes architectures that are affordable and new."""
 
-    def __init__(self, space: Searchable[A], cost: Callable[[A], Cost], budget: Budget, rng: random.Random) -> None:
-        self.space, self.cost, self.budget, self.rng = space, cost, budget, rng
-        self.seen: dict[A, None] = {}  # a set that keeps its order
+    def __init__(self, space: GeneSpace, budget: Budget, rng: random.Random) -> None:
+        self.space, self.budget, self.rng = space, budget, rng
+        self.seen: dict[Genes, None] = {}  # a set that keeps its order
         self.has_started = False
 
-    def excess(self, arch: A) -> float:
-        return self.budget.excess(self.cost(arch), arch)
+    def excess(self, genes: Genes) -> float:
+        return self.budget.excess(self.space.cost(genes), genes)
 
-    def is_open(self, arch: A) -> bool:
-        return arch not in self.seen and not self.excess(arch)
+    def is_open(self, genes: Genes) -> bool:
+        return genes not in self.seen and not self.excess(genes)
 
-    def within_budget(self, arch: A, by_depth: float = 0.0) -> A:
+    def within_budget(self, genes: Genes, by_depth: float = 0.0) -> Genes:
         """Take random steps towards the budget. A share `by_depth` of them drops a block, while that is possible."""
-        while excess := self.excess(arch):
-            steps = list(self.space.neighbours(arch))
+        while excess := self.excess(genes):
+            steps = list(self.space.neighbours(genes))
             self.rng.shuffle(steps)
             if by_depth and self.rng.random() < by_depth:
                 steps.sort(key=lambda step: -list(self.space.encode(step)).count(0))
-            arch = next((step for step in steps if self.excess(step) < excess), self.space.smallest())
-        return arch
+            genes = next((step for step in steps if self.excess(step) < excess), self.space.smallest())
+        return genes
 
-    def at_random(self) -> A:
+    def at_random(self) -> Genes:
         for _ in range(TRIES_PER_CHILD):
-            if not self.excess(arch := self.space.sample(self.rng)):
+            if not self.excess(genes := self.space.sample(self.rng)):
                 break
-        return self.within_budget(arch)  # drawing again would hardly ever meet a tight budget
+        return self.within_budget(genes)  # drawing again would hardly ever meet a tight budget
 
-    def near(self, start: A) -> A:
+    def near(self, start: Genes) -> Genes:
         """The start itself, and from then on its mutants."""
         is_first, self.has_started = not self.has_started and start not in self.seen, True
         for _ in range(0 if is_first else self.rng.randint(1, 4)):
@@ -81,66 +95,68 @@ class _Breeder(Generic[A]):
         # Few of all steps drop a block, yet trained weights often bear that better than narrow blocks.
         return self.within_budget(start, by_depth=self.rng.choice((0.0, 0.5, 1.0, 1.0)))
 
-    def child(self, ranked: Sequence[Candidate[A]], crossover: float) -> A:
+    def child(self, ranked: Sequence[Candidate], crossover: float) -> Genes:
         rng = self.rng
-        first, second = (ranked[min(rng.randrange(len(ranked)) for _ in range(3))].arch for _ in range(2))
-        arch = self.space.crossover(first, second, rng) if rng.random() < crossover else self.space.mutate(first, rng)
+        first, second = (ranked[min(rng.randrange(len(ranked)) for _ in range(3))].genes for _ in range(2))
+        genes = self.space.crossover(first, second, rng) if rng.random() < crossover else self.space.mutate(first, rng)
         while rng.random() < 0.3:
-            arch = self.space.mutate(arch, rng)
-        return arch
+            genes = self.space.mutate(genes, rng)
+        return genes
 
-    def mutant(self, youngest: Sequence[Candidate[A]]) -> A:
+    def mutant(self, youngest: Sequence[Candidate]) -> Genes:
         """Of the winner of a tournament of five."""
-        return self.space.mutate(best_of(self.rng.sample(youngest, min(5, len(youngest)))).arch, self.rng)
+        return self.space.mutate(best_of(self.rng.sample(youngest, min(5, len(youngest)))).genes, self.rng)
 
-    def new(self, count: int, propose: Callable[[], A]) -> list[A]:
+    def new(self, count: int, propose: Callable[[], Genes]) -> list[Genes]:
         """Fewer than `count` only if there are no more."""
-        found: list[A] = []
+        found: list[Genes] = []
         while len(found) < count:
-            arch = next(filter(self.is_open, (propose() for _ in range(TRIES_PER_CHILD))), None)
-            if arch is None:
+            genes = next(filter(self.is_open, (propose() for _ in range(TRIES_PER_CHILD))), None)
+            if genes is None:
                 shuffled = self.rng.sample(list(self.seen), len(self.seen))
-                arch = next(filter(self.is_open, self.space.beyond(shuffled)), None)
-            if arch is None:
+                genes = next(filter(self.is_open, self.space.beyond(shuffled)), None)
+            if genes is None:
                 break
-            self.seen[arch] = None
-            found.append(arch)
+            self.seen[genes] = None
+            found.append(genes)
         return found
 
-    def most_promising(self, count: int, propose: Callable[[], A], ranked: Sequence[Candidate[A]]) -> list[A]:
+    def most_promising(self, count: int, propose: Callable[[], Genes], ranked: Sequence[Candidate]) -> list[Genes]:
         bred = dict.fromkeys(propose() for _ in range(max(MIN_BRED, BRED_PER_CHILD * count)))
         pool, known = list(filter(self.is_open, bred)), ranked[:MAX_FITTED]
         if len(pool) > count:
-            archs = [candidate.arch for candidate in known] + pool
-            genes, costs = [self.space.encode(arch) for arch in archs], [self.cost(arch) for arch in archs]
-            bounds = upper_confidence_bounds(genes, costs, [candidate.score.merit for candidate in known])
+            networks = [candidate.genes for candidate in known] + pool
+            codes, costs = (
+                [self.space.encode(genes) for genes in networks],
+                [self.space.cost(genes) for genes in networks],
+            )
+            bounds = upper_confidence_bounds(codes, costs, [candidate.score.merit for candidate in known])
             pool = sorted(pool, key=dict(zip(pool, bounds, strict=True)).__getitem__, reverse=True)[:count]
         self.seen.update(dict.fromkeys(pool))
         return pool + self.new(count - len(pool), propose)
 
 
 def evolve(
-    space: Searchable[A],
-    fitness: Callable[[Sequence[A]], Sequence[float | Score]],
-    cost: Callable[[A], Cost],
+    space: GeneSpace,
+    fitness: Callable[[Sequence[Genes]], Sequence[float | Score]],
     budget: Budget,
     spec: GeneticSpec,
-    start: A | None = None,
-    known: Sequence[Candidate[A]] = (),
+    start: Genes | None = None,
+    known: Sequence[Candidate] = (),
     rivals: bool = True,
-) -> Iterator[list[Candidate[A]]]:
+) -> Iterator[list[Candidate]]:
     """Search, and yield all candidates so far after each generation. It ends early if no affordable one is left.
 
     The `known` candidates of an earlier search are not scored again. As `rivals`, they may also be parents.
     """
-    budget.require(cost(space.smallest()))
+    budget.require(space.cost(space.smallest()))
     candidates, first = list(known), known[-1].generation + 1 if known else 0
-    breeder = _Breeder(space, cost, budget, random.Random(derive_seed(spec.seed, "search", first)))
-    breeder.seen.update(dict.fromkeys(candidate.arch for candidate in known))
+    breeder = _Breeder(space, budget, random.Random(derive_seed(spec.seed, "search", first)))
+    breeder.seen.update(dict.fromkeys(candidate.genes for candidate in known))
 
-    picked: list[A] = []  # by the surrogate's last fit, and not scored yet
+    picked: list[Genes] = []  # by the surrogate's last fit, and not scored yet
 
-    def breed(count: int, founding: bool) -> list[A]:
+    def breed(count: int, founding: bool) -> list[Genes]:
         if founding and start is not None and spec.algorithm != "random":
             return breeder.new(count, lambda: breeder.near(start))
         if founding or spec.algorithm == "random":
@@ -158,11 +174,13 @@ def evolve(
         return children
 
     for generation, count in enumerate(spec.sizes(), first):
-        archs = breed(count, founding=generation == first)
-        if not archs:
+        networks = breed(count, founding=generation == first)
+        if not networks:
             return
-        scores = [score if isinstance(score, Score) else Score(score) for score in fitness(archs)]
-        scored = zip(archs, scores, strict=True)
-        predicted_ms = budget.latency.predicted_ms if budget.latency else lambda arch: None
-        candidates = candidates + [Candidate(a, generation, score, *cost(a), predicted_ms(a)) for a, score in scored]
+        scores = [score if isinstance(score, Score) else Score(score) for score in fitness(networks)]
+        scored = zip(networks, scores, strict=True)
+        predicted_ms = budget.latency.predicted_ms if budget.latency else lambda genes: None
+        candidates = candidates + [
+            Candidate(a, generation, score, *space.cost(a), predicted_ms(a)) for a, score in scored
+        ]
         yield candidates

@@ -15,9 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data import Split
-from ..models import EXPANSION, Arch, Block, Classifier, subnet_slice
+from ..models import EXPANSION, Arch, Block, Predictor, ResNetNAS, subnet_slice
 from ..utils import UserError, true_float32
-from .subnets import cost_formula, elastic_net
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -90,7 +89,7 @@ class _Node:
                         yield from node.walk(y.add_(shortcut).relu_(), statistics)
 
 
-class InheritedFitness:
+class InheritedAccuracy:
     """Scores in percent, as `extract`, `recalibrate` and `evaluate` would give them. The supernet is not changed.
 
     Each rank scores on its own. A tree holds copies of at most `most_bytes` of weights.
@@ -98,15 +97,16 @@ class InheritedFitness:
 
     def __init__(
         self,
-        supernet: Classifier,
+        supernet: Predictor,
         calibration: Sequence[Tensor],
         val: Split,
         batch_size: int = 128,
         most_bytes: int = 2 << 30,
     ) -> None:
-        self.supernet, self.net, self.val, self.batch_size = supernet.eval(), elastic_net(supernet), val, batch_size
+        assert isinstance(supernet.net, ResNetNAS)
+        self.supernet, self.net, self.val, self.batch_size = supernet.eval(), supernet.net, val, batch_size
         self.calibration = calibration
-        self.group_size = max(1, most_bytes // (4 * cost_formula(supernet)(self.net.arch).params))
+        self.group_size = max(1, most_bytes // sum(weight.nbytes for weight in supernet.parameters()))
 
     def __call__(self, archs: Sequence[Arch]) -> list[float]:
         ordered, scores = sorted(set(archs)), {}

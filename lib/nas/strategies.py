@@ -9,70 +9,79 @@ run have zero gradient: they decay and coast on their momentum.
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
-import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
-from ..classification import top1
-from ..training import Batch, Loss
+from ..genes import Genes
+from ..training import Batch, Loss, Objective
 from ..utils import UserError, derive_seed
+from .space import Space
+
+
+class Subnets(Protocol):
+    """What a strategy draws its subnets from: a Space, or TrainedSubnets."""
+
+    def smallest(self) -> Genes: ...
+    def sample(self, rng: random.Random) -> Genes: ...
+    def opened(self, widths: float, depths: float) -> "Subnets": ...
+    def run(self, model: nn.Module, images: Tensor, genes: Genes) -> Tensor: ...
 
 
 @dataclass
-class Sandwich:
-    """The largest subnet learns the labels. Some random subnets and the smallest learn its predictions."""
+class Uniform:
+    """One random subnet a step minimises the task's `objective`."""
 
-    space: Any  # a SearchSpace
+    space: Subnets
+    objective: Objective
     seed: int = 0
-    label_smoothing: float = 0.0
+
+    @property
+    def passes(self) -> int:
+        return 1
+
+    def space_at(self, step: int) -> Subnets:
+        """Return the space that a step's subnet is drawn from."""
+        return self.space
+
+    def students(self, step: int) -> list[Genes]:
+        """Return the one subnet that a step trains."""
+        return [self.space_at(step).sample(random.Random(derive_seed(self.seed, "subnets", step)))]
+
+    def __call__(self, model: nn.Module, batch: Batch, step: int) -> Iterator[Loss]:
+        subnet: Any = partial(self.space.run, model, genes=self.students(step)[0])
+        return self.objective(subnet, batch, step)
+
+
+@dataclass
+class Sandwich(Uniform):
+    """The largest subnet minimises the `objective`. Some random subnets and the smallest learn its outputs."""
+
     random_subnets: int = 1
 
     @property
     def passes(self) -> int:
-        """The largest subnet, the smallest, and the random ones."""
         return 2 + self.random_subnets
 
-    def students(self, step: int) -> list[Any]:
+    def students(self, step: int) -> list[Genes]:
         """Return the subnets that a step trains, apart from the largest."""
         rng = random.Random(derive_seed(self.seed, "subnets", step))
         return [*(self.space.sample(rng) for _ in range(self.random_subnets)), self.space.smallest()]
 
     def __call__(self, model: nn.Module, batch: Batch, step: int) -> Iterator[Loss]:
-        images, labels = batch
-        logits = self.space.run(model, images, self.space.largest()).float()
-        loss = F.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
-        teacher = logits.detach().log_softmax(1)
-        yield loss, {"loss": loss, "top1": top1(logits, labels)}
+        space, students, taught = self.space, self.students(step), []
+        assert isinstance(space, Space)
 
-        for arch in (students := self.students(step)):
-            student = self.space.run(model, images, arch).float().log_softmax(1)
-            loss = F.kl_div(student, teacher, reduction="batchmean", log_target=True)
+        def largest(images: Tensor) -> Tensor:
+            outputs = space.run(model, images, space.largest())
+            taught.append(outputs.detach())
+            return outputs
+
+        yield from self.objective(largest, batch, step)  # type: ignore[arg-type]
+        for genes in students:
+            loss = space.supernet.distillation_loss(space.run(model, batch[0], genes), taught[0], temperature=1.0)
             yield loss, {"distill_loss": loss / len(students)}
-
-
-@dataclass
-class Uniform:
-    """One random subnet a step learns the labels."""
-
-    space: Any  # a SearchSpace
-    seed: int = 0
-    label_smoothing: float = 0.0
-    passes: int = 1
-
-    def space_at(self, step: int) -> Any:
-        """Return the space that a step's subnet is drawn from."""
-        return self.space
-
-    def students(self, step: int) -> list[Any]:
-        """Return the one subnet that a step trains."""
-        return [self.space_at(step).sample(random.Random(derive_seed(self.seed, "subnets", step)))]
-
-    def __call__(self, model: nn.Module, batch: Batch, step: int) -> Iterator[Loss]:
-        images, labels = batch
-        logits = self.space.run(model, images, *self.students(step)).float()
-        loss = F.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
-        yield loss, {"loss": loss, "top1": top1(logits, labels)}
 
 
 def _share(step: int, start: float, end: float) -> float:
@@ -90,6 +99,6 @@ class Progressive(Uniform):
         if len(self.opening) != 3 or list(self.opening) != sorted(self.opening):
             raise UserError("--opening-epochs needs three rising epochs: scales start, depths start, all is open")
 
-    def space_at(self, step: int) -> Any:
+    def space_at(self, step: int) -> Subnets:
         start, middle, end = self.opening
         return self.space.opened(_share(step, start, middle), _share(step, middle, end))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import json
 import math
 import random
 from collections.abc import Iterable, Sequence
@@ -12,11 +11,13 @@ import pandas as pd
 from pydantic import AliasChoices, BaseModel, Field
 
 from .. import distributed
+from ..genes import Genes, GeneSpace
 from ..models import Cost
+from ..profiling import Budget
 from ..runs import Run
-from ..utils import Progress, UserError, plots, read_text, write_csv
+from ..utils import Progress, UserError, plots, read_json, write_csv
 from ..utils.validation import NonNegative, validate
-from .candidates import Budget, Candidate, Score, best_of
+from .candidates import Candidate, Score, best_of
 from .genetic import GeneticSpec, evolve
 
 MAX_MEGABYTES = 256
@@ -29,24 +30,27 @@ class Entry(NamedTuple):
     accuracy: float
 
 
-class Table:
-    """A `Searchable` table of accuracies. Its keys are strings of digits, one per gene, and some may be missing."""
+def key_of(genes: Genes) -> str:
+    """Return the key that a table's file has for these genes."""
+    return "".join(map(str, genes))
 
-    def __init__(self, entries: dict[str, Entry]) -> None:
+
+class Table(GeneSpace):
+    """A table of accuracies. A gene is a digit of a key, and some keys may be missing."""
+
+    def __init__(self, entries: dict[Genes, Entry]) -> None:
         self.entries, self.keys = entries, sorted(entries)
-        self.digits = [sorted(set(column)) for column in zip(*self.keys, strict=True)]
-        self._neighbours: dict[str, list[str]] = {}
+        super().__init__({str(place): sorted(set(digits)) for place, digits in enumerate(zip(*self.keys, strict=True))})
+        self._neighbours: dict[Genes, list[Genes]] = {}
 
-    def cost(self, key: str) -> Cost:
-        """Return an entry's cost."""
-        return self.entries[key].cost
+    def cost(self, genes: Genes) -> Cost:
+        return self.entries[genes].cost
 
-    def fitness_of(self, archs: Sequence[Sequence[int]]) -> list[Score]:
-        """Look up architectures of a space of Choices, whose genes are the digits of a key."""
-        keys = ["".join(map(str, arch)) for arch in archs]
-        if missing := [key for key in keys if key not in self.entries]:
+    def scores(self, networks: Sequence[Genes]) -> list[Score]:
+        """Look networks up: its own, or those of a space of Choices."""
+        if missing := [key_of(genes) for genes in networks if genes not in self.entries]:
             raise UserError(f"the table has no entry {missing[0][:40]}; give the table of this supernet's space")
-        return [Score(self.entries[key].accuracy) for key in keys]
+        return [Score(self.entries[genes].accuracy) for genes in networks]
 
     def most_expensive(self) -> Cost:
         """Return the highest MACs and the highest parameter count of any entry."""
@@ -60,30 +64,29 @@ class Table:
             raise UserError("no entry fits --max-macs and --max-params together; raise one of them")
         return Table(affordable)
 
-    def smallest(self) -> str:
+    def smallest(self) -> Genes:
         return min(self.keys, key=self.cost)
 
-    def sample(self, rng: random.Random) -> str:
+    def sample(self, rng: random.Random) -> Genes:
         return rng.choice(self.keys)
 
-    def neighbours(self, arch: str) -> list[str]:
-        if arch not in self._neighbours:
-            changed = (arch[:i] + digit + arch[i + 1 :] for i, digits in enumerate(self.digits) for digit in digits)
-            self._neighbours[arch] = [key for key in changed if key != arch and key in self.entries]
-        return self._neighbours[arch]
+    def neighbours(self, genes: Genes) -> list[Genes]:
+        if genes not in self._neighbours:
+            self._neighbours[genes] = [other for other in super().neighbours(genes) if other in self.entries]
+        return self._neighbours[genes]
 
-    def mutate(self, arch: str, rng: random.Random) -> str:
-        return rng.choice(self.neighbours(arch) or self.keys)
+    def mutate(self, genes: Genes, rng: random.Random) -> Genes:
+        return rng.choice(self.neighbours(genes) or self.keys)
 
-    def crossover(self, first: str, second: str, rng: random.Random) -> str:
-        mixed = "".join(map(rng.choice, zip(first, second, strict=True)))
+    def crossover(self, first: Genes, second: Genes, rng: random.Random) -> Genes:
+        mixed = super().crossover(first, second, rng)
         return mixed if mixed in self.entries else self.mutate(first, rng)
 
-    def encode(self, arch: str) -> list[int]:
-        return list(map(int, arch))
+    def encode(self, genes: Genes) -> list[int]:
+        return list(genes)
 
-    def beyond(self, seen: Sequence[str]) -> Iterable[str]:
-        return itertools.chain(itertools.chain.from_iterable(map(self.neighbours, seen)), self.keys)
+    def beyond(self, seen: Sequence[Genes]) -> Iterable[Genes]:
+        return itertools.chain(super().beyond(seen), self.keys)
 
 
 class _Record(BaseModel):
@@ -94,29 +97,24 @@ class _Record(BaseModel):
 
 def load_table(path: str) -> Table:
     """Read and check a JSON table."""
-    text = read_text(path, MAX_MEGABYTES)
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}") from None
+    document = read_json(path, MAX_MEGABYTES)
     if not isinstance(document, dict) or not document:
         raise UserError(f"{path} must map strings of digits to their flops, params and mean_acc")
     genes = len(next(iter(document)))
     if wrong := [key for key in document if not (key.isascii() and key.isdigit() and len(key) == genes)]:
         raise UserError(f"{path}: the key {wrong[0]!r} must be a string of {genes} digits, as long as the first")
-    records = validate(dict[str, _Record], document, path).items()
-    return Table({key: Entry(Cost(math.ceil(r.flops), math.ceil(r.params)), r.mean_acc) for key, r in records})
+    entries = {}
+    for key, record in validate(dict[str, _Record], document, path).items():
+        entries[tuple(map(int, key))] = Entry(Cost(math.ceil(record.flops), math.ceil(record.params)), record.mean_acc)
+    return Table(entries)
 
 
 def search_table(table: Table, spec: GeneticSpec, repeats: int, run: Run) -> dict[str, Any]:
     """Run a search for each seed, and write their regret: the distance from the table's best accuracy."""
 
-    def look_up(keys: Sequence[str]) -> list[float]:
-        return [table.entries[key].accuracy for key in keys]
-
-    def search(seed: int) -> list[Candidate[str]]:
-        candidates: list[Candidate[str]] = []
-        for candidates in evolve(table, look_up, table.cost, Budget(), dataclasses.replace(spec, seed=seed)):
+    def search(seed: int) -> list[Candidate]:
+        candidates: list[Candidate] = []
+        for candidates in evolve(table, table.scores, Budget(), dataclasses.replace(spec, seed=seed)):
             progress.tick(f"seed {seed}  {len(candidates)} evaluations")
         return candidates
 
@@ -126,12 +124,16 @@ def search_table(table: Table, spec: GeneticSpec, repeats: int, run: Run) -> dic
     mine = {seed: search(seed) for seed in own_seeds}
     progress.close()
     searches = dict(sorted(pair for share in distributed.gather(mine) for pair in share.items()))
-    best = max(look_up(table.keys))
+    best = max(entry.accuracy for entry in table.entries.values())
     accuracies = pd.DataFrame({seed: [c.fitness for c in candidates] for seed, candidates in searches.items()})
     regrets = (best - accuracies.cummax()).set_axis(pd.RangeIndex(1, len(accuracies) + 1, name="evaluations"))
     means, winner = regrets.mean(axis=1), best_of(searches[spec.seed])
     if distributed.is_main():
-        rows = [{"seed": seed, **c.row(), "arch": c.arch} for seed, candidates in searches.items() for c in candidates]
+        rows = [
+            {"seed": seed, **c.row(), "arch": key_of(c.genes)}
+            for seed, candidates in searches.items()
+            for c in candidates
+        ]
         write_csv(run.folder / "candidates.csv", rows)
         write_csv(run.folder / "regret.csv", means.reset_index(name="mean_regret"))
         with plots.figure(run.folder / "regret.png") as axes:
@@ -144,7 +146,7 @@ def search_table(table: Table, spec: GeneticSpec, repeats: int, run: Run) -> dic
         "best_top1": best,
         "evaluations": len(means),
         "repeats": repeats,
-    } | {"arch": winner.arch, "val_top1": winner.fitness, "macs": winner.macs, "params": winner.params}
+    } | {"arch": key_of(winner.genes), "val_top1": winner.fitness, "macs": winner.macs, "params": winner.params}
 
 
 def label_regret_axes(axes: Any) -> None:

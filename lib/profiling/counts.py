@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..layers import ARGUMENTS, evaluating, kind_of, own_weights, weights_of
+from ..models import Cost, Model
 from ..utils import format_count, tensors_in
 
 MATRIX_PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "einsum"}
@@ -92,6 +93,11 @@ def count(model: nn.Module, example: Any) -> dict[str, Any]:
         "macs": macs,
         "effective_macs": macs - sum(zeros[weight] * times for weight, times in uses.items()),
     }
+
+
+def cost_of(model: Model) -> Cost:
+    """Return a model's MACs for one example, and its parameters."""
+    return Cost(weight_uses(model, model.example())[1], sum(parameter.numel() for parameter in model.parameters()))
 
 
 def describe_cost(counts: Mapping[str, Any]) -> str:

@@ -5,6 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,9 +13,9 @@ from torch import Tensor, nn
 
 from .. import distributed
 from ..checkpoint import fingerprint
-from ..export import Exporter, require
+from ..export import RUNTIMES, Exporter, require
 from ..models import Model
-from ..utils import UserError, tensors_in
+from ..utils import UserError, flag, map_tensors, tensors_in, values
 
 WARMUP, MIN_TURNS, MAX_TIMES_A_SECOND = 2, 5, 400
 BURST_MS, BURST_CALLS = 25, 20
@@ -111,16 +112,25 @@ def latencies_ms(
     return distributed.on_main(measure)
 
 
+@dataclass(frozen=True)
+class TimingSpec:
+    """How latency is measured."""
+
+    latency_batch_size: int = flag(values.positive_int, 1, "batch size at which latency is measured")
+    latency_runtime: str = flag(tuple(RUNTIMES), "pytorch", "where latency is measured; all but pytorch run on the CPU")
+
+
 class Stopwatch:
     """The timer of latency budgets, in one of the `RUNTIMES`. All ranks must call it, and rank 0 measures.
 
     A machine's speed drifts, so each model is timed in turns with a reference, as a share of that one's time.
     """
 
-    def __init__(self, reference: Model, batch_size: int = 1, runtime: str = "pytorch") -> None:
-        require([runtime])
-        images = reference.example(batch_size)
-        self.runtime, self.images = runtime, images if runtime == "pytorch" else images.cpu()
+    def __init__(self, reference: Model, spec: TimingSpec) -> None:
+        self.runtime, self.batch_size = spec.latency_runtime, spec.latency_batch_size
+        require([self.runtime])
+        images = reference.example(self.batch_size)
+        self.images = images if self.runtime == "pytorch" else map_tensors(Tensor.cpu, images)
         self._last = "", reference  # a model is often timed twice, and an export is slow
         self.original, self.reference = reference, self._in_runtime(reference)
 

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,12 +11,22 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .. import distributed
-from ..data import Split
+from ..data import Split, TrainingBatches
 from ..schedulers import Schedule
 from ..training import Batch, Batches, Method, Objective, Stepper, StepSpec, autocast_type
-from ..utils import UserError
+from ..utils import UserError, flag, log, values
 
 WARMUP_STEPS = 5
+
+
+@dataclass(frozen=True)
+class BenchSpec:
+    """Whether a run only measures throughput."""
+
+    bench: str | None = flag(
+        ("train", "infer"), None, "only measure the throughput of this", needs="no --task detector"
+    )
+    bench_steps: int = flag(values.positive_int, 30, "steps that --bench times, after its warm-up", used_with="--bench")
 
 
 def _time(
@@ -79,3 +90,25 @@ def bench_inference(
 
     with torch.autocast(split.device.type, dtype, enabled=dtype is not None):
         return _time(lambda batch, _: forward(batch[0]), endless(), steps, split.device)
+
+
+def benchmark(
+    bench: BenchSpec,
+    model: nn.Module,
+    objective: Objective,
+    batches: Batches,
+    optimizer: Optimizer,
+    schedule: Schedule,
+    spec: StepSpec,
+    method: Method | None = None,
+) -> dict[str, Any]:
+    """Return the throughput that --bench asks for. The other arguments are those of `train`."""
+    if bench.bench == "train":
+        result = bench_training(model, objective, batches, optimizer, schedule, spec, bench.bench_steps, method)
+    else:
+        assert isinstance(batches, TrainingBatches)
+        result = bench_inference(
+            model, batches.data.test, batches.batch_size, spec.precision, spec.compile, bench.bench_steps
+        )
+    log(f"{result['images_per_second']:.0f} images/s; waiting for data: {result['data_wait_percent']:.1f}%")
+    return result

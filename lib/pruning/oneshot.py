@@ -105,14 +105,8 @@ def prune_oneshot(
 
     refit(model, original, batches, names, choose=chooser)
     counts = {name: int(mask.sum()) for name, mask in masks_of(model.net).items()}
-    apply_masks(
-        model.net,
-        {
-            name: mask
-            for name, mask in first.items()
-            if counts.get(name, mask.numel()) > mask.sum() or name not in counts
-        },
-    )
+    not_refitted = [name for name, mask in first.items() if name not in counts or counts[name] > mask.sum()]
+    apply_masks(model.net, {name: first[name] for name in not_refitted})
     model = better_of(model, by_magnitude, original, held_out, "the refit")
     if new_statistics:
         recalibrate(renewed := copy.deepcopy(model), batches)

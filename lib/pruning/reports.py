@@ -19,12 +19,8 @@ Row = dict[str, Any]
 
 def layer_rows(model: Model, scores: Mapping[str, Tensor] | None = None) -> list[Row]:
     """Return a row of counts for each weight that multiplies an input, and every other tensor that has a mask."""
-    masks, (uses, _), weights, rows = (
-        masks_of(model.net),
-        weight_uses(model, model.example()),
-        weights_of(model.net),
-        [],
-    )
+    masks, weights, rows = masks_of(model.net), weights_of(model.net), []
+    uses, _ = weight_uses(model, model.example())
     for name, tensor in model.net.named_parameters():
         if name not in weights and tensor not in uses and name not in masks:
             continue
@@ -112,7 +108,7 @@ def report_savings(
     if result["mask_params"]:
         effective = f"{format_count(cost['effective_macs'])} MACs without the zeros"
         log(f"sparsity {cost['sparsity']:.4f}; {effective}, in theory: dense kernels do not skip them")
-    where = f"at batch {len(stopwatch.images)} in {stopwatch.runtime}"
+    where = f"at batch {stopwatch.batch_size} in {stopwatch.runtime}"
     log(f"measured latency {after:.3g} ms {where}, against {before:.3g} ms before")
     if before < NO_FASTER * after:
         log(f"it is no faster than its start: {why_smaller_is_no_faster(original, model, stopwatch.runtime)}")

@@ -4,9 +4,10 @@ import copy
 import hashlib
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import __version__, distributed
 from ..checkpoint import fingerprint, save_model
@@ -14,18 +15,26 @@ from ..models import Model, restore, to_device
 from ..utils import UserError, log, map_tensors, read_checkpoint, tensors_in, write_checkpoint
 from .run import Result, Run
 
+M = TypeVar("M", bound=Model)
 
-def cached_model(
-    run: Run, prune: Callable[[], tuple[Model, Result]], original: Model, sync_bn: bool = False, name: str = "pruned.pt"
-) -> tuple[Model, Result]:
-    """Return the model and the metrics that `prune()` makes from `original`, by way of a file of the run."""
-    path, device = run.folder / name, original.mean.device
+
+def reloaded_model(path: Path, original: M) -> tuple[M, dict[str, Any]]:
+    """Return the model of a file that was made from `original`, on its device, and the file's notes."""
+    content = read_checkpoint(path, "model")
+    sync_bn = any(isinstance(module, nn.SyncBatchNorm) for module in original.modules())
+    return to_device(restore(content, copy.deepcopy(original.net).cpu()), original.mean.device, sync_bn), content[
+        "notes"
+    ]
+
+
+def cached_model(run: Run, prune: Callable[[], tuple[Model, Result]], original: M) -> tuple[M, Result]:
+    """Return the model and the metrics that `prune()` makes from `original`, by way of the run's pruned.pt."""
+    path = run.folder / "pruned.pt"
     if not distributed.on_main(lambda: run.resume and path.exists()):
         model, metrics = prune()
         distributed.on_main(lambda: save_model(model, path, figures=metrics))
-    content = read_checkpoint(path, "model")  # also on the first pass: all ranks then hold rank 0's network
-    model = restore(content, copy.deepcopy(original.net).cpu())
-    return to_device(model, device, sync_bn and device.type == "cuda"), content["notes"].get("figures", {})
+    model, notes = reloaded_model(path, original)  # also on the first pass: all ranks then hold rank 0's network
+    return model, notes.get("figures", {})
 
 
 def cached_rankings(

@@ -1,4 +1,4 @@
-"""A run's record of what it read, by content: its script, netcarve's own code, and each file that a flag names."""
+"""A run's record of what it read, by content: its script, netcarve's code, its data, and the files of its flags."""
 
 import hashlib
 import json
@@ -7,12 +7,23 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from ..utils import is_user_code, model_file
+from ..utils import UserError, format_list, is_user_code, migrate_summary, model_file, read_checkpoint
 
 RECORD = "run.json"
 NOT_FILES = ("data-dir", "detect", "predict")  # flags whose files do not make an experiment another one
+SPLIT_WORDS = {"train": "training", "val": "validation", "test": "test"}
+
+
+class DataRecord(Protocol):
+    """What a run needs of its data."""
+
+    def summary(self) -> dict[str, Any]:
+        """Return the content of data.json, which a resume must find again."""
+
+    def unused_flags(self) -> dict[str, str]:
+        """Return the flags that these data leave with nothing to do, each with what it is for."""
 
 
 def _digest(paths: Iterable[Path]) -> str:
@@ -83,3 +94,32 @@ def describe_contents(record: Mapping[str, Any]) -> dict[str, str]:
     contents = {f"{flag}-content": digest[:6] for flag, digest in inputs.items()}
     contents |= {"script-content": record["script"][:6], "library-content": record["library"][:6]}
     return contents | ({"before-resume": " then ".join(record["before_resume"])} if record["before_resume"] else {})
+
+
+def _describe_change(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    """Say how two summaries of data differ, if they do. What `before` does not have is not compared."""
+    if before["classes"] != now["classes"]:
+        gone, new = (sorted({*one["classes"]} - {*other["classes"]}) for one, other in ((before, now), (now, before)))
+        parts = [f"{word} classes: {format_list(names)}" for word, names in (("missing", gone), ("new", new)) if names]
+        return "; ".join(parts) or "the classes have another order"
+    for name, word in SPLIT_WORDS.items():
+        if name not in before:
+            continue
+        was, is_now = before[name], now.get(name, {"images": 0})
+        if was["images"] != is_now["images"]:
+            return f"it had {was['images']} {word} pictures, and now has {is_now['images']}"
+        if "content" in was and was["content"] != is_now["content"]:
+            return f"some {word} pictures have other labels or content, or another order"
+    return None
+
+
+def refuse_other_data(folder: Path, summary: Mapping[str, Any]) -> None:
+    """Raise a UserError if the run in this folder began on data with another summary."""
+    if (folder / "data.json").is_file():
+        before = migrate_summary(json.loads((folder / "data.json").read_bytes()))
+    elif (folder / "model.pt").is_file():
+        before = {"classes": read_checkpoint(folder / "model.pt", "model")["card"]["classes"]}
+    else:
+        return
+    if change := _describe_change(before, summary):
+        raise UserError(f"the data have changed since this run began ({change}); restore them, or start a new run")

@@ -39,13 +39,22 @@ def with_compression(runs: pd.DataFrame) -> pd.DataFrame:
     return runs.assign(compression=np.log10(total.where(total > 0) / kept.clip(lower=1)).round(3))
 
 
+def _figures(runs: pd.DataFrame) -> dict[str, tuple[str, Callable[[float], str]]]:
+    """Return FIGURES, after the scores of users' own tasks."""
+    scored = [key for key in runs if f"{key}_low" in runs or f"{key}_std" in runs]
+    known = FIGURES | SPEED | COSTS
+    return {
+        key: (key, "{:.3g}".format) for key in scored if key not in known and not key.startswith(("val_", "test_"))
+    } | FIGURES
+
+
 def mean_table(runs: pd.DataFrame) -> pd.DataFrame:
     """Return a row for each experiment of `read_results`: its number of `runs`, and each figure's mean and KEY_std.
 
     The deviation is the sample's, so one run has none. A figure that any of the runs lacks has no mean.
     """
     runs = with_compression(runs)
-    keys = [key for key in FIGURES | SPEED | COSTS if key in runs]
+    keys = [key for key in _figures(runs) | SPEED | COSTS if key in runs]
     figures = runs[keys].apply(pd.to_numeric, errors="coerce").astype(float)
     groups = figures.groupby([runs[key].astype(object).fillna("") for key in GROUP if key in runs], sort=False)
     is_whole = groups.count().eq(groups.size(), axis=0)
@@ -64,7 +73,7 @@ def _as_text(means: pd.DataFrame) -> pd.DataFrame:
     table = _names(means).assign(runs=means["runs"])
     if "sparsity" not in means or not means["sparsity"].round(4).any():  # all are dense
         means = means.drop(columns=["sparsity", "effective_macs"], errors="ignore")
-    for key, (heading, write) in (FIGURES if FIGURES.keys() & {*means} else SPEED).items():
+    for key, (heading, write) in (_figures(means) if FIGURES.keys() & {*means} else SPEED).items():
         if key in means:
             mean = means[key].map(write, na_action="ignore").fillna("").astype(str)
             deviation = means.get(f"{key}_std", means[key] * np.nan)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import os
 import platform
 import shutil
@@ -16,22 +15,20 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import pandas as pd
 import torch
 import yaml
 
 from .. import __version__, distributed
 from ..utils import (
+    FORMAT_VERSION,
     UserError,
     atomic,
-    describe_accuracy,
     files_by_name,
     format_list,
     header,
     log,
     log_to,
     owner_of,
-    plots,
     read_checkpoint,
     warnings_so_far,
     write_checkpoint,
@@ -41,8 +38,8 @@ from ..utils import (
 )
 from . import resuming
 from .identity import identify
-from .inputs import RECORD, input_digests, library_digest, read_record, seedless_digests
-from .outcome import describe_outcome
+from .inputs import RECORD, DataRecord, input_digests, library_digest, read_record, refuse_other_data, seedless_digests
+from .progress import describe_epoch, describe_outcome, plot_curves
 from .resuming import ROOT
 from .run_files import (
     REPLACEMENT,
@@ -74,7 +71,7 @@ def _commit() -> str | None:
 
 def _environment() -> dict[str, Any]:
     versions = {"netcarve": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    return versions | {"commit": _commit(), "processes": distributed.world_size()}
+    return versions | {"format": FORMAT_VERSION, "commit": _commit(), "processes": distributed.world_size()}
 
 
 def _new_folder(script: str) -> Path:
@@ -88,19 +85,6 @@ def _new_folder(script: str) -> Path:
             if not folder.is_dir():
                 raise UserError(f"cannot write to {folder}: {error.strerror}; choose another --out") from None
         attempt += 1
-
-
-def _plot_curves(history: Sequence[Mapping[str, float]], path: Path) -> None:
-    table = pd.DataFrame(history)
-    accuracy = ("_ap", "AP (%)") if "train_box_loss" in table else ("top1|agreement", "top-1 (%)")
-    with plots.figure(path, columns=2, size=(10, 4)) as panels:
-        for axes, (suffix, label) in zip(panels, (("loss", "loss"), accuracy), strict=True):
-            for name in table.filter(regex=f"({suffix})$"):
-                axes.plot(table["epoch"], table[name], marker=".", label=name)
-            axes.set(xlabel="epoch", ylabel=label)
-            axes.locator_params(axis="x", integer=True)
-            if axes.lines:
-                axes.legend()
 
 
 def _has_model(folder: Path) -> bool:
@@ -125,7 +109,7 @@ class Run:
     """A claimed run folder. `out` None makes a new one under runs/SCRIPT. A run with a `parent` lies inside that.
 
     A run that `makes_model` trains or changes one, and only such a run may replace one that did. An `aside`, such as a
-    prediction, moves no link. `script_file` is the file that runs.
+    prediction, moves no link. `script_file` is the file that runs. A resume is refused if the `data` have changed.
     """
 
     def __init__(
@@ -140,9 +124,11 @@ class Run:
         aside: bool = False,
         makes_model: bool = True,
         script_file: str | Path | None = None,
+        data: DataRecord | None = None,
     ) -> None:
         self.script, self.resume, self.parent, self.aside = script, resume, parent, aside
-        self.settings, self.makes_model = dict(settings), makes_model and not aside
+        self.settings, self.makes_model = dict(settings), makes_model and not (aside or settings.get("bench"))
+        self._is_point = False  # of a sweep
         self.own_metrics: Result = {}  # what the loop knows of the result: its optimiser, and a script's own metrics
         self._script_text: bytes = (
             parent._script_text if parent else Path(script_file).read_bytes() if script_file else b""
@@ -151,7 +137,7 @@ class Run:
         self._locks: list[filelock.BaseFileLock] = []
         self._record: dict[str, Any] = {}
         try:
-            self.folder, self.resume = distributed.on_main(lambda: (self._claim(out, overwrite), resume))
+            self.folder, self.resume = distributed.on_main(lambda: (self._claim(out, overwrite, data), resume))
         except UserError:
             self._unlock()
             raise
@@ -184,7 +170,10 @@ class Run:
         while self._locks:
             self._locks.pop().release()
 
-    def _claim(self, out: str | Path | None, overwrite: bool) -> Path:
+    def _claim(self, out: str | Path | None, overwrite: bool, data: DataRecord | None) -> Path:
+        summary = data.summary() if data else None
+        if summary and self.resume and out and owner_of(Path(out)):
+            refuse_other_data(Path(out), summary)
         self.folder = _new_folder(self.script) if out is None else Path(out)
         self._lock(self.home)
         self._make_room(overwrite)
@@ -197,6 +186,8 @@ class Run:
         # A finished run keeps the settings that made its result, until it trains on.
         if not (self.resume and (self.folder / "result.json").exists()):
             self._write_records()
+        if summary:
+            write_json(self.folder / "data.json", summary)
         log_to(self.folder / "log.txt")
         if self.parent is None:
             log(
@@ -290,10 +281,20 @@ class Run:
         """Open a run in a subfolder, with some settings of its own."""
         return Run(self.script, self.folder / name, self.settings | changes, resume=self.resume, parent=self)
 
-    def sibling(self, name: str) -> "Run":
-        """Open a run beside this inner one, for work that it shares with the others there."""
-        assert self.parent is not None
-        return Run(self.script, self.parent.folder / name, self.parent.settings, resume=self.resume, parent=self)
+    def point(self, name: str, **changes: Any) -> "Run":
+        """Open the `inner` run of one point of a sweep."""
+        run = self.inner(name, **changes)
+        run._is_point = True
+        return run
+
+    def shared_folder(self, name: str) -> Path:
+        """Return the subfolder of a stage that all points of a sweep share, or else this run's own."""
+        return (self.parent if self.parent and self._is_point else self).folder / name
+
+    def shared(self, name: str) -> "Run":
+        """Open the run in that subfolder."""
+        settings = (self.parent if self.parent and self._is_point else self).settings
+        return Run(self.script, self.shared_folder(name), settings, resume=self.resume, parent=self)
 
     def fresh_inner(self, name: str) -> "Run":
         """Open a run in a subfolder that has nothing to resume, in place of any that is there."""
@@ -360,28 +361,14 @@ class Run:
 
     def record_epoch(self, history: Sequence[Mapping[str, float]], epochs: int) -> None:
         """Record the history's last row, and log it as one line."""
-        row = history[-1]
-        self.record(history, int(row["step"]))
-        words = []
-        for name in (name for name in row if name.endswith(("top1", "agreement", "_ap")) and not math.isnan(row[name])):
-            count = row.get(f"{name.partition('_')[0]}_images")
-            interval = (row[f"{name}_low"], row[f"{name}_high"]) if f"{name}_low" in row else None
-            if not name.startswith("train_"):  # that of the augmented batches, which metrics.csv has
-                words.append(
-                    f"{name} {describe_accuracy(row[name], int(count), interval) if count else f'{row[name]:.2f}'}"
-                )
-        if "train_loss" in row:
-            taught = [f"teacher loss {row['train_teacher_loss']:.4f}"] if "train_teacher_loss" in row else []
-            words = [f"loss {row['train_loss']:.4f}", *taught, *words, f"{row['images_per_second']:.0f} images/s"]
-        if row.get("skipped_steps"):
-            words.append(f"{row['skipped_steps']:.0f} non-finite steps skipped")
-        log("  ".join([f"epoch {row['epoch']}/{epochs}", *words]))
+        self.record(history, int(history[-1]["step"]))
+        log(describe_epoch(history[-1], epochs))
 
     def record_curves(self, history: Sequence[Mapping[str, float]]) -> None:
         """Write metrics.csv and curves.png."""
         if distributed.is_main():
             write_csv(self.folder / "metrics.csv", history)
-            _plot_curves(history, self.folder / "curves.png")
+            plot_curves(history, self.folder / "curves.png")
 
     def finish(self, result: Mapping[str, Any], failure: str | None = None) -> Result:
         """Write result.json, with what the run is, its warnings and the script's own metrics. Give up the folder.

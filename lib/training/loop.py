@@ -14,31 +14,19 @@ from torch.optim import Optimizer
 
 from .. import distributed
 from ..checkpoint import save_model
+from ..data import BatchSpec
 from ..layers import BatchNorm, recalibrate, statistics_lag
 from ..models import Model
 from ..runs import Run
 from ..schedulers import Schedule
-from ..utils import Progress, UserError, log
+from ..utils import Progress, UserError, flag, log, values
 from .ema import MovingAverage
 from .interrupts import StopRequest
 from .metric_logger import LoopState, MetricLogger, Row, training_metrics
 from .step import Batch, Method, Objective, Stepper, StepSpec
 
 M = TypeVar("M", bound=nn.Module)
-LOWER_IS_BETTER = {
-    "loss",
-    "error",
-    "err",
-    "mae",
-    "mse",
-    "rmse",
-    "nll",
-    "ece",
-    "brier",
-    "kl",
-    "divergence",
-    "perplexity",
-}
+LOWER_IS_BETTER = re.compile(r"(^|_)(loss|err(or)?|mae|r?mse|nll|ece|brier|kl|divergence|perplexity)(_|$)", re.I)
 # The scripts report these themselves.
 USUAL_METRICS = re.compile(r"(val|test|clean_train)(_smallest)?_(loss|top1|top5|ap|agreement|images)(_low|_high)?")
 USUAL_DISAGREEMENT = 0.1  # the share of pictures that only one of two like models gets right
@@ -48,6 +36,7 @@ RECALIBRATION_BATCHES = 16
 class Batches(Protocol):
     """Training batches that are a function of the epoch and the position in it."""
 
+    spec: BatchSpec
     batch_size: int  # over all ranks
 
     def __len__(self) -> int: ...
@@ -62,14 +51,21 @@ class Batches(Protocol):
 class LoopSpec(StepSpec):
     """How long training runs, and how often it logs and saves."""
 
-    epochs: int = 1
+    epochs: int = flag(values.natural, 10, "epochs to train; 0 only evaluates", common=True)
+    max_steps: int | None = flag(values.natural, None, "stop after N steps; the schedule still spans --epochs")
+    ema: float = flag(values.fraction, 0.0, "decay of a moving average of the weights, which is then the result")
+    freeze_batchnorm: bool | None = flag(
+        bool, None, "keep the BatchNorm statistics (default: to fine-tune on few pictures)"
+    )
+    log_every: int = flag(values.positive_int, 50, "steps between progress lines")
+    save_minutes: float = flag(values.non_negative, 10.0, "minutes between checkpoints inside an epoch")
     first_step: int = 0  # for weights that were rewound to that step
-    max_steps: int | None = None
-    ema: float = 0.0
-    log_every: int = 50
-    save_minutes: float = 10.0
     keep_start: bool = False  # whether the starting weights compete with the epochs' on the validation data
-    freeze_batchnorm: bool = False  # whether BatchNorm trains with its stored statistics, and keeps them
+
+    @property
+    def trains(self) -> bool:
+        """Whether it makes any step."""
+        return 0 not in (self.epochs, self.max_steps)
 
 
 @dataclass
@@ -117,7 +113,7 @@ def by_validation(row: Row) -> float | None:
     """
     if (key := choosing_metric(row)) is None:
         return row["step"]
-    return -row[key] if LOWER_IS_BETTER & {*key.lower().split("_")} else row[key]
+    return -row[key] if LOWER_IS_BETTER.search(key) else row[key]
 
 
 def train(

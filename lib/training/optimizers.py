@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..layers import kind_of
-from ..models import Classifier, Model
-from ..utils import UserError
+from ..models import Model, Predictor
+from ..runs import OPTIMIZERS
+from ..utils import UserError, flag, values
 from .muon import Muon
 
 MANY_IMAGES = 5000
@@ -22,35 +23,39 @@ EMBEDDINGS = re.compile(r"(pos(ition)?s?(_?emb[a-z]*|_?enc[a-z]*)?|token|tokens|
 class OptimizerSpec:
     """Which optimiser to build. Biases, norms and position embeddings get no weight decay unless `decay_all` is set."""
 
-    optimizer: str = "sgd"
-    lr: float = 0.1
-    bias_lr: float | None = None
-    head_lr: float | None = None
-    momentum: float = 0.9
-    muon_momentum: float = 0.6
+    optimizer: str = flag(
+        OPTIMIZERS, "sgd", "(default: sgd; lamb for trained weights on few pictures, or a transformer's)", common=True
+    )
+    lr: float = flag(values.positive, 0.1, "peak learning rate (default: one that suits the weights)", common=True)
+    bias_lr: float | None = flag(values.positive, None, "learning rate of biases and BatchNorm (default: --lr)")
+    head_lr: float | None = flag(
+        values.positive, None, "rate of the last layer (default: --lr)", needs="no --task detector"
+    )
+    momentum: float = flag(values.fraction, 0.9, "momentum of SGD and RMSprop, and Adam's first beta")
+    muon_momentum: float = flag(values.fraction, 0.6, "momentum of Muon's filters", used_with="--optimizer muon")
+    nesterov: bool = flag(bool, False, "use Nesterov momentum in SGD", used_with="--optimizer sgd|muon")
+    weight_decay: float = flag(values.non_negative, 5e-4, "decoupled in adamw, and else an L2 penalty", common=True)
+    decay_all: bool = flag(bool, False, "apply weight decay to biases, norms and position embeddings too")
+    group_by_shape: bool = flag(bool, False, None)  # whether a parameter's group follows from its shape alone
     beta2: float = 0.999
     eps: float = 1e-8
-    nesterov: bool = False
-    weight_decay: float = 0.0
-    decay_all: bool = False
-    by_shape: bool = False  # as release 0.1 grouped the parameters, which its checkpoints' optimiser state follows
 
 
 def suitable_optimizer(
     model: Model, images: int, steps: int, is_trained: bool, sgd_lr: float, name: str | None = None
-) -> OptimizerSpec:
-    """Choose an optimiser, unless `name` does, and its rate, for so many steps on so many training images.
+) -> tuple[str, float]:
+    """Return an optimiser's name, unless `name` is given, and its rate for so many steps on so many training images.
 
     SGD would undo what a trained classifier knows if it has few images, or is a transformer. LAMB's step is a share of
     each tensor's size, so one small rate suits any network.
     """
     is_transformer = any(isinstance(module, nn.LayerNorm) for module in model.modules())
-    is_fragile = is_trained and isinstance(model, Classifier) and (images < MANY_IMAGES or is_transformer)
+    is_fragile = is_trained and isinstance(model, Predictor) and (images < MANY_IMAGES or is_transformer)
     name = name or ("lamb" if is_fragile else "sgd")
     rates = {"adam": 1e-3, "adamw": 1e-3, "rmsprop": 1e-4, "lamb": 5e-3}
     if is_trained:
         rates = {"adam": 1e-4, "adamw": 1e-4, "rmsprop": 1e-5, "lamb": min(2e-3, 5e-5 * math.sqrt(steps))}
-    return OptimizerSpec(name, rates.get(name, min(sgd_lr, 1e-3) if is_fragile else sgd_lr))
+    return name, rates.get(name, min(sgd_lr, 1e-3) if is_fragile else sgd_lr)
 
 
 def _is_offset(model: nn.Module, name: str, parameter: Tensor) -> bool:
@@ -65,8 +70,8 @@ def _is_offset(model: nn.Module, name: str, parameter: Tensor) -> bool:
 
 def _groups(model: nn.Module, spec: OptimizerSpec) -> list[dict[str, Any]]:
     linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
-    classifiers = [module for module in model.modules() if isinstance(module, Classifier)]
-    if classifiers and not spec.by_shape and len(linears) > 1:
+    classifiers = [module for module in model.modules() if isinstance(module, Predictor)]
+    if classifiers and not spec.group_by_shape and len(linears) > 1:
         named = (classifier.net.get_submodule(name) for classifier in classifiers for name in classifier.heads)
         linears = [layer for layer in named if isinstance(layer, nn.Linear)]
     else:
@@ -80,7 +85,7 @@ def _groups(model: nn.Module, spec: OptimizerSpec) -> list[dict[str, Any]]:
     }
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            is_offset = parameter.ndim < 2 or (not spec.by_shape and _is_offset(model, name, parameter))
+            is_offset = parameter.ndim < 2 or (not spec.group_by_shape and _is_offset(model, name, parameter))
             by_shape = "biases" if is_offset else "filters" if parameter.ndim == 4 else "weights"
             groups["head" if parameter in heads else by_shape].setdefault("params", []).append(parameter)
     for name, group in groups.items():

@@ -10,16 +10,26 @@ from torch.optim import Optimizer
 
 from ..runs import Run
 from ..schedulers import Schedule
-from .loop import LoopSpec, Outcome, train
+from .distillation import Distillation
+from .loop import Batches, LoopSpec, Outcome, train
 from .metric_logger import Row
 from .step import M, Method, Objective
+
+
+def _reseeded(objective: Any, seed: int) -> Objective:
+    objective = copy.copy(objective)
+    if isinstance(objective, Distillation):
+        objective.objective = _reseeded(objective.objective, seed)
+    elif hasattr(objective, "seed"):
+        objective.seed = seed
+    return objective
 
 
 @dataclass(frozen=True)
 class TrainingSetup:
     """The arguments of `train`, with no model. Each training gets a new optimiser from `make_optimizer(model)`."""
 
-    batches: Any  # TrainingBatches or FaceBatches
+    batches: Batches
     objective: Objective
     make_optimizer: Callable[[nn.Module], Optimizer]
     schedule: Schedule
@@ -32,11 +42,9 @@ class TrainingSetup:
 
     def with_seed(self, seed: int) -> "TrainingSetup":
         """Return a copy with another order of images, and other draws for augmentation, mixup and dropout."""
-        batches, objective = copy.copy(self.batches), copy.copy(self.objective)
+        batches = copy.copy(self.batches)
         batches.spec = replace(batches.spec, seed=seed)
-        if hasattr(objective, "seed"):
-            objective.seed = seed
-        return replace(self, batches=batches, objective=objective).with_loop(seed=seed)
+        return replace(self, batches=batches, objective=_reseeded(self.objective, seed)).with_loop(seed=seed)
 
     def fit(self, model: M, method: Method | None, run: Run | None, **hooks: Any) -> Outcome[M]:
         """Attach the method and train the model in place. `hooks` are keyword arguments of `train`."""

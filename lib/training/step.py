@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from .. import distributed
 from ..models import Model
 from ..schedulers import Schedule
-from ..utils import UserError, log, seed_torch
+from ..utils import UserError, flag, log, same_as_flag, seed_torch, values
 from .depthwise import quick_depthwise_gradients
 from .optimizers import load_optimizer_state
 from .precision import autocast_type, gpu_precision, is_worth_bf16
@@ -71,14 +71,15 @@ class Method:
 class StepSpec:
     """How one update is made."""
 
-    seed: int = 0
-    accumulate: int = 1
-    clip_grad: float = 0.0
-    precision: str = "auto"
-    loss_scale: float = 0.0  # 0 is dynamic
-    compile: bool = False
+    seed: int = same_as_flag(0)
+    accumulate: int = flag(values.positive_int, 1, "split each batch into N passes, to save memory")
+    clip_grad: float = flag(values.non_negative, 0.0, "clip the gradient to this norm; 0 turns clipping off")
+    precision: str = flag(("auto", "fp32", "bf16", "fp16"), "auto", "auto is mixed precision where that is faster")
+    loss_scale: float = flag(
+        values.loss_scale, 0.0, "a fixed loss scale (default: dynamic)", metavar="X", used_with="--precision auto|fp16"
+    )
+    compile: bool = flag(bool, False, "train through torch.compile")
     find_unused: bool = False  # whether a step may leave some parameters without a gradient
-    cpu_bf16: bool = field(default=True, kw_only=True)  # whether `auto` may be bf16 on a CPU
 
 
 class Stepper:
@@ -100,7 +101,8 @@ class Stepper:
         if {*self.parameters}.isdisjoint(model.parameters()):
             raise UserError("the optimiser has none of the parameters of the model that trains; build it for that one")
         self.peak_rates = [group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups]
-        is_foreign = isinstance(model, Model) and ":" in model.card.name  # such as a backbone with a mask token
+        # Code from elsewhere may leave parameters out of a step, such as a backbone's mask token.
+        is_foreign = any(isinstance(module, Model) and ":" in module.card.name for module in model.modules())
         self.parallel = distributed.parallel(model, self.device, spec.find_unused or is_foreign)
         self.forward: Any = torch.compile(self.parallel) if spec.compile else self.parallel
         self.auto: dict[str, str] = {}  # what --precision auto has meant in this training, by the type of device
@@ -117,7 +119,7 @@ class Stepper:
         if self.device.type == "cuda":
             return gpu_precision()
         part = images[: max(1, len(images) // self.spec.accumulate)]
-        return "bf16" if self.spec.cpu_bf16 and distributed.on_main(lambda: is_worth_bf16(self.model, part)) else "fp32"
+        return "bf16" if distributed.on_main(lambda: is_worth_bf16(self.model, part)) else "fp32"
 
     def __call__(self, batch: Batch, step: int) -> dict[str, Tensor]:
         """Update the weights. Returns the objective's scalars, and `skipped`: 1 if the gradients were not finite."""
@@ -192,7 +194,7 @@ class Stepper:
             raise UserError("last.pt is of another network; resume with the --init and --model files as they were")
         self.model.load_state_dict(state["model"])
         load_optimizer_state(self.optimizer, state["optimizer"])
-        self.auto = dict(state.get("auto", {"cpu": "fp32"}))
+        self.auto = dict(state["auto"])
         if self.spec.precision == "auto":
             self._use(self.auto.get(self.device.type, "auto"))
         if state["scaler"]:

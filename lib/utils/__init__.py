@@ -1,26 +1,21 @@
-"""What every package needs: errors, the log, files, seeds, plots, and users' FILE.py:FUNCTION."""
+"""What every package needs: errors, the log, files, flags, seeds, plots, and users' FILE.py:FUNCTION."""
 
 from .checkpoint_files import (
     FORMAT_VERSION, check_checkpoint, is_checkpoint, read_checkpoint, read_tensors, write_checkpoint,
 )
-from .documents import read_document
+from .documents import find_recipe, read_document
 from .errors import (
     DivergedError, UserError, cannot_write, first_line, format_list, is_hardware_error, is_out_of_memory, suggest,
     suggest_or_list,
 )
-from .files import atomic, model_file, read_text, write_json, write_listeners, write_text
-from .intervals import describe_accuracy, describe_score, wilson_interval
+from .files import atomic, model_file, read_bytes, read_json, read_text, write_json, write_listeners, write_text
+from .flags import flag, flag_name, same_as_flag
+from .intervals import describe_accuracy, describe_score, mean_interval, scored_key, wilson_interval
 from .logger import Progress, format_count, log, log_to, own_warnings, silence, warn, warnings_so_far
-from .migrations import OUTPUT_FOLDERS, WRITTEN_BY, files_by_name, migrate_summary
+from .migrations import OUTPUT_FOLDERS, WRITTEN_BY, files_by_name, migrate_settings, migrate_summary
 from .nests import batch_length, examples_of, map_tensors, rebatch, tensors_in
 from .precision import true_float32
 from .run_headers import finished_model_file, header, owner_of, script_of
 from .seeds import derive_seed, generator, seed_torch
 from .tables import Columns, format_table, to_latex, to_markdown, to_table, write_csv
 from .user_code import is_user_code, load_function
-
-__all__ = [
-    "Progress", "UserError", "atomic", "derive_seed", "describe_accuracy",
-    "format_count", "format_list", "generator", "is_user_code", "log",
-    "read_document", "suggest", "warn", "write_csv", "write_json",
-]

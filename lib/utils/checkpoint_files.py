@@ -11,7 +11,7 @@ import torch
 
 from .errors import UserError, cannot_write
 from .files import atomic
-from .migrations import migrate_model
+from .migrations import migrate_checkpoint
 
 FORMAT_VERSION = 3
 KINDS = {"model": "a model file", "training": "a training run's last.pt", "search": "a search's last.pt"}
@@ -86,7 +86,7 @@ def check_checkpoint(content: Any, kind: str, path: str | Path) -> dict[str, Any
         raise UserError(f"{path} is {KINDS.get(content['kind'], 'of an unknown kind')}, not {KINDS[kind]}{advice}")
     if missing := [key for key in PARTS[kind] if key not in content]:
         raise UserError(f"cannot read {path}: it is damaged, and has no {missing[0]}")
-    return migrate_model(content, Path(path)) if kind == "model" else content
+    return migrate_checkpoint(content, Path(path))
 
 
 def read_checkpoint(path: str | Path, kind: str) -> dict[str, Any]:

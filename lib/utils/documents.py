@@ -9,9 +9,10 @@ from typing import Any
 import yaml
 
 from .errors import UserError, first_line
-from .files import read_text
+from .files import not_text, read_bytes
 
 MAX_DEPTH, MAX_VALUES = 32, 1_000_000
+RECIPES = Path(__file__).resolve().parents[2] / "recipes"
 
 
 def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
@@ -56,13 +57,16 @@ def _within_limits(document: Any) -> Any:
 
 def read_document(path: str | Path) -> Any:
     """Read a YAML or JSON file as dicts, lists, None and scalars. Scalars may be text, for `validate`."""
-    text = re.sub(r"(?m)^[ \t]*//.*", "", read_text(path))  # the comment lines that editors allow in JSON
-    text = re.sub(r"(?m)(^|:)[ \xa0]+", lambda gap: gap[0].replace("\xa0", " "), text)  # as pasted from a web page
+    content = re.sub(rb"(?m)^[ \t]*//.*", b"", read_bytes(path))  # the comment lines that editors allow in JSON
+    no_break_space = "\N{NO-BREAK SPACE}".encode()  # as pasted from a web page
+    content = re.sub(rb"(?m)(^|:)( |%b)+" % no_break_space, lambda gap: gap[0].replace(no_break_space, b" "), content)
     try:
         try:
-            return _within_limits(json.loads(text, object_pairs_hook=_unique))
+            return _within_limits(json.loads(content, object_pairs_hook=_unique))
         except json.JSONDecodeError:
-            return _within_limits(yaml.load(text, _TextLoader))
+            return _within_limits(yaml.load(content, _TextLoader))
+    except UnicodeDecodeError:
+        raise not_text(path) from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path}{line}: not valid YAML or JSON: {error.problem}") from None
@@ -70,3 +74,14 @@ def read_document(path: str | Path) -> Any:
         raise UserError(f"{path} is nested over {MAX_DEPTH} levels deep") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{path}: {first_line(error)}") from None
+
+
+def find_recipe(name: str) -> Path:
+    """Return the user's file, or else the shipped file of that name in recipes/."""
+    path = Path(name).expanduser()
+    if not path.is_file() and not path.is_absolute():
+        inside = path.as_posix().removeprefix("recipes/")
+        for shipped in (RECIPES / inside, RECIPES / f"{inside}.yaml"):
+            if shipped.is_file():
+                return shipped
+    return path

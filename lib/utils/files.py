@@ -1,6 +1,5 @@
-"""Reading text files, and writing files so that a crash cannot leave half of one."""
+"""Reading users' files, and writing files so that a crash cannot leave half of one."""
 
-import codecs
 import json
 import math
 import os
@@ -9,26 +8,44 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from .errors import UserError
+from .errors import UserError, first_line
 
 write_listeners: list[Callable[[Path], None]] = []  # each hears of every file that `atomic` is about to write
 
 
-def read_text(path: str | Path, max_megabytes: int = 1) -> str:
-    """Return the text of a UTF-8 or UTF-16 file, without its byte-order mark."""
+def read_bytes(path: str | Path, max_megabytes: int = 1) -> bytes:
+    """Return the content of a file that a user has named."""
     try:
         with open(path, "rb") as file:
-            raw = file.read((max_megabytes << 20) + 1)
+            content = file.read((max_megabytes << 20) + 1)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}; check the path") from None
-    if len(raw) > max_megabytes << 20:
+    if len(content) > max_megabytes << 20:
         raise UserError(f"{path} is over {max_megabytes} MB, too large for its kind of file; check the path")
-    if raw.startswith(b"\x1f\x8b"):
-        raise UserError(f"{path} is compressed; unpack it with gunzip")
+    return content
+
+
+def not_text(path: str | Path) -> UserError:
+    """Return the error for a file that cannot be decoded."""
+    return UserError(f"{path} is not UTF-8 text; save it as UTF-8, or unpack it if it is compressed")
+
+
+def read_text(path: str | Path, max_megabytes: int = 1) -> str:
+    """Return the text of a UTF-8 file, without its byte-order mark."""
     try:
-        return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return read_bytes(path, max_megabytes).decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        raise not_text(path) from None
+
+
+def read_json(path: str | Path, max_megabytes: int) -> Any:
+    """Return the content of a JSON file, which may be too large for `read_document`."""
+    try:
+        return json.loads(read_bytes(path, max_megabytes))
+    except UnicodeDecodeError:
+        raise not_text(path) from None
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {first_line(error)}") from None
 
 
 @contextmanager

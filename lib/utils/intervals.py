@@ -15,6 +15,17 @@ def wilson_interval(percent: float, count: int) -> tuple[float, float]:
     return 100 * max(centre - reach, 0), 100 * min(centre + reach, 1)
 
 
+def mean_interval(mean: float, deviation: float, count: int) -> tuple[float, float]:
+    """Return the normal 95% interval around the mean of so many scores."""
+    reach = Z * deviation / math.sqrt(count)
+    return mean - reach, mean + reach
+
+
+def scored_key(result: Mapping[str, Any]) -> str | None:
+    """Return the key of a result's test score, such as `top1`: the first that has an interval."""
+    return next((key for key in result if f"{key}_low" in result and not key.startswith(("val_", "test_"))), None)
+
+
 def describe_accuracy(percent: float | None, count: int, interval: tuple[float, float] | None = None) -> str:
     """Write an accuracy with its 95% interval and its count: `85.00 (82.7 to 87.1 on 1000)`."""
     if percent is None or math.isnan(percent):

@@ -63,6 +63,25 @@ def migrate_summary(summary: dict[str, Any]) -> dict[str, Any]:
     return {"classes": summary["classes"], "train": {"images": summary["train"]["images"]}}
 
 
+def migrate_settings(config: dict[str, Any], script: str) -> dict[str, Any]:
+    """Return the flags with which a run goes on as it began. `config` is its config.yaml, with underscores in the keys.
+
+    A rule that has changed since is a flag with no help line, which only this function sets.
+    """
+    version = int(config.get("environment", {}).get("format") or config.get("run_format") or 1)
+    rules: dict[str, Any] = {}
+    if version <= 2:
+        rules |= {"split_rule": "name", "view_rule": "stated", "freeze_batchnorm": False, "choose_optimizer": False}
+        if config.get("evaluate"):  # a detector did not match its teacher's features
+            rules["feature_weight"] = 0.0
+    if version == 1:
+        rules |= {"split_rule": "order", "view_rule": "none" if script == "search_ga" else "size"}
+        rules |= {"remove": ["channels"], "fold_weights": False, "group_by_shape": True}
+        if config.get("pretrain_epochs", 0) is None:
+            rules["pretrain_epochs"] = 0 if config.get("init") or config.get("pretrained") else 3
+    return rules
+
+
 def _settings_of(folder: Path) -> dict[str, Any]:
     """The flags of the run that a model file lies in, if it lies in one."""
     if owner_of(folder):
@@ -114,12 +133,15 @@ def _from_format_2(content: dict[str, Any], settings: dict[str, Any], folder: Pa
     return content | {"card": content["card"] | {"split": split | {"unlisted": [rule]}}}
 
 
-def migrate_model(content: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Return the content of a model file of any format in today's."""
-    if content["format_version"] > 2:
+def migrate_checkpoint(content: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Return the content of a .pt file of any format in today's."""
+    if content["format_version"] == 1 and content["kind"] == "training":  # --precision auto was float32 on a CPU
+        return content | {"stepper": {"auto": {"cpu": "fp32"}} | content["stepper"]}
+    if content["format_version"] > 2 or content["kind"] != "model":
         return content
     folder = model_file(path).parent
     settings = _settings_of(folder) | content["notes"].get("split", {})
     if content["format_version"] == 1:
         content = _from_format_1(content, settings)
-    return _from_format_2(content, settings, folder)
+    notes = {("resnet_nas" if key == "space" else key): note for key, note in content["notes"].items()}
+    return _from_format_2(content | {"notes": notes}, settings, folder)

@@ -1,6 +1,5 @@
 """Reading COCO's JSON (Lin et al. 2014), as CVAT, Label Studio, Roboflow and COCO itself lay it out."""
 
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field, FiniteFloat
 
 from ...data import each_picture
-from ...utils import UserError, first_line, read_text, warn
+from ...utils import UserError, read_json, read_text, warn
 from ...utils.validation import validate
 from .objects import Object, Scene, faces_of
 from .pictures import MAX_MEGABYTES, LabelledPicture, PictureFolder, child, refuse_missing
@@ -78,11 +77,7 @@ def _keypoint_order(category: _Category, source: Path) -> list[int] | None:
 
 def read_coco(path: Path, categories: Sequence[str] | None, need_pictures: bool = True) -> list[LabelledPicture]:
     """Read a COCO file. A picture that it lists with no annotation has no face."""
-    try:
-        content = json.loads(read_text(path, MAX_MEGABYTES))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {first_line(error)}") from None
-    coco = validate(_Coco, content, f"{path} is not in COCO's format")
+    coco = validate(_Coco, read_json(path, MAX_MEGABYTES), f"{path} is not in COCO's format")
     folder, scenes, missing = PictureFolder(_pictures_root(path)), {}, []
     for image in coco.images:
         if image.id in scenes:

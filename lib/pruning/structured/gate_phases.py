@@ -21,7 +21,7 @@ from ...utils import derive_seed, format_count, log, silence, write_csv
 from ..unstructured.masking import Masking
 from .channels import pack_and_verify
 from .gates import ChannelGates, GatePenalty
-from .groups import find_groups
+from .groups import find_parts
 from .importance import Ranking
 from .surgery import ChannelGroup
 from .widths import WidthChooser
@@ -98,7 +98,7 @@ class GatePhases:
 
     def _shrink(self, model: Model, size: int, max_params: int, last: bool) -> Model:
         with silence():
-            groups, _ = find_groups(model, self.exclude)
+            groups, _ = find_parts(model, self.exclude, ["channels"])
         training, run = self._begin("gates")
         gates = ChannelGates(groups, max_params, training.loop.seed)
         hooks: Any = {"until": lambda rows: rows[-1]["params"] < size, "score": last_epoch}

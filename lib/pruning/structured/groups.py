@@ -134,7 +134,7 @@ def _blocks(walk: Walk, groups: Sequence[ChannelGroup], examples: int) -> list[C
 
 
 def _passing(groups: Sequence[ChannelGroup], check: SurgeryCheck) -> list[ChannelGroup]:
-    """All at once if they can, and otherwise by halves."""
+    """Return the groups that can be cut. Try all together, and bisect on failure."""
     trial = {g.name: torch.randperm(g.size, generator=generator("trial", g.name)) < 0.6 * g.size - 0.7 for g in groups}
     if not groups or check(groups, trial):
         return list(groups)
@@ -174,12 +174,12 @@ def _find_parts(
     # A grouped convolution has the channels of the layer before it.
     for name in weighted.keys() - reasons.keys():
         layer = model.net.get_submodule(name)
-        reasons[name] = (
-            "their groups follow channels that stay whole" if ("outputs", name) in walk.sides else "they never run"
-        )
-        reasons[name] = (
-            reasons[name] if kind_of(layer).outputs else f"netcarve cannot narrow this {type(layer).__name__}"
-        )
+        if not kind_of(layer).outputs:
+            reasons[name] = f"netcarve cannot narrow this {type(layer).__name__}"
+        elif ("outputs", name) in walk.sides:
+            reasons[name] = "their groups follow channels that stay whole"
+        else:
+            reasons[name] = "they never run"
     whole = {name: reasons[name] for name in weighted if name not in cut and reasons[name]}
     order = {name: place for place, (name, _) in enumerate(model.net.named_modules())}
     return sorted(parts, key=lambda part: order[part.name]), whole
@@ -202,9 +202,3 @@ def find_parts(
         first = next((f"; those of {names[0]} stay whole, since {reason}" for reason, names in by_reason.items()), "")
         raise UserError(f"{model.card.name} has no {' or '.join(kinds)} that can be removed safely{first}")
     return parts, whole
-
-
-def find_groups(model: Model, exclude: Sequence[str] | None = None) -> tuple[list[ChannelGroup], list[str]]:
-    """Return the groups of channels that are safe to remove, and the names of the layers that stay whole."""
-    groups, whole = find_parts(model, exclude, ["channels"])
-    return groups, list(whole)

@@ -59,7 +59,8 @@ def bn(inputs: ImportanceInputs) -> list[Ranking]:
 @true_float32()
 def taylor(inputs: ImportanceInputs) -> list[Ranking]:
     """Rank by the squared gradient of the loss in a gate on the channel, summed over the batches."""
-    assert inputs.labelled is not None
+    if inputs.labelled is None:
+        raise UserError("--importance taylor is for classifiers; use error, l2 or bn")
     model, cuts = inputs.model, [list(group.cuts(inputs.model.net, "inputs")) for group in inputs.groups]
     axes = {name: axis for own in cuts for name, axis, _ in own}
     weights = {f"net.{name}": model.net.get_parameter(name).detach().requires_grad_() for name in axes}
@@ -78,21 +79,22 @@ def taylor(inputs: ImportanceInputs) -> list[Ranking]:
     return [Ranking.of(distributed.sum_over_ranks(total.to(model.mean.device))) for total in totals]
 
 
-IMPORTANCE: dict[str, Callable[[ImportanceInputs], list[Ranking]]] = {
-    "error": error,
-    "l2": l2,
-    "bn": bn,
-    "taylor": taylor,
-}
+Importance = Callable[[ImportanceInputs], list[Ranking]]
+IMPORTANCE: dict[str, Importance] = {"error": error, "l2": l2, "bn": bn, "taylor": taylor}
 
 
-def importance_function(
-    name: str, known: Mapping[str, Any] = IMPORTANCE
-) -> Callable[[ImportanceInputs], list[Ranking]]:
-    """Return the function of a name or of FILE.py:FUNCTION. It may return a group's scores or its Ranking."""
-    if not is_user_code(name) and name not in known:
+def importance_function(name: str | Callable[..., Any], known: Mapping[str, Any] = IMPORTANCE) -> Importance:
+    """Return the function, or that of a name or of FILE.py:FUNCTION. It may return a group's scores or its Ranking."""
+    if callable(name):
+        function, name = name, getattr(name, "__name__", "the importance")
+    elif is_user_code(name):
+        function = load_function(name)
+    elif name in known:
+        function = known[name]
+    else:
         raise UserError(f"there is no importance {name!r}{suggest_or_list(name, [*known, 'FILE.py:FUNCTION'])}")
-    function = load_function(name) if is_user_code(name) else known[name]
+    if function in (error, l2, bn, taylor):
+        return function
 
     def ranking(found: Any, group: ChannelGroup) -> Ranking:
         if isinstance(found, Ranking) and len(found.order) == group.size:
@@ -100,9 +102,8 @@ def importance_function(
         scores = found.losses[found.order.argsort()] if isinstance(found, Ranking) else found
         table = group.outputs.get(group.name, torch.empty(0))
         if isinstance(scores, Tensor) and scores.shape in ((group.size,), (table.numel(),)) and scores.isfinite().all():
-            return Ranking.of(
-                scores if len(scores) == group.size else scores.cpu()[table].mean(1)
-            )  # of a head's channels
+            is_by_channel = len(scores) != group.size  # where the group has heads
+            return Ranking.of(scores.cpu()[table].mean(1) if is_by_channel else scores)
         raise UserError(f"{name} must give a finite score for each of the {group.size} {group.kind} of {group.name}")
 
     def checked(inputs: ImportanceInputs) -> list[Ranking]:

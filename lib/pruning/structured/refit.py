@@ -29,11 +29,10 @@ from ...layers import (
     masks_of,
     qualified,
     refresh_statistics,
-    weights_of,
 )
 from ...models import Model
 from ...profiling import weight_uses
-from ...utils import Progress, batch_length, format_list, log, rebatch, silence, true_float32
+from ...utils import Progress, batch_length, format_list, log, rebatch, true_float32
 from .least_squares import QUICK, THOROUGH
 from .moments import MAX_INPUTS, Moments, activation_bytes, own_share, sample_positions, samples_per_example
 from .trials import survey
@@ -42,9 +41,18 @@ from .walk import Walk
 Chooser = Callable[[str, Tensor, float], Tensor]  # a weight's name, its scores and the progress, to its mask
 MEMORY = 2_300_000_000  # bytes for a pass's activations and wanted outputs. More images go in several passes
 LIVE_TENSORS = 4  # of the largest activation, at once
-GIVING_WAY = [1.8, 1.8, 1.0]  # rounds of it before a ReLU. Overshooting at first saves some
 STATISTICS_IMAGES = 128
-QUICK_THINNING, QUICK_GIVING_WAY = 3, [1.8]
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How carefully a layer is fitted."""
+
+    thinning: int  # it is fitted on one in so many of the usual positions
+    relu_relaxation: tuple[float, ...]  # step size of each iteration of the ReLU-aware fit; above 1 converges sooner
+
+
+FULL, ROUGH = Effort(1, (1.8, 1.8, 1.0)), Effort(3, (1.8,))
 
 
 @dataclass
@@ -67,8 +75,12 @@ def _rows(model: Model, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {n if n in parameters else qualified(n, "weight"): stays.nonzero()[:, 0] for n, stays in outputs.items()}
 
 
-class _Refit:
-    """What the passes share. All of it is by the name of a weight."""
+class Refit:
+    """Fits the named layers or weights of a model to those of its original. All its state is by the name of a weight.
+
+    `outputs` says which of the original's outputs a narrowed weight still has. A weight that two layers share, or that
+    is transformed before its use, stays as it is.
+    """
 
     def __init__(
         self,
@@ -78,9 +90,9 @@ class _Refit:
         outputs: Mapping[str, Tensor],
         choose: Chooser | None,
         batches: Sequence[Any],
-        thinning: int = 1,
+        effort: Effort = FULL,
     ) -> None:
-        self.model, self.original, self.choose, self.giving_way = model, original, choose, GIVING_WAY
+        self.model, self.original, self.choose, self.effort = model, original, choose, effort
         parameters = dict(model.net.named_parameters())
         owners = Counter(id(weight) for module in model.net.modules() for weight in module.parameters(recurse=False))
         named = (name if name in parameters else qualified(name, "weight") for name in names)
@@ -96,7 +108,7 @@ class _Refit:
         self.norms = {qualified(layer, "weight"): norm for layer, norm in walk.norms.items()}
         self.masks, self.positions = masks_of(model.net), survey(original, batches)[1]
         examples = sum(map(batch_length, batches))
-        self.samples = {name: samples_per_example(n, examples) / thinning for name, n in self.inputs.items()}
+        self.samples = {name: samples_per_example(n, examples) / effort.thinning for name, n in self.inputs.items()}
         self.moments: dict[str, Moments] = {}
         self.shifts: dict[str, Tensor] = {}  # that the following BatchNorm has taken up
         self.wanted: dict[str, deque[_Wanted]] = defaultdict(deque)
@@ -174,12 +186,12 @@ class _Refit:
         choose = self.choose and partial(self.choose, name)
         matrices, mask = problem.solve(self.masks.get(name), choose, THOROUGH if is_last else QUICK)
         if name in self.rectified:
-            # An error costs nothing as long as the ReLU still gives 0, so the wanted outputs give way to it there.
+            # An error costs nothing as long as the ReLU still gives 0, so there the wanted outputs move towards it.
             scale, room = self.room_below_zero(name, wanted)
             given = torch.zeros_like(room)
-            for pace in self.giving_way:
+            for step_size in self.effort.relu_relaxation:
                 error = moments.outputs(samples, matrices, problem.shift(matrices)) - target
-                step = pace * (torch.where(room > 0, torch.minimum(error * scale, room) / scale, 0) - given)
+                step = step_size * (torch.where(room > 0, torch.minimum(error * scale, room) / scale, 0) - given)
                 moments.add_outputs(samples, step)
                 matrices, given = moments.aim(problem).improved(matrices, mask), given + step
         product.weight.copy_(product.layout.weight(matrices))
@@ -194,6 +206,24 @@ class _Refit:
         progress.tick(f"refitting {name}")
         return product()
 
+    def record_original(self, batch: Any, number: int = 0) -> None:
+        """Run the original on the batch of the pass with this number, and keep what its layers give."""
+        self.run(self.original, batch, partial(self.record, batch_length(batch), number))
+
+    def for_copy(self, model: Model, outputs: Mapping[str, Tensor]) -> "Refit":
+        """Return the refit of a pruned copy to what has been recorded, so that the original need not run again."""
+        refit = copy.copy(self)
+        refit.model, refit.rows, refit.masks = model.eval(), _rows(model, outputs), masks_of(model.net)
+        refit.shifts, refit.wanted = {}, defaultdict(deque)
+        for name, calls in self.wanted.items():
+            refit.wanted[name].extend(wanted.of(refit.rows.get(name, slice(None))) for wanted in calls)
+        return refit
+
+    def fit_model(self, batch: Any, progress: Progress, is_last: bool = True) -> None:
+        """Run the model on the recorded batch, and fit each layer as the pass reaches it."""
+        self.run(self.model, batch, partial(self.fit, is_last, progress))
+        self.wanted.clear()
+
 
 @torch.no_grad()
 @true_float32()
@@ -205,49 +235,16 @@ def refit(
     outputs: Mapping[str, Tensor] | None = None,
     choose: Chooser | None = None,
 ) -> None:
-    """Refit the named layers or weights in place, and leave the model in eval mode. All ranks must call it.
-
-    `outputs` says which of the original's outputs a narrowed one still has. A weight that two layers share, or that is
-    transformed before its use, stays as it is.
-    """
-    state = _Refit(model.eval(), original, names, outputs or {}, choose, batches)
+    """`Refit` a model in place on all the batches, and leave it in eval mode. All ranks must call it."""
+    state = Refit(model.eval(), original, names, outputs or {}, choose, batches)
     size = state.examples_in_a_pass(batches) * distributed.world_size()
     passes = sum(1 for _ in rebatch(batches, size))
     progress = Progress(passes * len(state.names), unit="fit")
     for number, batch in enumerate(map(own_share, rebatch(batches, size))):
         for moments in state.moments.values():  # those were measured behind layers that had been fitted to less
             moments.fade(number / (number + 1))
-        state.run(original, batch, partial(state.record, batch_length(batch), number))
-        state.run(model, batch, partial(state.fit, number == passes - 1, progress))
-        state.wanted.clear()
+        state.record_original(batch, number)
+        state.fit_model(batch, progress, is_last=number == passes - 1)
     progress.close()
     refresh_statistics(model, islice(rebatch(batches, 32), STATISTICS_IMAGES // 32))
     apply_masks(model.net, masks_of(model.net))
-
-
-class QuickRefit:
-    """A rougher `refit` for many prunings of one network: on fewer positions, and with the original run only once.
-
-    It uses as many of the images as one pass can hold. Each rank works on its own.
-    """
-
-    @torch.no_grad()
-    @true_float32()
-    def __init__(self, original: Model, batches: Sequence[Tensor]) -> None:
-        names = [name for name, weight in weights_of(original.net).items() if weight.requires_grad]
-        self.state = state = _Refit(original, original, names, {}, None, batches, QUICK_THINNING)
-        self.batch = next(rebatch(batches, state.examples_in_a_pass(batches)))
-        state.giving_way = QUICK_GIVING_WAY
-        state.run(original, self.batch, partial(state.record, batch_length(self.batch), 0))
-
-    @torch.no_grad()
-    @true_float32()
-    def __call__(self, model: Model, outputs: Mapping[str, Tensor]) -> None:
-        """Refit all layers of a pruned copy in place. `outputs` is as in `refit`."""
-        state = copy.copy(self.state)
-        state.model, state.rows, state.masks = model.eval(), _rows(model, outputs), masks_of(model.net)
-        state.shifts, state.wanted = {}, defaultdict(deque)
-        for name, calls in self.state.wanted.items():
-            state.wanted[name].extend(wanted.of(state.rows.get(name, slice(None))) for wanted in calls)
-        with distributed.alone(), silence():
-            state.run(model, self.batch, partial(state.fit, True, Progress(len(state.names))))

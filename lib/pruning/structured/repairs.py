@@ -2,16 +2,27 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ... import distributed
+from ...data import Split
 from ...layers import evaluating
 from ...models import Model
 from ...utils import UserError, batch_length, log, rebatch, tensors_in, true_float32
 
 FEWEST_EXAMPLES, MOST_HELD_OUT = 4, 64  # the first is for a repair, and again for judging it
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Batches that a network is ranked and repaired on, and others that judge the repair."""
+
+    calibration: Sequence[Any]
+    held_out: Sequence[Any] = ()  # with none, some of the calibration's examples judge
+    labelled: Split | None = None  # the calibration's pictures with their classes, if they have any
 
 
 def held_out_count(examples: int) -> int:

@@ -7,28 +7,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ...models import Model
 from ...utils import log, plots, silence, write_csv
-from .importance import Ranking
-from .surgery import ChannelGroup, Kept
+from .channels import remove_channels
+from .parts import Parts
+from .repairs import Examples
 
 Row = dict[str, Any]
 
 
 def scan_sensitivity(
-    groups: Sequence[ChannelGroup],
-    rankings: Sequence[Ranking],
-    ratios: Sequence[float],
-    score: Callable[[ChannelGroup, Kept], Row],
-    metric: str,
+    parts: Parts, ratios: Sequence[float], examples: Examples, repair: str, measure: Callable[[Model], Row], metric: str
 ) -> list[Row]:
-    """Return a row for each group and ratio: the `score` with that share of its channels removed."""
+    """Return a row for each ranked part and ratio: the `measure` of the network with that share of the part removed."""
     rows = []
-    for group, ranking in zip(groups, rankings, strict=True):
+    for group, ranking in zip(parts.groups, parts.rankings, strict=True):
         for ratio in ratios:
             gone = min(group.size - 1, round(ratio * group.size))
+            kept = {group.name: ranking.order.argsort() >= gone}
             with silence():
-                metrics = score(group, {group.name: ranking.order.argsort() >= gone})
-            rows.append({"layer": group.name, "ratio": ratio, "channels": group.size - gone} | metrics)
+                pruned = remove_channels(parts.model, [group], kept, examples.calibration, repair, examples.held_out)
+            rows.append({"layer": group.name, "ratio": ratio, "channels": group.size - gone} | measure(pruned))
         log(f"{group.name}: " + "  ".join(f"{row['ratio']:g}: {row[metric]:.2f}" for row in rows[-len(ratios) :]))
     return rows
 

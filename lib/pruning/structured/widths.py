@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...utils import UserError, format_count, log
 from .costs import CostFormula
 from .ranking import Ranking
 from .surgery import ChannelGroup
@@ -15,8 +14,6 @@ from .surgery import ChannelGroup
 Limits = Mapping[str, float]  # of `macs`, `params` and `time`
 # Under a latency budget: the share of a block's tried loss that counts, since later blocks make up for much of it.
 REPAIRED_BLOCK = 0.4
-AIMED_AT, NEAR_ENOUGH, MOST_TIMINGS = 0.98, 0.95, 9  # the first two are shares of a latency budget
-WORDS = {"macs": "MACs", "params": "parameters"}
 
 
 def usual_multiple(size: int) -> int:
@@ -41,10 +38,8 @@ class WidthChooser:
         self.full = torch.tensor([group.size for group in groups])
         self.step = torch.tensor([_step(group, multiple) for group in groups])
         self.is_block = torch.tensor([group.kind == "blocks" for group in groups])
-        floor = (self.full.double() * min_density / self.step).ceil().long().maximum(
-            (~self.is_block).long()
-        ) * self.step
-        self.narrowest = torch.minimum(floor, self.full)
+        fewest_steps = (self.full.double() * min_density / self.step).ceil().long().maximum((~self.is_block).long())
+        self.narrowest = torch.minimum(fewest_steps * self.step, self.full)
         self.time = {"macs": 1.0}  # the limit `time` is on the sum of the cost formula's totals with these weights
 
     def _excess(self, widths: Tensor, limits: Limits) -> Tensor:
@@ -52,12 +47,6 @@ class WidthChooser:
         costs = self.costs.totals(widths)
         costs["time"] = torch.stack([weight * costs[key] for key, weight in self.time.items()]).sum(0)
         return torch.stack([costs[key] / limit for key, limit in limits.items()], -1).cpu()
-
-    def require(self, limits: Limits) -> None:
-        """Raise a UserError if even the narrowest network is over the limits of `macs` and `params`."""
-        for key, limit in limits.items():
-            if key in WORDS and (narrowest := float(self.costs(self.narrowest)[key])) > limit:
-                raise UserError(f"the narrowest network has {format_count(narrowest)} {WORDS[key]}; raise --max-{key}")
 
     def _pricing(self, rankings: Sequence[Ranking], bias: Tensor | None) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """The function that prices, for each group, a step from a wide to a narrow width with this saving."""
@@ -112,7 +101,6 @@ class WidthChooser:
         self, rankings: Sequence[Ranking], limits: Limits, start: Tensor | None = None, bias: Tensor | None = None
     ) -> Tensor:
         """Return widths within the limits: the path's last, with the most valuable steps that fit taken back."""
-        self.require(limits)
         widths, prices = self.path(rankings, limits, start, bias)[-1], self._pricing(rankings, bias)
         while True:
             wide = torch.minimum(widths + self.step, self.full)
@@ -122,41 +110,6 @@ class WidthChooser:
             if not (fits := (excess <= 1).all(1) & (added > 1e-12)).any():
                 return widths
             widths = steps[prices(wide, widths, added).masked_fill(~fits, -torch.inf).argmax()]
-
-    def _time_a_layer(self, milliseconds: Callable[[Tensor], float]) -> None:
-        """From the whole network and the narrowest with all its blocks, which differ only in their MACs."""
-        ends = torch.stack([self.full, torch.where(self.is_block, self.full, self.narrowest)])
-        costs, (slow, fast) = self.costs.totals(ends), map(milliseconds, ends)
-        (most, fewest), layers = costs["macs"].tolist(), float(costs["layers"][0])
-        macs_per_ms = (most - fewest) / max(slow - fast, 0.05 * slow)
-        self.time["layers"] = max(0.0, (slow * macs_per_ms - most) / layers) if most > fewest else 0.0
-
-    def within_latency(
-        self, rankings: Sequence[Ranking], limits: Limits, milliseconds: Callable[[Tensor], float], max_ms: float
-    ) -> Tensor:
-        """Return widths on the path that meet the limits, and are timed just within `max_ms`.
-
-        A timing may need an export, so few networks are timed, and a formula interpolates between the nearest two.
-        """
-        self.require(limits)
-        if self.is_block.any():
-            self._time_a_layer(milliseconds)
-        path = [w for w in self.path(rankings, {"time": 1}) if not limits or (self._excess(w, limits) <= 1).all()]
-        predicted = self._excess(torch.stack(path), {"time": 1})[:, 0]
-        slow, fast, timed = 0, len(path) - 1, {0: milliseconds(path[0])}
-        if timed[slow] <= max_ms:
-            return path[slow]
-        timed[fast] = milliseconds(path[fast])
-        if timed[fast] > max_ms:
-            raise UserError(f"the narrowest network takes {timed[fast]:.3g} ms here; raise --max-latency-ms")
-        while fast - slow > 1 and timed[fast] < NEAR_ENOUGH * max_ms and len(timed) < MOST_TIMINGS:
-            share = (AIMED_AT * max_ms - timed[fast]) / (timed[slow] - timed[fast])
-            wanted = predicted[fast].lerp(predicted[slow], min(max(share, 0.1), 0.9))  # a stair must not stall it
-            place = min(max(int((predicted > wanted).sum()), slow + 1), fast - 1)
-            timed[place] = ms = milliseconds(path[place])
-            log(f"{format_count(float(self.costs(path[place])['macs']))} MACs: {ms:.3g} ms, against {max_ms:.3g}")
-            slow, fast = (slow, place) if ms <= max_ms else (place, fast)
-        return path[fast]
 
     def kept(self, rankings: Sequence[Ranking], widths: Tensor) -> dict[str, Tensor]:
         """Return, by group name, the mask of the channels that stay at these widths."""

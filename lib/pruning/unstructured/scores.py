@@ -15,7 +15,19 @@ from ... import distributed
 from ...data import Split
 from ...layers import Masks, apply_masks, masks_of, without_quantisers
 from ...models import Model, logits_of
-from ...utils import UserError, first_line, generator, is_user_code, load_function, seed_torch, suggest, true_float32
+from ...utils import (
+    UserError,
+    first_line,
+    flag,
+    generator,
+    is_user_code,
+    load_function,
+    same_as_flag,
+    seed_torch,
+    suggest,
+    true_float32,
+    values,
+)
 from .allocation import RAMPS, SparsityTarget, choose_masks
 
 GRASP_TEMPERATURE = 200
@@ -35,20 +47,20 @@ class ScoreInputs:
         for images, labels in self.examples.batches(self.batch_size):
             yield F.cross_entropy(self.model(images) / temperature, labels, reduction="sum") / len(self.examples)
 
-    def gradient(self, values: Iterator[Tensor]) -> list[Tensor]:
-        """Return the gradient of the values' sum, for each weight."""
+    def gradient(self, terms: Iterator[Tensor]) -> list[Tensor]:
+        """Return the gradient of the terms' sum, for each weight."""
         total = [torch.zeros_like(weight) for weight in self.weights]
-        for value in values:
-            torch._foreach_add_(total, torch.autograd.grad(value, self.weights, materialize_grads=True))
+        for term in terms:
+            torch._foreach_add_(total, torch.autograd.grad(term, self.weights, materialize_grads=True))
         return total
 
 
 Score = Callable[[ScoreInputs], Sequence[Tensor]]  # a tensor per weight, of its shape; the highest are kept
 
 
-def _times_weights(inputs: ScoreInputs, values: Iterator[Tensor]) -> list[Tensor]:
-    """Each weight times the gradient of the values' sum."""
-    return [weight * gradient for weight, gradient in zip(inputs.weights, inputs.gradient(values), strict=True)]
+def _times_weights(inputs: ScoreInputs, terms: Iterator[Tensor]) -> list[Tensor]:
+    """Each weight times the gradient of the terms' sum."""
+    return [weight * gradient for weight, gradient in zip(inputs.weights, inputs.gradient(terms), strict=True)]
 
 
 def random(inputs: ScoreInputs) -> list[Tensor]:
@@ -98,13 +110,15 @@ class Pruner:
     """A score, by its name or as `file.py:function`, applied in rounds that each score what the last has left."""
 
     pruner: str = "magnitude"
-    prune_rounds: int | None = None  # None: the score's own
-    ramp: str = "exponential"
-    score_train_mode: bool = False
-    invert: bool = False
-    shuffle: bool = False
-    eval_batch_size: int = 128
-    seed: int = 0
+    prune_rounds: int | None = flag(
+        values.positive_int, None, "score and prune N times (default: 100 for synflow, else 1)", common=True
+    )
+    ramp: str = flag(values.RAMPS, "exponential", "how the sparsity rises from round to round", common=True)
+    score_train_mode: bool = flag(bool, False, "compute the scores with batch statistics and dropout", common=True)
+    invert: bool = flag(bool, False, "ablation: keep the weights of the lowest scores", common=True)
+    shuffle: bool = flag(bool, False, "ablation: shuffle each layer's mask", common=True)
+    eval_batch_size: int = same_as_flag(128)
+    seed: int = same_as_flag(0)
 
     def check(self) -> Score:
         """Return the score function, or raise a UserError if there is none of this name."""

@@ -9,20 +9,30 @@ from torch import nn
 from ...layers import BatchNorm, ChannelScale, kind_of, weights_of
 from ...models import Model, head_name, prior_heads
 from ...profiling import weight_uses
-from ...utils import UserError, format_list, log, suggest
+from ...utils import UserError, flag, format_list, log, suggest
 
 Tensors = dict[str, nn.Parameter]
 
 
 @dataclass(frozen=True)
-class Selection:
+class Exclusion:
+    """The layers that are not pruned."""
+
+    exclude: Sequence[str] | None = flag(
+        str, None, "layers not to prune: names, or patterns like 'fc*'", nargs="+", metavar="NAME", common=True
+    )
+
+
+@dataclass(frozen=True)
+class Selection(Exclusion):
     """Which tensors are pruned: the weights that multiply an input, with these changes."""
 
-    exclude: Sequence[str] | None = None
-    dense_classifier: bool = False
-    prune_biases: bool = False
-    prune_batchnorm: bool = False
-    prune_shortcuts: bool = False
+    dense_classifier: bool = flag(bool, False, "leave the last layer dense")
+    prune_biases: bool = flag(bool, False, "prune the biases too")
+    prune_batchnorm: bool = flag(bool, False, "prune the BatchNorm scales too")
+    prune_shortcuts: bool = flag(
+        bool, False, "give identity shortcuts one weight per channel, and prune those too", needs="no --task detector"
+    )
     only_batchnorm: bool = False
 
 
@@ -46,11 +56,8 @@ def select_tensors(net: nn.Module, spec: Selection, model: Model | None = None) 
 
     With the `model` that the network belongs to, a pass also finds its head, and weights that lie in no known layer.
     """
-    found, frozen, weights = (
-        {},
-        [],
-        {*weights_of(net).values(), *(weight_uses(model, model.example())[0] if model else ())},
-    )
+    found, frozen = {}, []
+    weights = {*weights_of(net).values(), *(weight_uses(model, model.example())[0] if model else ())}
     for name, parameter in net.named_parameters():
         owner, _, attribute = name.rpartition(".")
         module = net.get_submodule(owner)

@@ -3,12 +3,15 @@
 import math
 import os
 import re
-from argparse import Action, ArgumentTypeError
+from argparse import Action
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any
 
-from ..utils import UserError, is_user_code
-from ..utils.validation import (
+from .errors import UserError
+from .user_code import is_user_code
+from .validation import (
     Fraction,
     Natural,
     NonNegative,
@@ -21,23 +24,10 @@ from ..utils.validation import (
     whole_number,
 )
 
-__all__ = [
-    "RAMPS", "Target", "budget", "compression", "dataset", "duration", "fraction", "model", "model_or_file",
-    "natural", "non_negative", "path", "path_or", "pixels", "positive", "positive_int", "resolve_budget",
-    "resolve_duration", "share", "sizes", "source", "space",
-]  # fmt: skip
-
 
 def converter(kind: Any) -> Callable[[str], Any]:
-    """Make an argparse `type` from a type of lib/utils/validation.py, so that flags and files are checked alike."""
-
-    def convert(text: str) -> Any:
-        try:
-            return validate(kind, text)
-        except UserError as error:
-            raise ArgumentTypeError(str(error)) from None
-
-    return convert
+    """Make a converter from a type of validation.py, so that flags and files are checked alike."""
+    return partial(validate, kind)
 
 
 natural, positive_int = converter(Natural), converter(PositiveInt)
@@ -50,24 +40,20 @@ pixel_std = converter(Annotated[float, number("a deviation of pixels in [0, 1]; 
 compression = converter(Annotated[float, number("a compression from 0 to 12 (2 is 100x fewer weights)", ge=0, le=12)])
 
 
-def pattern(*more: str) -> Callable[[str], str]:
-    """Return the converter of --pattern, which also accepts the names in `more`."""
-    names = ("weight", "row", "kernel", "filter", "column", *more)
-
-    def convert(text: str) -> str:
-        word = text.lower().replace("-", "_").replace("irregular", "weight")  # the ADMM papers' word
-        sizes = re.fullmatch(r"([1-9]\d{0,5})([x:])([1-9]\d{0,5})", word)
-        if word not in names and not (sizes and (sizes[2] == "x" or int(sizes[1]) < int(sizes[3]))):
-            raise ArgumentTypeError(f"{text!r} is not {', '.join(names)}, a block such as 4x4, or N:M such as 2:4")
-        return word
-
-    return convert
+def pattern(text: str) -> str:
+    """Check the name of a pattern of zeros."""
+    names = ("weight", "row", "kernel", "filter", "column", "bn_filter")
+    word = text.lower().replace("-", "_").replace("irregular", "weight")  # the ADMM papers' word
+    sizes = re.fullmatch(r"([1-9]\d{0,5})([x:])([1-9]\d{0,5})", word)
+    if word not in names and not (sizes and (sizes[2] == "x" or int(sizes[1]) < int(sizes[3]))):
+        raise UserError(f"{text!r} is not {', '.join(names)}, a block such as 4x4, or N:M such as 2:4")
+    return word
 
 
 def path(text: str) -> str:
     """Make a path absolute, so that saved settings hold from any directory, and once a `latest` link has moved on."""
     if not text:
-        raise ArgumentTypeError("the path is empty")
+        raise UserError("the path is empty")
     absolute = os.path.abspath(os.path.expanduser(text))
     return os.path.realpath(absolute) if "latest" in absolute.split(os.sep) else absolute
 
@@ -104,14 +90,14 @@ def model_or_file(text: str) -> str:
 def sizes(text: str) -> str:
     """Check a size, or several such as 3x224x224 or 3,224,224."""
     if not re.fullmatch(r"[1-9]\d{0,6}([x,][1-9]\d{0,6})*,?", text.lower()):
-        raise ArgumentTypeError(f"{text!r} is not a size, or several such as 3x224x224")
+        raise UserError(f"{text!r} is not a size, or several such as 3x224x224")
     return text.lower()
 
 
 def device(text: str) -> str:
     """Check the name of a device."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text.lower()):
-        raise ArgumentTypeError(f"{text!r} is not auto, cpu, cuda or cuda:N")
+        raise UserError(f"{text!r} is not auto, cpu, cuda or cuda:N")
     return text.lower()
 
 
@@ -129,12 +115,10 @@ def resolve_budget(text: str, whole: int) -> int:
 
 def budget(text: str) -> str:
     """Check a budget's text. `resolve_budget` gives its number once the model is known."""
-    try:
+    with suppress(UserError, OverflowError):
         if resolve_budget(text, 10**9) >= 1:
             return text
-    except (ArgumentTypeError, OverflowError):
-        pass
-    raise ArgumentTypeError(f"{text!r} is not a budget such as 4.3M, 300k or 50%")
+    raise UserError(f"{text!r} is not a budget such as 4.3M, 300k or 50%")
 
 
 def resolve_duration(text: str, whole: float) -> float:
@@ -169,6 +153,5 @@ class Target(Action):
 # What stands for a flag's value in --help.
 METAVARS: dict[Any, str] = {natural: "N", positive_int: "N", pixels: "PIXELS", path: "PATH", duration: "MS"}
 METAVARS |= {budget: "BUDGET", dataset: "NAME|DIR", space: "NAME|FILE", source: "FILE", model: "NAME"}
-METAVARS |= dict.fromkeys((positive, non_negative, pixel_mean, pixel_std, compression), "X") | dict.fromkeys(
-    (fraction, share, crop_fraction), "F"
-)
+METAVARS |= dict.fromkeys((positive, non_negative, pixel_mean, pixel_std, compression), "X")
+METAVARS |= dict.fromkeys((fraction, share, crop_fraction), "F")

@@ -1,0 +1,94 @@
+"""Image classification, and a classifier as its weights have it, for the scripts that only run or score one."""
+
+import os
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..classification import Accuracy, evaluate, fit_linear_probe, label_by_model
+from ..data import (
+    CROP_FRACTION,
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    Data,
+    DataSpec,
+    MemorySplit,
+    Split,
+    Unreadable,
+    unmatched,
+    view_of,
+)
+from ..models import PROVIDERS, Model, Predictor, starting_model, to_device, torchvision_name
+from ..pruning import Examples
+from ..utils import UserError, format_list, generator, suggest
+from .pictures import PictureSpec, PictureTask, data_spec_for, model_spec_for
+from .task import Start
+
+
+class ClassifierTask(PictureTask):
+    """Its score is top-1 accuracy or, where the labels are another model's answers, the agreement with those."""
+
+    metric = "top1"
+
+    def criterion(self, model: Model) -> None:
+        return None
+
+    def score(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return 100.0 * (outputs.argmax(1) == labels)
+
+    @property
+    def test_metric(self) -> str:
+        return self.data.test.metric or self.metric
+
+    @property
+    def val_metric(self) -> str:
+        return (self.data.val.metric if self.data.val else None) or self.metric
+
+    def evaluate(self, model: Model, split: Split) -> Accuracy:
+        return evaluate(model.eval(), split, self.spec.eval_batch_size)
+
+    def compare_with(self, original: Predictor) -> None:
+        label_by_model(self.data, original, self.spec.eval_batch_size)
+
+    def fit_head(self, model: Predictor) -> None:
+        fit_linear_probe(model, self.data, self.spec.eval_batch_size)
+
+    def examples(self, count: int, seed: int = 0) -> Examples:
+        return replace(super().examples(count, seed), labelled=self.data.calibration_split(count))
+
+
+def stand_in_data(spec: DataSpec, start: Start, name: str, class_count: int | None = None) -> Data:
+    """Return noise in the shape of the data that a model is for: the weights' own, or ImageNet, MNIST or CIFAR-10."""
+    imagenet = name.startswith(tuple(PROVIDERS)) or torchvision_name(name) is not None
+    channels, size = (3, 224) if imagenet else (1, 28) if name.startswith("lenet") else (3, 32)
+    spec = data_spec_for(spec if start.spec.dataset else replace(spec, dataset=os.curdir), start)  # as for a folder
+    class_count = (start.weights and start.weights.outputs) or class_count
+    classes = list(spec.classes or map(str, range(class_count or (1000 if imagenet else 10))))
+    view = view_of(spec, size, CROP_FRACTION if imagenet else 1.0)
+    pixels = torch.randint(256, (16, 32, 32, channels), generator=generator("noise"), dtype=torch.uint8)
+    split = MemorySplit(pixels, torch.zeros(16, dtype=torch.long), view.image_size)
+    mean, std = IMAGENET_MEAN[:channels], IMAGENET_STD[:channels]
+    return Data("memory", split, None, split, classes, channels, mean, std, True, Unreadable(), view)
+
+
+def trained_classifier(spec: PictureSpec, start: Start, device: torch.device, data: Data | None = None) -> Predictor:
+    """Return the classifier of the starting weights with its own head, in eval mode. The spec may change its view.
+
+    With `data`, which must have been loaded for these weights, the model must know all its classes.
+    """
+    weights = start.weights
+    if weights is None:
+        raise UserError("there is no trained model to run; give --init MODEL, or --pretrained")
+    name = start.spec.model or weights.facts.get("name")
+    if name is None:
+        raise UserError(f"{weights.source} does not say which network it belongs to; give --model")
+    data = data or stand_in_data(spec.data, start, name)
+    known = weights.facts.get("classes", data.classes)
+    if unknown := unmatched(data.classes, known):
+        advice = suggest(unknown[0], known) or f"; its own are {format_list(known)}"
+        raise UserError(f"{weights.source} does not know the classes {format_list(unknown)}{advice}")
+    model = starting_model(model_spec_for(spec, start, data), data, weights)
+    if model.card.untrained_head:
+        raise UserError(f"{weights.source} has no trained head for these {len(data.classes)} classes; train one first")
+    return to_device(model, device).eval()

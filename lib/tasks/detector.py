@@ -1,0 +1,95 @@
+"""Face detection with a trained RetinaFace, which is scored by AP."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from .. import detection
+from ..data import BatchSpec
+from ..models import Detector
+from ..profiling import count, describe_cost
+from ..runs import Result
+from ..training import DistillationSpec, Row
+from ..utils import UserError, log, same_as_flag
+from .task import Start, Task
+
+
+@dataclass(frozen=True)
+class DetectorSpec:
+    """The flags of a DetectorTask."""
+
+    faces: detection.FaceSpec = field(default_factory=detection.FaceSpec)
+    distillation: DistillationSpec = field(default_factory=DistillationSpec)
+    image_size: int | None = same_as_flag(None)  # of the training crops
+
+
+def face_spec_for(spec: detection.FaceSpec, start: Start) -> detection.FaceSpec:
+    """Return the spec with what a starting detector has learnt from, and the rule that split that."""
+    earlier = [start.weights.split] if start.weights and start.weights.is_detector else []
+    return replace(spec, earlier=earlier, split_rule=start.split.get("split_rule", spec.split_rule))
+
+
+class DetectorTask(Task):
+    """Its test score is the AP on --evaluate, at WIDER's easy level if that has levels."""
+
+    Spec = DetectorSpec
+    max_lr = 1e-3
+    defaults: ClassVar = {"pretrain_lr": max_lr, "batch_size": 32, "calibration_images": 64, "feature_weight": 0.0}
+    calibration_batch_size, most_held_out = 4, 16
+    data: detection.FaceData
+
+    def __init__(self, spec: DetectorSpec, start: Start, device: torch.device) -> None:
+        super().__init__(spec, start, device)
+        if not (start.weights and start.weights.is_detector):
+            raise UserError("--task detector starts from a trained one; give it as --init")
+        if not spec.faces.evaluate:
+            raise UserError("a pruned detector is scored by AP; give --evaluate DIR")
+        size = spec.image_size or detection.crop_size(start.weights)
+        self.data = detection.load_faces(face_spec_for(spec.faces, start), size, device)
+        self.test_set = detection.load_unseen_test_set(spec.faces, self.data.split)
+        if not self.test_set.truths:
+            raise UserError("a pruned detector is scored by AP; give --evaluate labels with faces, or --ground-truth")
+        self.held_out = detection.TestSet.of(self.data.val, spec.faces.test_scale)
+
+    def new_model(self) -> Detector:
+        model = detection.starting_detector(self.start.weights, image_size=self.spec.image_size)
+        model.card = replace(model.card, split=self.data.split)
+        return model
+
+    def batches(self, spec: BatchSpec) -> detection.FaceBatches:
+        return detection.FaceBatches(self.data, spec)
+
+    def criterion(self, model: Any) -> detection.MultiBoxLoss:
+        return detection.MultiBoxLoss(model.priors)
+
+    def objective(self, criterion: detection.MultiBoxLoss) -> detection.Detection:
+        return detection.Detection(criterion)
+
+    @property
+    def test_metric(self) -> str:
+        return self.test_set.metric
+
+    @property
+    def val_metric(self) -> str:
+        return self.held_out.metric
+
+    def validate(self, model: Detector) -> Row:
+        return self.held_out.validate(model)
+
+    def test_scores(self, model: Detector) -> Result:
+        return self.test_set.score(model)
+
+    def held_out_score(self, model: Detector) -> float:
+        return self.held_out.score(model)[self.val_metric]
+
+    def compare_with(self, original: Detector) -> None:
+        if self.data.seen_val:
+            log("validation is by agreement with the starting model's faces")
+            self.held_out = detection.TestSet.of(self.data.seen_val, self.test_set.test_scale).answered_by(original)
+
+    def result(self, model: Detector, val_score: float | None, folder: Path | None = None) -> Result:
+        result = self.test_set.score(model, folder) | count(model, model.example())
+        log(f"{detection.describe_scores(result)}; {describe_cost(result)}")
+        return result | {"val_ap": None} | {self.val_key: val_score if self.held_out.pictures else None}

@@ -1,0 +1,298 @@
+"""Tasks in which each picture has one label: a class, or a few numbers."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor
+
+from .. import distributed
+from ..checkpoint import fingerprint
+from ..classification import load_predictor
+from ..data import (
+    BatchSpec,
+    Data,
+    DataSpec,
+    Split,
+    TrainingBatches,
+    View,
+    dataset_key,
+    load_data,
+    match_classes,
+    unmatched,
+)
+from ..models import Model, ModelSpec, Predictor, load_arch, starting_model
+from ..profiling import count, describe_cost
+from ..runs import Result
+from ..training import Criterion, Distillation, DistillationSpec, Objective, Row, Supervised
+from ..utils import UserError, describe_score, flag, format_list, log, mean_interval, scored_key, true_float32, values
+from .task import Start, Task
+
+VIEW_FLAGS = ("image_size", "crop_fraction", "interpolation")
+
+
+@dataclass(frozen=True)
+class NetworkSpec:
+    """The options of the built-in networks."""
+
+    batchnorm: bool | None = flag(
+        bool, None, "use BatchNorm in LeNet (default: off), or AlexNet, VGG or a CIFAR ResNet (on)"
+    )
+    shortcut: str | None = flag(("pad", "projection", "none"), None, "shortcut of the CIFAR ResNets (default: pad)")
+    dropout: float | None = flag(values.fraction, None, "dropout rate inside WideResNet, AlexNet or VGG")
+    widths: Sequence[int] | None = flag(
+        values.positive_int, None, "channels of fastnet's groups (default: 32 96 128)", nargs="+"
+    )
+    width_factor: float | None = flag(values.positive, None, "multiply all widths of a resnet_nas by this")
+
+
+@dataclass(frozen=True)
+class HeadSpec:
+    """The options of the last layer."""
+
+    head: str | None = flag(("linear", "cosine"), None, "kind of last layer (default: linear)")
+    cosine_scale: float | None = flag(values.positive, None, "multiply a cosine head's outputs by this (default: 16)")
+    head_dropout: float | None = flag(values.fraction, None, "dropout rate before the last layer (default: 0)")
+    emb_size: int | None = flag(values.natural, None, "size of a linear embedding before a resnet_nas's head")
+
+
+@dataclass(frozen=True)
+class ObjectiveSpec:
+    """What is minimised beside the criterion."""
+
+    label_smoothing: float = flag(
+        values.fraction, 0.0, "share of each label that is spread over all classes", needs="--task classifier"
+    )
+    mixup: float = flag(values.non_negative, 0.0, "alpha of mixup's Beta distribution; 0 turns mixup off")
+    l1: float = flag(values.non_negative, 0.0, "weight of an L1 penalty on the convolution and linear weights")
+    teacher: str | None = flag(values.path, None, "model file or run folder to distil from")
+    teacher_model: str | None = flag(
+        values.model, None, "FILE.py:FUNCTION that builds a teacher of your own", needs="--teacher"
+    )
+
+
+@dataclass(frozen=True)
+class PictureSpec:
+    """The flags of a PictureTask."""
+
+    data: DataSpec = field(default_factory=DataSpec)
+    network: NetworkSpec = field(default_factory=NetworkSpec)
+    head: HeadSpec = field(default_factory=HeadSpec)
+    objective: ObjectiveSpec = field(default_factory=ObjectiveSpec)
+    distillation: DistillationSpec = field(default_factory=DistillationSpec)
+    mean: Sequence[float] | None = flag(values.pixel_mean, None, "each channel's mean, of images in [0, 1]", nargs="+")
+    std: Sequence[float] | None = flag(values.pixel_std, None, "each channel's standard deviation", nargs="+")
+    arch: str | None = flag(values.path, None, "architecture file of a resnet_nas, such as a search's arch.json")
+    space: str | None = flag(
+        values.space, None, "space that --arch is from (default: the space.json beside it)", needs="--arch"
+    )
+    eval_batch_size: int = flag(values.positive_int, 128, "images per process in each evaluation batch")
+    test_curve: bool = flag(bool, True, "test after every epoch, and not only at the end")
+
+    @property
+    def model_options(self) -> dict[str, Any]:
+        """The options of the network and its head that are set."""
+        return {key: value for key, value in (vars(self.network) | vars(self.head)).items() if value is not None}
+
+
+def data_spec_for(spec: DataSpec, start: Start) -> DataSpec:
+    """Return the spec with the starting weights' classes, and with their view where no flag says otherwise."""
+    weights, rule = start.weights, start.spec.view_rule
+    known = dict(weights.facts) if weights else {}
+    is_folder = dataset_key(spec.dataset) == "folder"
+    if known.get("view_is_implied") and (rule != "implied" or not (is_folder or "classes" in known)):
+        known = {"classes": known.get("classes")}  # it was fine-tuned, on a set of another size
+    if rule in ("size", "none"):
+        known = {"image_size": known["image_size"]} if weights and weights.card and rule == "size" else {}
+    view = {key: known[key] for key in (*asdict(View(0)), "classes") if key in known}
+    view |= {key: getattr(spec, key) for key in VIEW_FLAGS if getattr(spec, key)}
+    earlier = [model.split for model in (weights, start.teacher) if model]
+    return replace(spec, **view, earlier=earlier, split_rule=start.split.get("split_rule", spec.split_rule))
+
+
+def model_spec_for(spec: PictureSpec, start: Start, data: Data) -> ModelSpec:
+    """Say which model to build for the data: --model, or that of the starting weights, or else the script's default."""
+    weights, name, options, mean, std = start.weights, start.spec.model, spec.model_options, spec.mean, spec.std
+    if weights and weights.card and not spec.data.resumed:
+        if start.spec.dataset is None and data.split and unmatched(data.classes, weights.card["classes"]):
+            raise UserError(f"{weights.source} was not trained on the bundled sample; give its --dataset")
+        for key, typed in (("mean", mean), ("std", std)):
+            if typed and abs(fmean(typed) - fmean(weights.card[key])) > 1e-3:
+                raise UserError(f"leave out --{key}: {weights.source} was trained with its own, {weights.card[key]}")
+    if spec.arch:
+        arch, choices = load_arch(spec.arch, spec.space, weights)
+        name, options = name or "resnet_nas", options | choices.options(arch)
+    if weights and "mean" not in weights.facts and start.spec.view_rule != "implied":
+        mean, std = mean or data.mean, std or data.std
+    name = name or (None if weights else start.spec.default_model)
+    size = data.size if spec.data.resumed else spec.data.image_size
+    own_task = None if start.task_name == "classifier" else start.task_name
+    return ModelSpec(name, options, mean, std, start.spec.seed, image_size=size, own_task=own_task)
+
+
+class Scores(Protocol):
+    """A model's figures on one split."""
+
+    @property
+    def score(self) -> float: ...
+    @property
+    def loss(self) -> float: ...
+    def metrics(self, prefix: str) -> Row: ...
+    def result(self) -> Result: ...
+
+
+@dataclass(frozen=True)
+class MeanScore:
+    """The `Scores` of a task that scores each picture by itself."""
+
+    metric: str
+    score: float
+    interval: tuple[float, float]
+    loss: float
+    images: int
+
+    def _scores(self, prefix: str = "") -> Row:
+        name = prefix + self.metric
+        return {name: self.score, f"{name}_low": self.interval[0], f"{name}_high": self.interval[1]}
+
+    def metrics(self, prefix: str) -> Row:
+        return self._scores(prefix) | {f"{prefix}loss": self.loss, f"{prefix}images": self.images}
+
+    def result(self) -> Result:
+        return self._scores() | {"test_loss": self.loss, "test_images": self.images}
+
+
+def _are_only_numbers(classes: list[str]) -> bool:
+    return classes == [str(number) for number in range(len(classes))]
+
+
+class PictureTask(Task):
+    """A subclass names its `metric` and `targets`, and has a `criterion` and a `score`."""
+
+    Spec = PictureSpec
+    metric: ClassVar[str]  # the name of its score in result.json
+    targets: ClassVar[Sequence[str]] = ()  # the names of the numbers in a label; none if it is a class
+    spec: PictureSpec
+    data: Data
+
+    def __init__(self, spec: PictureSpec, start: Start, device: torch.device, **data_settings: Any) -> None:
+        """`data_settings` are fields of the DataSpec that are no flags."""
+        super().__init__(spec, start, device)
+        self.data_spec = replace(data_spec_for(spec.data, start), targets=self.targets, **data_settings)
+        self.data = load_data(self.data_spec, device)
+        self.calibration_batch_size = min(self.calibration_batch_size, spec.eval_batch_size)
+        self._tested: dict[str, Scores] = {}  # by fingerprint: with no training, the curve's model is the result
+        if self.data.view != View(self.data.size):
+            log(f"evaluation view: {self.data.view.describe()}")
+
+    @abstractmethod
+    def score(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Return a score for each picture of a batch. The `metric` is their mean."""
+
+    @property
+    def test_metric(self) -> str:
+        return self.metric
+
+    @property
+    def val_metric(self) -> str:
+        return self.metric
+
+    @property
+    def model_spec(self) -> ModelSpec:
+        """What `new_model` builds."""
+        return model_spec_for(self.spec, self.start, self.data)
+
+    def new_model(self) -> Predictor:
+        return starting_model(self.model_spec, self.data, self.start.weights)
+
+    def batches(self, spec: BatchSpec) -> TrainingBatches:
+        return TrainingBatches(self.data, spec)
+
+    def objective(self, criterion: Criterion) -> Objective:
+        spec, data = self.spec.objective, self.data
+        objective = Supervised(criterion, spec.mixup, spec.l1, self.start.spec.seed)
+        if not spec.teacher:
+            return objective
+        teacher = load_predictor(spec.teacher, spec.teacher_model, self.device).requires_grad_(False)
+        card = teacher.card
+        if card.untrained_head:
+            raise UserError(f"the head of {spec.teacher} was never trained, so it has nothing to teach")
+        distillation = Distillation(objective, teacher, self.spec.distillation)
+        if unknown := unmatched(data.classes, card.classes):
+            if len(data.classes) != len(card.classes) or not any(map(_are_only_numbers, (data.classes, card.classes))):
+                raise UserError(f"the teacher does not know the classes {format_list(unknown)}; check --dataset")
+        elif data.classes != card.classes:
+            distillation.columns = torch.tensor(match_classes(data.classes, card.classes), device=self.device)
+        if card.view.shape != data.view.shape:
+            distillation.image_shape = card.view.shape
+        return distillation
+
+    @torch.no_grad()
+    @true_float32()
+    def evaluate(self, model: Model, split: Split) -> Scores:
+        """Return the model's figures on a split, in which each picture counts once however many ranks share it."""
+        sums, criterion = torch.zeros(4, dtype=torch.float64, device=self.device), self.criterion(model)
+        for images, labels in split.batches(self.spec.eval_batch_size, shard=True):
+            outputs = model.eval()(images).float()
+            scores = self.score(outputs, labels).double()
+            if scores.shape != (len(labels),):
+                raise UserError(
+                    f"{type(self).__name__}.score must return one number for each picture, not {list(scores.shape)}"
+                )
+            sums += torch.stack(
+                [
+                    torch.ones_like(scores).sum(),
+                    criterion(outputs, labels) * len(labels),
+                    scores.sum(),
+                    scores.square().sum(),
+                ]
+            )
+        pictures, *totals = distributed.sum_over_ranks(sums).tolist()
+        loss, mean, mean_square = (total / pictures for total in totals)
+        if split.metric is None:  # the model has learnt from all of them
+            mean = float("nan")
+        interval = mean_interval(mean, max(0.0, mean_square - mean**2) ** 0.5, int(pictures))
+        return MeanScore(self.metric, mean, interval, loss, int(pictures))
+
+    def _test(self, model: Model) -> Scores:
+        key = f"{fingerprint(model)} {model.card.untrained_head}"
+        if distributed.any_rank(key not in self._tested)[0] or model.card.edits.get("quantisers"):
+            self._tested = {key: self.evaluate(model, self.data.test)}
+        return self._tested[key]
+
+    def validate(self, model: Model) -> Row:
+        metrics = self.evaluate(model, self.data.val).metrics("val_") if self.data.val else {}
+        return metrics | (self._test(model).metrics("test_") if self.spec.test_curve else {})
+
+    def test_scores(self, model: Model) -> Result:
+        return self._test(model).result()
+
+    def held_out_images(self) -> Split:
+        """Return the validation pictures, or raise a UserError if there are none that may guide a choice."""
+        if self.data.val is None:
+            raise UserError("this needs validation images that the model has not seen; raise --val-fraction")
+        return self.data.val
+
+    def held_out_score(self, model: Model) -> float:
+        return self.evaluate(model, self.held_out_images()).score
+
+    def result(self, model: Model, val_score: float | None, folder: Path | None = None) -> Result:
+        return picture_result(
+            model,
+            self.data,
+            self._test(model),
+            {f"val_{self.metric}": None, self.val_key: val_score if self.data.val else None},
+        )
+
+
+def picture_result(model: Model, data: Data, test: Scores, validation: Result) -> Result:
+    """Log and return the keys that the result.json of every such task has. All ranks must call it, last of all."""
+    left_out = {"seen_test_images": data.seen_test_images, "unreadable_images": len(data.unreadable.everywhere())}
+    result = test.result() | validation | left_out | count(model, model.example())
+    key = scored_key(result) or ""
+    log(f"test {key} {describe_score(result, key)}, {describe_cost(result)}")
+    return result
