@@ -76,7 +76,7 @@ def test_a_wrong_recipe_is_explained(text, message):
         read("--config", "recipe.yaml")
 
 
-@pytest.mark.parametrize("content", [gzip.compress(CLEAN.encode()), "model: café".encode("latin-1")])
+@pytest.mark.parametrize("content", [gzip.compress(CLEAN.encode(), mtime=0), "model: café".encode("latin-1")])
 def test_a_recipe_that_is_no_text_is_named_as_such(content):
     Path("recipe.yaml").write_bytes(content)
     with pytest.raises(UserError, match=r"not UTF-8 text.*compressed"):

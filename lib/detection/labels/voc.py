@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from ...data import split_named
-from ...utils import UserError, log, read_bytes, read_text
+from ...utils import UserError, log, read_text
 from .objects import Object, Scene, faces_of
 from .pictures import LabelledPicture, PictureFolder, child, files_in, refuse_missing
 
@@ -25,7 +25,7 @@ def _number(element: ElementTree.Element, tag: str, path: Path) -> float:
 
 def _parse(path: Path) -> ElementTree.Element:
     try:
-        root = ElementTree.fromstring(read_bytes(path, 16).lstrip())
+        root = ElementTree.fromstring(read_text(path, 16).lstrip())
     except ElementTree.ParseError as error:
         raise UserError(f"{path} is not valid XML: {error}") from None
     if root.tag != "annotation":
