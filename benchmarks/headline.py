@@ -15,7 +15,8 @@ from lib import distributed
 from lib.checkpoint import load_model
 from lib.classification import evaluate
 from lib.data import DataSpec, load_data
-from lib.export import OpenVinoModel, export_model, has_vnni
+from lib.export import export_model, has_vnni
+from lib.export.runtimes import OpenVinoModel
 from lib.models import Model
 from lib.utils import plots
 

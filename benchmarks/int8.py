@@ -12,7 +12,8 @@ from peers import quantise_by_nncf, time_files
 
 from lib import distributed, models
 from lib.data import DataSpec, load_data
-from lib.export import OpenVinoModel, export_model, has_vnni
+from lib.export import export_model, has_vnni
+from lib.export.runtimes import OpenVinoModel
 
 
 @benchmark

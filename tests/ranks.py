@@ -12,7 +12,8 @@ from lib import distributed, nas
 from lib.checkpoint import fingerprint
 from lib.classification import evaluate
 from lib.data import BatchSpec, DataSpec, TrainingBatches, load_data
-from lib.models import RESNET_SPACES, ModelSpec, starting_model, to_device
+from lib.models import ModelSpec, starting_model, to_device
+from lib.models.resnet_choices import RESNET_SPACES
 from lib.runs import Run
 from lib.training import LoopSpec, OptimizerSpec, Supervised, build_optimizer, train
 

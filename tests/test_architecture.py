@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lib import nas
-from lib.models import RESNET_SPACES, Card, ResNetChoices, arch_from_json, build, load_space
+from lib.models import Card, ResNetChoices, arch_from_json, build, load_space
 from lib.models.architecture import Block, Skeleton
+from lib.models.resnet_choices import RESNET_SPACES
 from lib.profiling import count
 from lib.utils import UserError
 

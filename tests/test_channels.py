@@ -23,7 +23,8 @@ from torch import nn
 
 from lib.checkpoint import load_model, save_model
 from lib.layers import recalibrate
-from lib.models import RESNET_SPACES, Card, Classifier, build, to_device
+from lib.models import Card, Classifier, build, to_device
+from lib.models.resnet_choices import RESNET_SPACES
 from lib.profiling import count
 from lib.pruning import IMPORTANCE, ChannelGates, ImportanceInputs, Ranking
 from lib.pruning.structured.channels import remove_channels

@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
-from lib.detection import Faces, MultiBoxLoss, read_labels
+from lib.detection import Faces, MultiBoxLoss
 from lib.detection.augment import MEAN, augmented, mirrored
+from lib.detection.labels.reading import read_labels
 from lib.models import PriorBox
 from lib.utils import UserError
 

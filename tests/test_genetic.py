@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lib import nas
-from lib.models import RESNET_SPACES, ResNetChoices
+from lib.models import ResNetChoices
 from lib.models.architecture import Block, Skeleton, cost
+from lib.models.resnet_choices import RESNET_SPACES
 from lib.nas.candidates import Candidate, Score, pareto_front
 from lib.nas.genetic import evolve
 from lib.profiling import Budget

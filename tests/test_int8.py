@@ -11,9 +11,10 @@ import pytest
 import torch
 from torch import nn
 
-from lib.export import Exporter, ExportSpec, OnnxModel, export_model
+from lib.export import Exporter, ExportSpec, export_model
 from lib.export.int8.float_layers import costliest_layers, harmful_layers
 from lib.export.int8.quantiser import round_kernels
+from lib.export.runtimes import OnnxModel
 from lib.models import Card, Classifier
 from lib.utils import generator
 

@@ -11,7 +11,8 @@ from helpers import CPU, in_process, refused
 from PIL import Image
 
 from lib.data import BatchSpec
-from lib.detection import FaceBatches, FaceSpec, load_faces, read_labels, score_files
+from lib.detection import FaceBatches, FaceSpec, load_faces, score_files
+from lib.detection.labels.reading import read_labels
 from lib.utils import UserError, warnings_so_far
 
 SIZES = {"b 2": (131, 97), "a.1": (90, 120), "empty": (70, 70)}

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from helpers import TINY, in_process, prune, result, run_script, table
 
-from lib.export import OnnxModel, OpenVinoModel
+from lib.export.runtimes import OnnxModel, OpenVinoModel
 from lib.profiling import count, latency
 from lib.utils import UserError
 

@@ -28,7 +28,8 @@ from helpers import (
 from PIL import Image
 
 from lib.checkpoint import load_model
-from lib.detection import detect, inference, read_labels
+from lib.detection import detect, inference
+from lib.detection.labels.reading import read_labels
 from lib.models import read_weights
 from lib.nas import GeneticSpec, genetic, load_table
 from lib.nas.genetic import evolve

@@ -14,7 +14,7 @@ from lib.layers import apply_masks, intercepting_products, masks_of
 from lib.layers.products import channels_as_columns
 from lib.models import AnyModule, Card, Classifier, to_device
 from lib.models.classifier import kl_divergence
-from lib.pruning import Selection, SparsityTarget
+from lib.pruning import Refit, Selection, SparsityTarget
 from lib.pruning.structured.channels import remove_channels
 from lib.pruning.structured.groups import find_parts
 from lib.pruning.structured.moments import Moments, following_norms
@@ -132,7 +132,7 @@ def test_a_layer_before_a_relu_is_fitted_to_what_passes_it(monkeypatch):
         return (remove_channels(original, parts, kept, batches)(batches[0]) - original(batches[0])).square().mean()
 
     aware = error()
-    monkeypatch.setattr("lib.pruning.structured.refit.GIVING_WAY", ())
+    monkeypatch.setattr(Refit, "room_below_zero", lambda *_: (torch.ones(()), torch.zeros(())))
     assert aware < 0.98 * error()
 
 

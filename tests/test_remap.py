@@ -17,7 +17,6 @@ from lib import nas
 from lib.checkpoint import load_model, save_model
 from lib.layers import recalibrate
 from lib.models import (
-    RESNET_SPACES,
     ModelSpec,
     ResNetChoices,
     Weights,
@@ -28,6 +27,7 @@ from lib.models import (
     with_implied_input,
 )
 from lib.models.architecture import Block, Skeleton
+from lib.models.resnet_choices import RESNET_SPACES
 from lib.utils import UserError
 
 SPACE = ResNetChoices(Skeleton((6, 8), 5, stem_stride=2), ((1, 3), (1, 2)), (0.5, 1.0, 1.5), (1, 3, 7), (1, 3))

@@ -13,7 +13,8 @@ from lib import nas
 from lib.checkpoint import fingerprint, load_model
 from lib.classification import evaluate
 from lib.layers import recalibrate
-from lib.models import RESNET_SPACES, Block, ModelSpec, ResNetChoices, starting_model
+from lib.models import Block, ModelSpec, ResNetChoices, starting_model
+from lib.models.resnet_choices import RESNET_SPACES
 from lib.nas.inherit import InheritedAccuracy
 from lib.training import OptimizerSpec, StepSpec, Supervised, build_optimizer
 from lib.training.step import Stepper

@@ -9,7 +9,8 @@ from helpers import assert_identical, logged, prune, refused, result, run_here, 
 from PIL import Image
 
 from lib.checkpoint import load_model
-from lib.detection import detect, load_test_set, score_files, starting_detector
+from lib.detection import detect, score_files, starting_detector
+from lib.detection.scoring import load_test_set
 from lib.layers import masks_of
 from lib.models import read_weights
 from lib.utils import UserError

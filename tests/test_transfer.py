@@ -25,7 +25,8 @@ from helpers import (
 from lib import nas
 from lib.checkpoint import load_model
 from lib.data import BatchSpec
-from lib.models import RESNET_SPACES, ModelSpec
+from lib.models import ModelSpec
+from lib.models.resnet_choices import RESNET_SPACES
 from lib.nas.candidates import Score
 from lib.training import LoopSpec, OptimizerSpec, Supervised, TrainingSetup, build_optimizer
 

@@ -157,6 +157,7 @@ class Unreadable:
         self.reasons: dict[str, str] = {}
 
     def add(self, reasons: dict[str, str]) -> None:
+        """Record why each of these pictures could not be read."""
         for name, reason in reasons.items():
             if name not in self.reasons:
                 self.reasons[name] = reason

@@ -3,9 +3,9 @@
 from .batches import FaceBatches, FaceData, Faces
 from .drawing import detect_and_draw, draw_batch
 from .inference import detect
-from .labels import LabelledPicture, read_labels
+from .labels import LabelledPicture
 from .loading import FaceSpec, load_faces, load_unseen_test_set
 from .loss import Detection, MultiBoxLoss, match
 from ..models import PriorBox, RetinaFace
-from .scoring import TestSet, describe_scores, load_test_set, score_files
+from .scoring import TestSet, describe_scores, score_files
 from .starting import BACKBONES, crop_size, starting_detector

@@ -9,7 +9,7 @@ from .detector import MIN_SCORE, NMS_IOU, RAW_PARTS, Detector, PriorBox, apply_n
 from .elastic import ResNetNAS, resnet_nas, subnet_slice
 from .placement import refuse_random_outputs, set_layout, to_device
 from .remap import elastic_options
-from .resnet_choices import RESNET_SPACES, ResNetChoices, load_arch, load_space, space_from_json, space_of
+from .resnet_choices import ResNetChoices, load_arch, load_space, space_from_json, space_of
 from .resnets import WideResNet
 from .retinaface import RetinaFace, prior_heads
 from .starting import (

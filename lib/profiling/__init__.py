@@ -7,4 +7,4 @@ from .latency import Stopwatch, TimingSpec, time_in_turns
 from .layers import profile_layers
 from .no_faster import NO_FASTER, why_smaller_is_no_faster
 from .report import log_comparison, log_layers, plot_comparison, plot_layers
-from .throughput import BenchSpec, bench_training, benchmark
+from .throughput import BenchSpec, benchmark

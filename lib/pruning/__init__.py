@@ -9,14 +9,14 @@ from .sparse.activity import class_activity, estimate_speedup, write_features
 from .sparse.rewiring import (
     SPARSE_METHODS, CosineDecay, DeepR, Rewiring, RewiringRules, SparseTraining, restore_variance,
 )
-from .sparse.rules import GROW, PRUNE, REDISTRIBUTE, SparseLayer
+from .sparse.rules import GROW, PRUNE, REDISTRIBUTE
 from .sparse.schedule_file import ScheduleFile, read_schedule_file
 from .sparse.tied import TiedWeights
 from .structured.channels import surviving_outputs
 from .structured.gate_phases import GatePhases
 from .structured.gates import ChannelGates
 from .structured.groups import PARTS
-from .structured.importance import IMPORTANCE, Importance, importance_function
+from .structured.importance import IMPORTANCE, importance_function
 from .structured.parts import Parts, PartSpec, Plan
 from .structured.ranking import ImportanceInputs, Ranking
 from .structured.refit import ROUGH, Refit
@@ -26,6 +26,6 @@ from .structured.surgery import ChannelGroup, surviving_entries
 from .unstructured.admm import ADMM, Projection, admm_schedule
 from .unstructured.allocation import SparsityTarget, choose_masks
 from .unstructured.masking import GradualPruning, Masking
-from .unstructured.scores import SCORES, Pruner, ScoreInputs
+from .unstructured.scores import SCORES, Pruner
 from .unstructured.selection import Exclusion, Selection, select_tensors
 from .unstructured.target import SparsitySpec, sparsity_target

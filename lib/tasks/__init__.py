@@ -9,7 +9,7 @@ from .detector import DetectorTask, face_spec_for
 from .pictures import HeadSpec, ObjectiveSpec, PictureSpec, PictureTask, data_spec_for, picture_result
 from .pretraining import PretrainSpec, pretrain
 from .profiled import ProfiledModel, ProfileSpec, load_profiled_models, read_models, shared_split
-from .task import Start, StartSpec, Task, inherited_split
+from .task import Start, StartSpec, Task
 
 TASKS: dict[str, type[Task]] = {"classifier": ClassifierTask, "detector": DetectorTask}
 

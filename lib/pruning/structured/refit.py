@@ -138,6 +138,7 @@ class Refit:
         self.shortcuts.clear()
 
     def shortcut(self, name: str, index: Tensor) -> Tensor | None:
+        """Return what was added to this layer's output in the last pass, with a column for each channel."""
         x = self.shortcuts.pop(name, None)
         return None if x is None else channels_as_columns(x, self.residuals[name].axis, index)
 
