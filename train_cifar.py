@@ -15,7 +15,6 @@ from lib import cli, distributed
 from lib.classification import (
     confusion_size,
     evaluate,
-    evaluate_splits,
     predict,
     with_tta,
     write_confusion,
@@ -30,13 +29,14 @@ from lib.pruning import Masking
 from lib.runs import Result, Run
 from lib.schedulers import ScheduleSpec, build_schedule
 from lib.tasks import (
-    ClassifierTask,
     ObjectiveSpec,
     PictureSpec,
+    PictureTask,
     Start,
     StartSpec,
     data_spec_for,
     picture_result,
+    picture_tasks,
     read_start,
     trained_classifier,
 )
@@ -53,7 +53,13 @@ def flags() -> cli.Parser:
     add = cli.flag_adder(parser.add_argument_group("classification"))
     add("--freeze-backbone", bool, False, "train only the last layer, and keep the BatchNorm statistics")
     add("--keep-masks", bool, True, "hold a pruned model's zeros at zero")
-    add("--tta", bool, False, "also report top1_tta, the accuracy with test-time flips and shifts")
+    add(
+        "--tta",
+        bool,
+        False,
+        "also report top1_tta, the accuracy with test-time flips and shifts",
+        needs="--task classifier",
+    )
     add("--evaluate-train", bool, False, "also measure accuracy on the unaugmented training images")
     add("--predict", values.path, None, "only classify these pictures and folders, with --init", nargs="+")
     add(
@@ -66,7 +72,7 @@ def flags() -> cli.Parser:
     )
     parser.add_flags(ObjectiveSpec, cli.RepeatSpec, BenchSpec, used_with=TRAINING)
     parser.add_flags(DistillationSpec, used_with="--teacher")
-    cli.add_task_flags(parser, ["classifier"])
+    cli.add_task_flags(parser, picture_tasks())
     cli.add_training_flags(parser, used_with=TRAINING)
     cli.add_run_flags(parser)
     parser.add_condition("freeze_backbone", "keep_masks", "evaluate_train", "test_curve", used_with=TRAINING)
@@ -86,22 +92,22 @@ def score_on_test(args: cli.Args, model: Predictor, data: Data, run: Run, val_to
     return result
 
 
-def load_task(args: cli.Args, start: Start, device: torch.device) -> ClassifierTask:
+def load_task(args: cli.Args, start: Start, device: torch.device) -> PictureTask:
     """Load the data. Fine-tuning holds out a tenth, on which the start competes with the epochs."""
+    kind = picture_tasks()[args.task]
     if start.weights and args.epochs and not args.chosen("val_fraction"):
-        spec = args.replace(val_fraction=0.1).fill(PictureSpec)
-        task = ClassifierTask(spec, start, device, keep_absent_classes=False)
+        task = kind(args.replace(val_fraction=0.1).fill(kind.Spec), start, device, keep_absent_classes=False)
         if task.data.val:  # otherwise the start has learnt from that tenth
             args.set_defaults(val_fraction=0.1)
             return task
-    return ClassifierTask(args.fill(PictureSpec), start, device, keep_absent_classes=not args.epochs)
+    return kind(args.fill(kind.Spec), start, device, keep_absent_classes=not args.epochs)
 
 
 @cli.repeatable
 def train_classifier(args: cli.Args) -> Result:
     """Train one classifier, and test its best epoch."""
     device = distributed.start(args.device)
-    start = read_start(args.fill(StartSpec, default_model=DEFAULT_MODEL))
+    start = read_start(args.fill(StartSpec, default_model=DEFAULT_MODEL), picture_tasks())
     args.set_defaults(**start.defaults)  # such as the split that its weights were trained on
     task = load_task(args, start, device)
     model, batches, data = task.starting_model(), task.batches(args.fill(BatchSpec)), task.data
@@ -120,7 +126,8 @@ def train_classifier(args: cli.Args) -> Result:
             raise UserError("--freeze-backbone would freeze random weights; give --init or --pretrained")
         model.freeze_backbone()
 
-    criterion = nn.CrossEntropyLoss(label_smoothing=args.label_smoothing)  # or any function of (logits, labels)
+    # Any function from a batch's logits and labels to its mean loss will do. Other tasks bring their own.
+    criterion = task.criterion(model) or nn.CrossEntropyLoss(label_smoothing=args.label_smoothing)
     objective = task.objective(criterion)  # with --mixup, --l1 and --teacher
     method = Masking() if masks_of(model.net) else None  # holds a pruned model's zeros at zero
     if method:
@@ -141,13 +148,16 @@ def train_classifier(args: cli.Args) -> Result:
 
     def validate(model: Predictor) -> dict[str, float]:
         """An epoch's metrics. The loop keeps the epoch of the best val_top1, or else the last."""
-        splits = {"val_": data.val, "test_": data.test if args.test_curve else None}
-        splits["clean_train_"] = data.train if args.evaluate_train else None
-        return evaluate_splits(model, splits, args.eval_batch_size)
+        clean = task.evaluate(model, data.train).metrics("clean_train_") if args.evaluate_train else {}
+        return task.validate(model) | clean
 
     best = train(model, objective, batches, optimizer, schedule, loop, run, evaluate=validate, method=method)
 
-    result = score_on_test(args, best.model, data, run, best.row.get("val_top1")) | metrics | best.timing
+    if args.task == "classifier":
+        result = score_on_test(args, best.model, data, run, best.row.get("val_top1"))
+    else:
+        result = task.result(best.model, best.row.get(task.val_key))
+    result |= metrics | best.timing
     result |= {key: value for key, value in best.row.items() if key == "epoch" or key.startswith("clean_train_")}
     return run.finish(result)
 

@@ -12,7 +12,7 @@ from peers import quantise_by_nncf, time_files
 
 from lib import distributed, models
 from lib.data import DataSpec, load_data
-from lib.export import export_model, has_vnni
+from lib.export import ExportSpec, export_model, has_vnni
 from lib.export.runtimes import OpenVinoModel
 
 
@@ -26,7 +26,8 @@ def main(source: str, calibration_images: int = 128, limit_eval: int | None = No
     is_transformer = any(isinstance(module, torch.nn.LayerNorm) for module in model.modules())
 
     with tempfile.TemporaryDirectory() as folder:
-        exports = export_model(model, ["int8", "openvino-int8"], Path(folder), calibration, calibration)
+        unbounded = ExportSpec(max_drop=None)  # as the peer is
+        exports = export_model(model, ["int8", "openvino-int8"], Path(folder), calibration, calibration, unbounded)
         peer = quantise_by_nncf(Path(folder, "model.xml"), calibration, is_transformer)
         times = time_files([*(export.path for export in exports), peer], model.card.image_size)
         runners = {export.kind: export.model for export in exports} | {"nncf": OpenVinoModel(peer, model.card)}

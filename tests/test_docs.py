@@ -2,13 +2,17 @@
 
 import importlib
 import re
+import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, code_blocks, environment, make_folder, result, run_here, run_script, sample_folder, table
+
+from lib.checkpoint import load_model
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 # Added to the README's commands, so that they take seconds.
@@ -89,3 +93,30 @@ def test_a_pages_commands_parse_and_its_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", Path(path).read_text(encoding="utf-8"))
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_docs_task_and_space_train_prune_export_and_search():
+    """They are added to a copy of the checkout, as the page says."""
+    for source in (*ROOT.glob("*.py"), ROOT / "lib", ROOT / "prune_commands"):
+        (shutil.copytree if source.is_dir() else shutil.copy)(source, source.name)
+    _, task, space, *_ = code_blocks("docs/extending.md", "python")
+    Path("lib/tasks/brightness.py").write_text(task)
+    Path("lib/nas/widths.py").write_text(space)
+    for table_file, start, line, entry in (
+        ("lib/tasks/table.py", '{"classifier"', "from .brightness import Brightness", '"brightness": Brightness'),
+        ("lib/nas/supernet.py", '{"resnet_nas"', "from .widths import Widths", '"widths": Widths'),
+    ):
+        text = Path(table_file).read_text().replace(start, f"{{{entry}, {start[1:]}")
+        Path(table_file).write_text(text.replace("from ..utils", f"{line}\nfrom ..utils"))
+    steps = [[script, *flags] for _, script, flags in commands("".join(code_blocks("docs/extending.md", "sh")[1:]))]
+    driver = f"import runpy, sys\nfor sys.argv in {steps}: runpy.run_path(sys.argv[0], run_name='__main__')"
+    subprocess.run([sys.executable, "-c", driver], env=environment(), check=True)
+
+    images, labels = runpy.run_path("lib/tasks/brightness.py")["pictures"]()[1].tensors
+    for run in ("train_cifar", "prune", "search_ga"):
+        error = float((load_model(f"runs/{run}/latest")(images).detach()[:, 0] - labels).abs().mean())
+        assert result(f"runs/{run}/latest")["mae"] == pytest.approx(error, rel=1e-3)
+        assert error < (labels - labels.median()).abs().mean() / 2
+    assert result("runs/search_ga/latest")["macs"] <= result("runs/train_cifar/latest")["macs"] / 2
+    exports = result("runs/profile_model/latest")["exports"]
+    assert exports["onnx"]["mae"] == pytest.approx(result("runs/prune/latest")["mae"], rel=1e-3)

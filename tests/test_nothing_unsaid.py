@@ -185,11 +185,7 @@ def test_the_surrogates_fits_grow_slower_than_the_evaluations(monkeypatch):
 @pytest.mark.parametrize(("name", "best"), [("val_f1", 2), ("val_error", 3)])
 def test_a_copys_own_metric_chooses_the_epoch_and_is_reported(name, best):
     own = f"return {{{name!r}: [5.0, 9.0, 1.0, 3.0][int(next(EPOCHS)) % 4]}}"
-    text = (
-        (ROOT / "train_cifar.py")
-        .read_text()
-        .replace("return evaluate_splits(model, splits, args.eval_batch_size)", own)
-    )
+    text = (ROOT / "train_cifar.py").read_text().replace("return task.validate(model) | clean", own)
     text = text.replace("DEFAULT_MODEL =", "EPOCHS = iter(range(8))\nDEFAULT_MODEL =")
     Path("mine.py").write_text(
         text.replace("    cli.add_run_flags", '    add("--eps", float, 1.0, "mine")\n    cli.add_run_flags')

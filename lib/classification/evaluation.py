@@ -1,14 +1,14 @@
 """Accuracy over a split, with each image counted once however many ranks share the work."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import distributed
 from ..data import Split
@@ -79,12 +79,6 @@ def evaluate(
     confusion = sums[4:].long().view(confusion_classes, confusion_classes) if confusion_classes else None
     top1, top5, copies = 100 * first / count, 100 * first_five / count, len(split) - len(np.unique(split.ids))
     return Accuracy(int(count), loss / count, top1, top5, confusion, split.metric, copies)
-
-
-def evaluate_splits(model: nn.Module, splits: Mapping[str, Split | None], batch_size: int = 128) -> dict[str, float]:
-    """Return the loss and accuracies on each split that is not None, under its prefix, such as `val_`."""
-    scored = (evaluate(model, split, batch_size).metrics(prefix) for prefix, split in splits.items() if split)
-    return {key: value for metrics in scored for key, value in metrics.items()}
 
 
 def with_tta(model: Callable[[Tensor], Tensor], flips: bool = True) -> Callable[[Tensor], Tensor]:

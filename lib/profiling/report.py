@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..export import RUNTIMES
-from ..utils import Columns, describe_score, format_count, format_table, log, plots
+from ..utils import Columns, describe_score, format_count, format_table, log, plots, scored_key
 
 Rows = Sequence[Mapping[str, Any]]
 ACCURACIES = {"top1": "top-1 (%)", "ap_easy": "easy AP", "ap": "AP"}
@@ -25,6 +25,11 @@ def _time(ms: float) -> str:
 
 def _ratio(ratio: float) -> str:
     return f"{ratio:.2f}x" if ratio >= 0.05 else f"{ratio:.2g}x"
+
+
+def _scores(rows: Rows) -> dict[str, str]:
+    """Return the headings of ACCURACIES, and of the scores of users' own tasks, by their keys."""
+    return ACCURACIES | {key: key for key in map(scored_key, rows) if key and key not in ACCURACIES}
 
 
 def log_layers(rows: Rows, screen: bool = True) -> None:
@@ -44,8 +49,9 @@ def log_comparison(rows: Rows) -> None:
     columns: Columns = {"model": ("model", str), "format": ("format", str)}
     if len({row["image_size"] for row in rows}) > 1:
         columns["image_size"] = ("pixels", format)
-    columns |= {key: (heading, str) for key, heading in ACCURACIES.items()}
-    rows = [{**row, **{key: describe_score(row, key) for key in ACCURACIES if key in row}} for row in rows]
+    scores = _scores(rows)
+    columns |= {key: (heading, str) for key, heading in scores.items()}
+    rows = [{**row, **{key: describe_score(row, key) for key in scores if key in row}} for row in rows]
     columns |= {"params": ("params", format_count), "macs": ("MACs", format_count), "file_bytes": ("file", _size)}
     columns |= {"peak_memory_bytes": ("memory", _size), "latency_ms": ("median ms", _time)}
     columns |= {"latency_p90_ms": ("p90", _time), "latency_std_ms": ("deviation", _time)}
@@ -71,7 +77,7 @@ def plot_layers(rows: Rows, path: Path) -> None:
 def plot_comparison(rows: Rows, path: Path) -> None:
     """Plot accuracy against latency, or with no accuracy the latencies alone."""
     label = f"median latency at batch {rows[0]['batch_size']} (ms)"
-    key = next((key for key in ACCURACIES if all(row.get(key) is not None for row in rows)), None)
+    key = next((key for key in _scores(rows) if all(row.get(key) is not None for row in rows)), None)
     if key is None:
         with plots.bars(path, [f"{row['model']} ({row['format']})" for row in rows]) as axes:
             axes.barh(range(len(rows)), [row["latency_ms"] for row in rows])
@@ -85,6 +91,6 @@ def plot_comparison(rows: Rows, path: Path) -> None:
             points += axes.plot(row["latency_ms"], row[key], markersize=9, linestyle="", **style)
         names = [f"{row['model']}, {row['format']}, {_size(row['file_bytes'])}" for row in rows]
         axes.legend(points, names, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=9)
-        axes.set(xlabel=label, ylabel=ACCURACIES[key], xlim=(0, None))
+        axes.set(xlabel=label, ylabel=_scores(rows)[key], xlim=(0, None))
         axes.margins(y=0.2)
         axes.grid(alpha=0.3)

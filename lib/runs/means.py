@@ -98,7 +98,7 @@ def _labels(names: pd.DataFrame) -> pd.Series:
 def _plot_figure(axes: Any, means: pd.DataFrame, key: str) -> None:
     """Against the cost, with a line for each method, if the experiments differ in cost; else side by side."""
     means = means.dropna(subset=key).assign(error=means.get(f"{key}_std", 0.0)).fillna({"error": 0.0})
-    names, label = _names(means), (FIGURES | SPEED)[key][0]
+    names, label = _names(means), (FIGURES | SPEED).get(key, [key])[0]
     cost = next(
         (cost for cost in COSTS if cost in means and means[cost].notna().all() and means[cost].nunique() > 1), ""
     )
@@ -123,7 +123,8 @@ def plot_means(runs: pd.DataFrame, path: Path) -> None:
     """Plot each kind of accuracy, or else the speed, with a bar of one deviation to each side."""
     means = mean_table(runs)
     costs = [key for key in ("latency_ms", *SPEED, "macs") if key in means]
-    keys = [key for key in PLOTTED if key in means] or costs[:1]
+    own_scores = [key for key in _figures(runs) if key not in FIGURES and f"{key}_low" in runs]
+    keys = [key for key in (*PLOTTED, *own_scores) if key in means] or costs[:1]
     with plots.figure(path, max(1, len(keys)), (6.4 * max(1, len(keys)), 4.2)) as panels:
         for axes, key in zip(np.atleast_1d(panels), keys, strict=False):
             _plot_figure(axes, means, key)

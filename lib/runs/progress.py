@@ -51,10 +51,9 @@ def describe_outcome(result: Mapping[str, Any]) -> str:
     """Write a result's score, cost and latency, each beside the starting model's. It is empty if there are none."""
     parts, key = [], scored_key(result)
     if key and result[key] is not None:
-        start = result.get(f"start_{key}")
-        parts.append(
-            f"{key} {describe_score(result, key)}" + ("" if start is None else f", from {start:.2f} at the start")
-        )
+        parts.append(f"{key} {describe_score(result, key)}")
+        if (start := result.get(f"start_{key}")) is not None:
+            parts[-1] += f", from {start:{'.3g' if 0 < abs(start) < 1 else '.2f'}} at the start"
     for key, unit, write in (("macs", "MACs", format_count), ("latency_ms", "ms", "{:.3g}".format)):
         if result.get(key) is not None and result.get(f"start_{key}") is not None:
             parts.append(f"{write(result[key])} {unit}, from {write(result[f'start_{key}'])}")

@@ -1,30 +1,9 @@
-"""The kinds of model that the scripts work on. To add one, subclass PictureTask and give it a line in TASKS."""
+"""The kinds of model that the scripts work on, and what a run starts from."""
 
-from collections.abc import Collection
-
-from ..models import read_weights, refuse_detector, starting_weights
-from ..utils import UserError
 from .classifier import ClassifierTask, trained_classifier
 from .detector import DetectorTask, face_spec_for
 from .pictures import HeadSpec, ObjectiveSpec, PictureSpec, PictureTask, data_spec_for, picture_result
 from .pretraining import PretrainSpec, pretrain
 from .profiled import ProfiledModel, ProfileSpec, load_profiled_models, read_models, shared_split
+from .table import TASKS, picture_tasks, read_start
 from .task import Start, StartSpec, Task
-
-TASKS: dict[str, type[Task]] = {"classifier": ClassifierTask, "detector": DetectorTask}
-
-
-def picture_tasks() -> dict[str, type[PictureTask]]:
-    """Return those of TASKS in which each picture has one label."""
-    return {name: task for name, task in TASKS.items() if issubclass(task, PictureTask)}
-
-
-def read_start(spec: StartSpec, tasks: Collection[str] = ("classifier",)) -> Start:
-    """Read the starting weights and the teacher's, and find their task among these. All ranks must call it."""
-    weights = starting_weights(spec.init, spec.pretrained, spec.model)
-    name = spec.task or (weights.task if weights else "classifier")
-    if name != "detector" or name not in tasks:
-        refuse_detector(weights)
-    if name not in tasks:
-        raise UserError(f"{spec.init} is for the task {name}, and this script for {', '.join(tasks)}")
-    return Start(spec, name, TASKS[name], weights, read_weights(spec.teacher) if spec.teacher else None)

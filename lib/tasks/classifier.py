@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -30,6 +31,7 @@ class ClassifierTask(PictureTask):
     """Its score is top-1 accuracy or, where the labels are another model's answers, the agreement with those."""
 
     metric = "top1"
+    defaults: ClassVar[dict[str, Any]] = {}  # it needs no unseen pictures, since it can validate by agreement
 
     def criterion(self, model: Model) -> None:
         return None

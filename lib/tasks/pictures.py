@@ -174,6 +174,9 @@ class PictureTask(Task):
     """A subclass names its `metric` and `targets`, and has a `criterion` and a `score`."""
 
     Spec = PictureSpec
+    defaults: ClassVar[dict[str, Any]] = {
+        "val_fraction": 0.1
+    }  # so that later pruning and searches have unseen pictures
     metric: ClassVar[str]  # the name of its score in result.json
     targets: ClassVar[Sequence[str]] = ()  # the names of the numbers in a label; none if it is a class
     spec: PictureSpec

@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 from .. import detection
 from ..checkpoint import save_model
-from ..classification import evaluate
-from ..data import FASHION_CLASSES, Data, SplitRecord, calibration_order, load_data, unmatched
+from ..data import FASHION_CLASSES, Data, SplitRecord, calibration_order, unmatched
 from ..export import FILES, any_int8, require
 from ..layers import make_copyable
 from ..models import (
@@ -49,9 +48,10 @@ from ..utils import (
     values,
     warn,
 )
-from .classifier import ClassifierTask, stand_in_data
+from .classifier import stand_in_data
 from .detector import face_spec_for
-from .pictures import PictureSpec, data_spec_for, model_spec_for
+from .pictures import PictureSpec, PictureTask, data_spec_for, model_spec_for
+from .table import picture_tasks
 from .task import Start, StartSpec, inherited_split
 
 DETECTOR = "retinaface"
@@ -216,18 +216,24 @@ class _Loader:
     def __init__(self, spec: ProfileSpec, device: torch.device, all_weights: Sequence[Weights | None]) -> None:
         self.spec, self.device, self.int8 = spec, device, any_int8(spec.export or ())
         self.earlier: list[SplitRecord] = [weights.split for weights in all_weights if weights]
-        self._data: dict[str, Data] = {}
+        self._tasks: dict[str, PictureTask] = {}
 
     def start(self, weights: Weights | None, name: str | None = None) -> Start:
-        return Start(replace(self.spec.start, model=name), "classifier", ClassifierTask, weights)
+        task = weights.task if weights and weights.task in picture_tasks() else "classifier"
+        return Start(replace(self.spec.start, model=name), task, picture_tasks()[task], weights)
 
-    def data(self, weights: Weights | None) -> Data:
-        """Return the data set in the model's own view and order of classes."""
-        given = self.spec.pictures.data
-        spec = replace(data_spec_for(given, self.start(weights)), split_rule=given.split_rule, earlier=self.earlier)
-        if repr(spec) not in self._data:
-            self._data[repr(spec)] = load_data(spec, self.device)
-        return self._data[repr(spec)]
+    def task(self, weights: Weights | None) -> PictureTask:
+        """Return the model's task, with the data set in its own view and order of classes."""
+        pictures, start = self.spec.pictures, self.start(weights)
+        if weights and weights.card and weights.card.get("own_task") not in (None, start.task_name):
+            raise UserError(
+                f"{weights.source} is for the task {weights.task}; add that to TASKS, or leave out --dataset"
+            )
+        shared: dict[str, Any] = {"split_rule": pictures.data.split_rule, "earlier": self.earlier}
+        key = f"{start.task_name} {replace(data_spec_for(pictures.data, start), **shared)}"
+        if key not in self._tasks:
+            self._tasks[key] = picture_tasks()[start.task_name](pictures, start, self.device, **shared)
+        return self._tasks[key]
 
     def __call__(self, word: str, name: str, weights: Weights | None) -> ProfiledModel:
         profiled = self.any_network(word, weights) if self.spec.input_shape else self.of_its_task(word, weights)
@@ -307,7 +313,9 @@ class _Loader:
             raise UserError(f"{word} does not say which network it belongs to; give --model")
         start, is_named = self.start(weights, name), weights and "classes" in weights.facts
         data = (
-            self.data(weights) if dataset and not is_named else stand_in_data(data_spec, start, name, spec.num_classes)
+            self.task(weights).data
+            if dataset and not is_named
+            else stand_in_data(data_spec, start, name, spec.num_classes)
         )
         model_spec = replace(
             model_spec_for(spec.pictures, start, data), calibration_images=spec.calibration_images or 0
@@ -319,7 +327,7 @@ class _Loader:
         return starting_model(model_spec, data, weights), bool(weights or is_user_code(name))
 
     def classifier(self, word: str, weights: Weights | None) -> ProfiledModel:
-        spec, batch_size = self.spec, self.spec.pictures.eval_batch_size
+        spec = self.spec
         if spec.faces.labels or spec.faces.evaluate:
             raise UserError(
                 "leave out --labels and --evaluate: they are for a face detector; a classifier takes --dataset"
@@ -328,7 +336,8 @@ class _Loader:
         model = to_device(model, self.device).eval()
         if not spec.start.dataset and not self.int8:
             return ProfiledModel(word, model, 0, _noise(model, spec))
-        data = self.data(weights)
+        task = self.task(weights)
+        data = task.data
         is_scored = _knows_classes(word, weights, data)
         if not is_trained:
             log(f"{word} has random weights, so its accuracy is chance")
@@ -336,9 +345,9 @@ class _Loader:
 
         def score(runner: Model) -> dict[str, Any]:
             test = {"seen_test_images": data.seen_test_images, "test_content": data.summary()["test"]["content"]}
-            return evaluate(runner, data.test, batch_size).result() | test if is_scored else {}
+            return task.evaluate(runner, data.test).result() | test if is_scored else {}
 
-        has_accuracy = is_scored and not model.card.untrained_head
+        has_accuracy = is_scored and not (model.card.untrained_head or task.targets)
         profiled = ProfiledModel(word, model, 0, batches, True, labels if has_accuracy else None, score)
         if not self.int8:
             return profiled
@@ -349,7 +358,7 @@ class _Loader:
         if not is_trained:
             return profiled
         if has_accuracy and val and len(val) >= ENOUGH_LABELLED:
-            profiled = replace(profiled, held_out_accuracy=lambda runner: evaluate(runner, val, batch_size).top1)
+            profiled = replace(profiled, held_out_accuracy=lambda runner: task.evaluate(runner, val).score)
         return replace(profiled, held_out=[images for images, _ in data.train.subset(rows).batches(64)])
 
 

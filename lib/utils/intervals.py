@@ -31,6 +31,8 @@ def describe_accuracy(percent: float | None, count: int, interval: tuple[float, 
     if percent is None or math.isnan(percent):
         return "unknown"
     low, high = interval or wilson_interval(percent, count)
+    if 0 < abs(percent) < 1:  # such as a regression's error
+        return f"{percent:.3g} ({low:.3g} to {high:.3g} on {count:.0f})"
     return f"{percent:.2f} ({low:.1f} to {high:.1f} on {count:.0f})"
 
 
