@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test coverage lint gpu-check
+.PHONY: install demo quick test coverage lint gpu-check
 
 install: .venv/.requirements
 
@@ -31,6 +31,13 @@ lint: .venv/.requirements-dev
 	$(BIN)/lint-imports --no-cache
 
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+# The files whose tests take a few seconds each.
+QUICK := allocation architecture augment cli data detector extensions face_labels folders genetic label_formats layout \
+	loop models optim refit rewiring run shards table weights
+
+quick: .venv/.requirements-dev
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) $(QUICK:%=tests/test_%.py)
 
 test: .venv/.requirements-dev
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)

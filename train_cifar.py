@@ -167,7 +167,8 @@ def main(args: cli.Args) -> Result:
     if not args.predict and not args.evaluate:
         return train_classifier(args)
     device = distributed.start(args.device)
-    start, spec = read_start(args.fill(StartSpec, dataset=args.evaluate, teacher=None)), args.fill(PictureSpec)
+    tasks = picture_tasks() if args.predict else ["classifier"]  # --evaluate takes a folder of classes
+    start, spec = read_start(args.fill(StartSpec, dataset=args.evaluate, teacher=None), tasks), args.fill(PictureSpec)
     args.set_defaults(task=start.task_name)
 
     if args.predict:

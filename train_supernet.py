@@ -64,7 +64,7 @@ def flags() -> cli.Parser:
     add = cli.flag_adder(parser.add_argument_group("supernet"))
     spaces = "model, nas-bench-macro, one that you have added, or for resnet_nas tiny, cifar, resnet50 or a file"
     add("--space", values.space, None, f"search space: {spaces} (default: that of --model or --init, or tiny)")
-    strategy = "which subnets each step trains (default: sandwich; uniform for --space model)"
+    strategy = "which subnets each step trains (default: sandwich for resnet_nas, else uniform)"
     add("--strategy", ("sandwich", "uniform", "progressive"), None, strategy)
     add(
         "--random-subnets",
@@ -109,7 +109,9 @@ def network_defaults(args: cli.Args, weights: Weights | None) -> dict[str, str]:
             raise UserError(f"--space {args.space or 'model'} needs a network; give --init WEIGHTS or --model")
         return {"space": "model"}
     if args.model not in (None, "resnet_nas"):
-        raise UserError(f"--space {args.space} is for resnet_nas; to search {args.model}, give --space model")
+        raise UserError(
+            f"--space {args.space} is for resnet_nas; to search {args.model}, give --space model, or one that you added"
+        )
     return {"model": "resnet_nas"}
 
 
@@ -149,8 +151,6 @@ def train_shared_weights(args: cli.Args, task: PictureTask, space: nas.Space, ob
     optimizer = build_optimizer(model, args.fill(OptimizerSpec))
     schedule = build_schedule(args.fill(ScheduleSpec), len(batches))
     loop = args.fill(LoopSpec, find_unused=space.skips_parameters)
-    if loop.trains and type(space).run is nas.Space.run:
-        raise UserError(f"{type(space).__name__} has no `run` that trains its subnets; give --epochs 0")
 
     def validate(supernet: Predictor) -> Row:
         trained = space.on(supernet)
@@ -278,6 +278,7 @@ def main(args: cli.Args) -> Result:
     if args.space in ("model", "nas-bench-macro", *nas.SPACES):
         model = task.starting_model()
         if args.space in nas.SPACES:
+            args.set_defaults(strategy="uniform")
             space = nas.own_space(args.space, model)
         elif open_choices(model.net):
             args.set_defaults(strategy="uniform")

@@ -88,6 +88,8 @@ def main(args: cli.Args) -> Result:
         drop_masks(model.net)
     no_target = args.stage == "verify" and args.sparsity is None and not args.ratios and ":" not in args.pattern
     names, target = target_of(args, model, None if no_target else 0.9 if args.sparsity is None else args.sparsity)
+    if args.stage == "both":
+        args.hold("it would outdate the stages that are done", "max_steps")
 
     pretraining = args.fill(PretrainSpec)
     has_weights = bool(training.loop.trains or start.weights or pretraining.epochs(start))

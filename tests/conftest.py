@@ -1,3 +1,4 @@
+import gc
 import os
 import zipfile
 from pathlib import Path
@@ -20,6 +21,14 @@ LONGEST_FILES = ("test_cuda.py", "test_any_network.py", "test_export.py", "test_
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that the workers end together."""
     items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _keep_collections_short():
+    """A full collection, as after each refusal, would otherwise walk over all that PyTorch has imported."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ A process is forked from a server that has done those imports, and torchrun then
 `--run-path --start-method=fork`. A `cold` process is a new interpreter, exactly as a user starts one.
 """
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -21,6 +22,7 @@ TESTS = Path(__file__).resolve().parent
 
 
 def _run(torchrun, words, cwd, env, outputs):
+    gc.freeze()  # or each collection would copy the server's pages
     os.setsid()  # a signal to its process group must not reach the tests
     shortcuts.draws = "TEST_RENDERS" in env
     shortcuts.take()

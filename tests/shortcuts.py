@@ -2,13 +2,18 @@
 
 import math
 import re
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import MagicMock
 
 from matplotlib.figure import Figure
 from torch.utils.tensorboard import SummaryWriter
 
 from lib.profiling import latency
+from lib.utils import plots
+from lib.utils.files import atomic
 
+OF_EVERY_RUN = ("curves.png", "confusion.png", "density.png", "widths.png", "layers.png")
 drawn = set()  # the names of the plots that this process has rendered, and `graph` for TensorBoard's
 draws = True
 
@@ -20,16 +25,25 @@ def is_first(name):
 
 
 def take():
-    """Render each kind of plot once, and time each model a few times only."""
-    savefig, add_graph = Figure.savefig, SummaryWriter.add_graph
+    """Render each kind of plot once, draw those OF_EVERY_RUN only then, and time each model a few times only."""
+    figure, savefig, add_graph = plots.figure, Figure.savefig, SummaryWriter.add_graph
 
     def savefig_once(figure, file, **options):
         if is_first(re.search(r"[\w-]+\.png|$", Path(getattr(file, "name", file)).name)[0]):
             savefig(figure, file, **options)
 
+    @contextmanager
+    def figure_once(path, columns=1, *more, **options):
+        if Path(path).name in OF_EVERY_RUN and (Path(path).name in drawn or not draws):
+            with atomic(path):
+                yield MagicMock() if columns == 1 else [MagicMock()] * columns
+        else:
+            with figure(path, columns, *more, **options) as axes:
+                yield axes
+
     def add_graph_once(*arguments):
         if is_first("graph"):
             add_graph(*arguments)
 
-    Figure.savefig, SummaryWriter.add_graph = savefig_once, add_graph_once
+    plots.figure, Figure.savefig, SummaryWriter.add_graph = figure_once, savefig_once, add_graph_once
     latency.MAX_TIMES_A_SECOND, latency.BURST_CALLS, latency.STEADY = 1, 1, math.inf

@@ -35,6 +35,7 @@ from lib.pruning.structured.groups import find_parts
 from lib.pruning.structured.surgery import mask_channels, pack_channels
 from lib.pruning.structured.widths import WidthChooser
 from lib.training import Distillation, DistillationSpec, Supervised
+from lib.training.distillation import FeatureMatch
 from lib.utils.user_code import load_function
 
 OWN = """
@@ -306,7 +307,7 @@ def test_the_feature_loss_of_a_worked_example_and_its_gradient():
     batch = torch.tensor([[0.0], [1.0], [2.0]]), torch.zeros(3, dtype=torch.long)
     silent = Supervised(lambda logits, _: 0 * logits.sum())
     objective = Distillation(silent, on_rows(teacher), DistillationSpec(teacher_weight=0, feature_weight=12))
-    objective.matches[student[0]] = teacher[0], None
+    objective.matches[student[0]] = FeatureMatch(teacher[0], None)
     ((loss, metrics),) = objective(student, batch, 0)
     loss.backward()
     assert [metrics["feature_loss"].item(), loss.item(), student[0].weight.grad.item()] == pytest.approx(

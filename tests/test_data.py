@@ -119,3 +119,8 @@ def test_wrong_data_of_ones_own_is_explained(name, message):
     Path("mine.py").write_text(OWN)
     with pytest.raises(UserError, match=message):
         load_data(DataSpec(f"mine.py:{name}"), CPU)
+
+
+def test_a_batch_above_the_number_of_images_is_cut_to_that():
+    ((images, _),) = TrainingBatches(sample_data(limit_train=40), BatchSpec(6001)).epoch(0)
+    assert len(images) == 40

@@ -108,15 +108,23 @@ def test_the_docs_task_and_space_train_prune_export_and_search():
     ):
         text = Path(table_file).read_text().replace(start, f"{{{entry}, {start[1:]}")
         Path(table_file).write_text(text.replace("from ..utils", f"{line}\nfrom ..utils"))
-    steps = [[script, *flags] for _, script, flags in commands("".join(code_blocks("docs/extending.md", "sh")[1:]))]
+    lines = "".join(code_blocks("docs/extending.md", "sh")[1:])
+    lines = lines.replace("$data", re.search('data="(.*)"', lines)[1] + " --workers 0")
+    lines += "train_cifar.py --init runs/train_cifar/latest --predict photos --out predicted\n"
+    lines += "profile_model.py --results runs/train_cifar runs/prune --out table"
+    make_folder("photos", {"red": 1})
+    steps = [[script, *flags] for _, script, flags in commands(lines)]
     driver = f"import runpy, sys\nfor sys.argv in {steps}: runpy.run_path(sys.argv[0], run_name='__main__')"
     subprocess.run([sys.executable, "-c", driver], env=environment(), check=True)
 
     images, labels = runpy.run_path("lib/tasks/brightness.py")["pictures"]()[1].tensors
-    for run in ("train_cifar", "prune", "search_ga"):
-        error = float((load_model(f"runs/{run}/latest")(images).detach()[:, 0] - labels).abs().mean())
+    winner = runpy.run_path("lib/nas/widths.py")["net"](1, 3, **result("runs/search_ga/latest")["arch"])
+    for run, net in (("train_cifar", None), ("prune", None), ("search_ga", winner)):
+        error = float((load_model(f"runs/{run}/latest", net)(images).detach()[:, 0] - labels).abs().mean())
         assert result(f"runs/{run}/latest")["mae"] == pytest.approx(error, rel=1e-3)
         assert error < (labels - labels.median()).abs().mean() / 2
-    assert result("runs/search_ga/latest")["macs"] <= result("runs/train_cifar/latest")["macs"] / 2
+    assert result("runs/search_ga/latest")["macs"] <= result("runs/train_supernet/latest")["macs"] / 2
+    assert float(table("predicted/predictions.csv")[0]["brightness"]) > 0
+    assert f"{result('runs/prune/latest')['mae']:.3g}" in Path("table/results.md").read_text()
     exports = result("runs/profile_model/latest")["exports"]
     assert exports["onnx"]["mae"] == pytest.approx(result("runs/prune/latest")["mae"], rel=1e-3)

@@ -20,7 +20,7 @@ from lib.export import export_model
 from lib.export.runtimes import import_openvino
 from lib.layers.quantisers import without_quantisers
 from lib.models import Card, Classifier
-from lib.tasks import profiled
+from lib.tasks import classifier
 from lib.utils import UserError
 
 QUICK = ("--seconds", 0.01, "--batches", 1)
@@ -110,7 +110,7 @@ def test_a_signal_is_handled_after_openvino_models_have_come_and_gone(sample_mod
     export_model(model := load_model(sample_model), ["openvino"], Path(), [model.example(4)])
     Path("signalled.py").write_text(
         "import signal\n"
-        "from lib.export import OpenVinoModel\n"
+        "from lib.export.runtimes import OpenVinoModel\n"
         "from lib.models import Card\n"
         "first, second = (OpenVinoModel('model.xml', Card('any', [], 28, [0.0], [1.0])) for _ in range(2))\n"
         "del first, second\n"
@@ -123,7 +123,7 @@ def test_a_signal_is_handled_after_openvino_models_have_come_and_gone(sample_mod
 def test_all_runtimes_come_from_one_trace_and_a_bound_never_sees_the_test_set(lenet_run, monkeypatch):
     traces, scored, trace = [], [], torch.export.export
     monkeypatch.setattr(torch.export, "export", lambda *given, **named: traces.append(1) or trace(*given, **named))
-    monkeypatch.setattr(profiled, "evaluate", lambda *given: scored.append(len(given[1])) or evaluate(*given))
+    monkeypatch.setattr(classifier, "evaluate", lambda *given: scored.append(len(given[1])) or evaluate(*given))
     flags = ("--export", "pt2", "int8", "openvino-int8", "--max-drop", 0.5, "--calibration-images", 64)
     exports = in_process("profile_model.py", lenet_run, *flags, *QUICK)["exports"]
     assert [*exports] == ["onnx", "int8", "openvino", "openvino-int8", "pt2"]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
 from lib.detection import Faces, MultiBoxLoss
-from lib.detection.augment import MEAN, augmented, mirrored
+from lib.detection.augment import MEAN, coloured, cropped, mirrored
 from lib.detection.labels.reading import read_labels
 from lib.models import PriorBox
 from lib.utils import UserError
@@ -18,6 +18,13 @@ from lib.utils import UserError
 POINTS = [12, 22, 18, 22, 15, 25, 13, 28, 17, 28]
 TRIPLES = "12 22 0 18 22 0 15 25 1 13 28 0 17 28 0"
 MARKED, BARE = [10, 20, 20, 30, *POINTS, 1], [10, 20, 20, 30, *[-1] * 11]
+
+
+def augmented(picture, faces, size, seed, plain=False):
+    """One whole training view, as a worker and the device make it between them."""
+    pixels, faces, colouring = cropped(picture, faces, size, seed, plain)
+    batch = coloured(torch.from_numpy(pixels).permute(2, 0, 1)[None], torch.tensor([colouring], dtype=torch.float32))
+    return batch[0].permute(1, 2, 0), torch.from_numpy(faces)
 
 
 def read(text, name="label.txt", **options):

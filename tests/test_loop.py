@@ -88,6 +88,7 @@ def test_accumulating_uneven_parts_equals_the_whole_batch():
 
 class Poisoned(Supervised):
     def __init__(self, steps):
+        super().__init__()
         self.steps = steps
 
     def __call__(self, model, batch, step):

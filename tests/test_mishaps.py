@@ -107,7 +107,7 @@ def test_a_search_that_is_stopped_prints_the_command_that_resumes(stored):
         "--out",
         "run",
     )
-    with running_until(logged("run", "searching from"), "search_ga.py", *flags) as process:
+    with running_until(logged("run", "run folder"), "search_ga.py", *flags) as process:
         process.terminate()
         assert process.wait(60) == 128 + signal.SIGTERM
     assert f"search_ga.py --resume --out {Path('run').resolve()}" in Path("output.txt").read_text()
@@ -125,7 +125,6 @@ def test_a_search_that_is_stopped_prints_the_command_that_resumes(stored):
         (("train_cifar.py", "--config", "recipe.yaml"), "did you mean batch-size?"),
         (("prune.py", "gradual", "--sparsity", 90), "write 0.1 for 10%"),
         (("train_cifar.py", "--image-size", 100_000), "from 1 to 8192"),
-        (("train_cifar.py", "--batch-size", 6001), "more than the 6000 training images"),
         (("train_cifar.py", "--dataset", "photos"), "holds no pictures"),
         (("train_cifar.py", "--arch", "run/result.json"), "must be a list of stages"),
     ],

@@ -191,7 +191,7 @@ def test_a_copy_of_a_commands_file_runs_by_itself(monkeypatch):
         (("gradual", "--exclude", "head"), "matches no layer"),
         (("gradual", "--prune-every", 5), "last pruning"),
         (("gradual", "--pattern", "4:2"), "N:M"),
-        (("gradual", "--pattern", "2:4", "--sparsity", 0.7), "has sparsity 0.5"),
+        (("gradual", "--pattern", "2:4", "--sparsity", 0.7), "gives each layer sparsity 0.5"),
         (("gradual", "--prune-shortcuts"), "no identity shortcuts"),
         (("sparse", "--growth", "gradent"), "did you mean gradient"),
         (("sparse", "--momentum", 0), "need the optimiser's momentum"),

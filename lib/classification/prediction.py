@@ -27,6 +27,14 @@ def load_predictor(path: str, model: str | None, device: torch.device) -> Predic
     return to_device(restore(content, own_network(model, card) if model and is_own else None), device)
 
 
+def _answers(card: Card, outputs: Tensor) -> list[dict[str, Any]]:
+    """Return each picture's class and its probability or, for a user's own task, its outputs by name."""
+    if card.own_task:
+        return [dict(zip(card.classes, numbers, strict=True)) for numbers in outputs.tolist()]
+    shares, labels = (part.tolist() for part in outputs.softmax(1).max(1))
+    return [{"class": card.classes[label], "probability": share} for label, share in zip(labels, shares, strict=True)]
+
+
 @torch.no_grad()
 @true_float32()
 def predict(
@@ -51,14 +59,16 @@ def predict(
             views = [(path, view) for path, view in zip(paths, pool.map(read, paths), strict=True) if view is not None]
             if views:
                 images = torch.stack([view for _, view in views]).to(model.mean.device).permute(0, 3, 1, 2)
-                best = classify(to_float(images)).softmax(1).max(1)
-                for (path, _), label, share in zip(views, best.indices.tolist(), best.values.tolist(), strict=True):
-                    rows.append({"path": path, "class": card.classes[label], "probability": share})
+                answers = _answers(card, classify(to_float(images)))
+                rows += [{"path": path} | answer for (path, _), answer in zip(views, answers, strict=True)]
 
     rows, skipped = [row for part in distributed.gather(rows) for row in part], unreadable.everywhere()
     if not rows:
         raise UserError("none of the pictures could be read; check the files")
     for row in rows:
+        if card.own_task:
+            log("\t".join([row["path"], *(f"{name} {row[name]:.4g}" for name in card.classes)]))
+            continue
         row |= {"description": english} if (english := describe_class(row["class"])) else {}
         log(f"{row['path']}\t{row['class']}\t{row['probability']:.1%}\t{english}".rstrip())
     distributed.on_main(lambda: write_csv(table, rows))

@@ -27,6 +27,9 @@ def open_run(args: Args, data: DataRecord | None = None, *, aside: bool = False,
     """
     origin = args.origin
     args.check_unused(data.unused_flags() if data else None)
+    pretrain_epochs = getattr(args, "pretrain_epochs", 0)  # None trains only a network with no starting weights
+    if pretrain_epochs or (pretrain_epochs is None and not (args.init or args.pretrained)):
+        args.hold("it would outdate the pre-training", "max_steps")
     if origin.open_inner:
         return origin.open_inner(args, data, makes_model)
     how = {"resume": args.resume, "overwrite": args.overwrite, "script_file": origin.script_file}

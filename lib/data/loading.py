@@ -1,6 +1,7 @@
 """From a data set's name, folder or function to its training, validation and test splits."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -84,7 +85,9 @@ def _load_own(spec: DataSpec, device: torch.device) -> Data:
     """The user's transforms have cropped already, so these images are only resized."""
     classes, sources, image = load_own(spec.dataset, spec.data_dir, spec.classes, spec.targets)
     view, channels = view_of(spec, len(image), 1.0), image.shape[2]
-    if not spec.targets:
+    if spec.targets:  # they may be places in the picture, which a crop would move
+        view = replace(view, crop_fraction=1.0)
+    else:
         classes, labels = _labelling(classes, spec)
         for source in sources.values():
             source.labels = [labels[label] for label in source.labels]

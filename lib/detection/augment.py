@@ -94,12 +94,3 @@ def cropped(
         view, faces = ImageOps.mirror(view), mirrored(faces, size)
         colouring = colouring._replace(left=size - colouring.right, right=size)
     return np.array(view), np.ascontiguousarray(_with_area(faces)), colouring
-
-
-def augmented(
-    picture: Image.Image, faces: np.ndarray, size: int, seed: int, plain: bool = False
-) -> tuple[Tensor, Tensor]:
-    """Return one whole training view: `cropped`, and then `coloured`."""
-    pixels, faces, colouring = cropped(picture, faces, size, seed, plain)
-    batch = coloured(torch.from_numpy(pixels).permute(2, 0, 1)[None], torch.tensor([colouring], dtype=torch.float32))
-    return batch[0].permute(1, 2, 0), torch.from_numpy(faces)

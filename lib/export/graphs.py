@@ -77,7 +77,7 @@ def _numbered(word: str, count: int) -> list[str]:
 def to_onnx(model: Model, program: ExportedProgram | None = None) -> bytes:
     """Return the content of an ONNX file of the model, with the weights inside. Its `program` spares a trace."""
     program = program or to_program(model)
-    names: Any = {"input_names": ["images"], "output_names": OUTPUTS.get(model.task)}
+    names: Any = {"input_names": ["images"], "output_names": OUTPUTS.get(model.task, ["output"])}
     if model.task == "module":
         ends = program.graph_signature
         names = {

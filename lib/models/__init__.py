@@ -13,7 +13,7 @@ from .resnet_choices import ResNetChoices, load_arch, load_space, space_from_jso
 from .resnets import WideResNet
 from .retinaface import RetinaFace, prior_heads
 from .starting import (
-    ModelSpec, loads_own_weights, own_network, refuse_detector, reinitialise, starting_model, starting_weights,
-    with_implied_input,
+    ModelSpec, fresh_model, loads_own_weights, own_network, refuse_detector, reinitialise, starting_model,
+    starting_weights, with_implied_input,
 )
 from .weights import Weights, read_weights

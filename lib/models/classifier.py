@@ -1,6 +1,6 @@
 """A model with one row of outputs for each picture, such as a classifier, and its last layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -56,13 +56,17 @@ class Predictor(Model):
     """A model that returns a number for each name in its card's `classes`."""
 
     frozen = False
+    reference: str | None = None  # the --model that it was built from, which its file does not keep
 
     def __init__(self, net: nn.Module, card: Card) -> None:
         super().__init__(net, card)
         self.task = card.own_task or "classifier"
 
-    def forward(self, images: Tensor, raw: bool = True, **options: Any) -> Tensor:
-        return logits_of(self.net(self.normalise(images), **options))
+    def forward(
+        self, images: Tensor, raw: bool = True, run: Callable[[Tensor], Any] | None = None, **options: Any
+    ) -> Tensor:
+        """`run` takes the place of the network, as a subnet does that shares its weights."""
+        return logits_of((run or self.net)(self.normalise(images), **options))
 
     @torch.enable_grad()
     def find_heads(self, training_branches: bool = False) -> list[str]:

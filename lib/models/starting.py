@@ -80,21 +80,29 @@ def loads_own_weights(reference: str | None, model: Model) -> bool:
 
 
 def own_network(reference: str, card: Card) -> nn.Module:
-    """Call the user's function with those of `num_classes`, `in_channels` and `image_size` that it names."""
+    """Call the user's function with the card's options, and those of `offered` below that it names."""
     function = load_function(reference)
     offered = {"num_classes": len(card.classes), "in_channels": card.channels, "image_size": card.image_size}
     signature = inspect.signature(function)
-    arguments = {key: value for key, value in offered.items() if key in signature.parameters}
+    options = {key: value for key, value in card.options.items() if key not in HEAD_OPTIONS}
+    if unused := [key for key in options if key not in signature.parameters]:
+        raise UserError(f"{reference} has no option --{unused[0].replace('_', '-')}; leave it out")
+    arguments = {key: value for key, value in offered.items() if key in signature.parameters} | options
     try:
         signature.bind(**arguments)
     except TypeError as error:
         raise UserError(f"{reference} is {error}; it can be given {', '.join(offered)}") from None
-    if unused := [key for key in card.options if key not in HEAD_OPTIONS]:
-        raise UserError(f"{reference} has no option --{unused[0].replace('_', '-')}; leave it out")
     net = function(**arguments)
     if not isinstance(net, nn.Module):
         raise UserError(f"{reference} must return an nn.Module, not {type(net).__name__}")
     return net
+
+
+def fresh_model(card: Card, reference: str | None) -> Predictor:
+    """Build a card's model with fresh weights. A user's own network needs its FILE.py:FUNCTION as `reference`."""
+    model = build(card, own_network(reference, card) if reference and is_user_code(reference) else None)
+    model.reference = reference
+    return model
 
 
 def _normalisation(spec: ModelSpec, name: str, data: Data, weights: Weights | None) -> tuple[list[float], list[float]]:
@@ -212,7 +220,7 @@ def starting_model(spec: ModelSpec, data: Data, weights: Weights | None = None) 
         log("a linear head does not use --cosine-scale; --head cosine does")
     card = _new_card(name, spec, options, data, weights)
     seed_torch(torch.device("cpu"), spec.seed, "weights")
-    model = build(card, own_network(spec.model, card) if spec.model and is_user_code(spec.model) else None)
+    model = fresh_model(card, spec.model)
     if weights:
         if _load(model, weights, spec.supernet) and spec.calibration_images:
             log(f"{weights.source} is cut to fit the architecture, and gets new BatchNorm statistics")
@@ -228,7 +236,7 @@ def starting_model(spec: ModelSpec, data: Data, weights: Weights | None = None) 
 def reinitialise(model: Model, seed: int, reference: str | None = None) -> None:
     """Draw the trainable weights and the statistics afresh. A user's own network needs its `file.py:function`."""
     seed_torch(torch.device("cpu"), seed, "new weights")
-    fresh = build(model.card, own_network(reference, model.card) if reference and is_user_code(reference) else None)
+    fresh = fresh_model(model.card, reference)
     frozen = {name for name, parameter in model.net.named_parameters() if not parameter.requires_grad}
     drawn = {name: tensor for name, tensor in fresh.net.state_dict().items() if not name.endswith("running_range")}
     load_tensors(model.net, {name: tensor for name, tensor in drawn.items() if name not in frozen})

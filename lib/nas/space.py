@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -13,10 +14,11 @@ from ..checkpoint import fingerprint
 from ..data import Split
 from ..genes import Genes, GeneSpace
 from ..layers import recalibrate
-from ..models import Cost, Model, Predictor, build, predictor_of, subnet_slice
+from ..models import Cost, Model, Predictor, fresh_model, predictor_of, subnet_slice
 from ..profiling import Budget, cost_of
 from ..pruning import Examples
 from ..tasks import PictureTask
+from ..utils import UserError, format_list, is_user_code
 from .candidates import Score
 
 Scorer = Callable[[Sequence[Genes]], Sequence[Score]]  # which works on its own rank alone
@@ -47,16 +49,20 @@ class Space(GeneSpace):
     def sliced(self, **options: Any) -> Predictor:
         """Return the supernet's network with other options, and its weights' leading channels and kernel centres."""
         card = dataclasses.replace(self.supernet.card, options=self.supernet.card.options | options)
-        with torch.device("meta"):  # nothing is initialised only to be overwritten
-            net = build(card).net
-        whole = self.supernet.net.state_dict()
-        parts = {
-            name: subnet_slice(whole[name], tuple(blank.shape)).clone() for name, blank in net.state_dict().items()
-        }
-        net.load_state_dict(parts, assign=True)
+        # A built-in network is not initialised only to be overwritten. A user's may keep tensors outside its state.
+        with torch.device("cpu" if is_user_code(card.name) else "meta"):
+            net = fresh_model(card, self.supernet.reference).net
+        net.load_state_dict({name: part.clone() for name, part in self._shared(net, detach=True).items()}, assign=True)
         subnet = predictor_of(net, card).to(self.supernet.mean.device)
         subnet.channels_last = self.supernet.channels_last
         return subnet.eval()
+
+    def _shared(self, net: nn.Module, detach: bool) -> dict[str, Tensor]:
+        """Return, for each tensor of a subnet's network, the slice of the supernet's tensor of that name."""
+        whole, own = self.supernet.net.state_dict(keep_vars=not detach), net.state_dict()
+        if lacking := [name for name in own if name not in whole]:
+            raise UserError(f"a subnet of {type(self).__name__} has {format_list(lacking)}, which the supernet lacks")
+        return {name: subnet_slice(whole[name], tuple(tensor.shape)) for name, tensor in own.items()}
 
     def cost(self, genes: Genes) -> Cost:
         if genes not in self._costs:
@@ -75,7 +81,8 @@ class Space(GeneSpace):
 
     def run(self, model: nn.Module, images: Tensor, genes: Genes) -> Tensor:
         """Return a subnet's outputs in training. `model` is the supernet, which may be wrapped, as by DDP."""
-        raise NotImplementedError
+        net = self.build(genes).net.train(self.supernet.training)
+        return model(images, run=partial(torch.func.functional_call, net, self._shared(net, detach=False)))
 
     def on(self: S, supernet: Predictor) -> S:
         """Return the same space on a copy of its supernet, which then runs as the largest subnet."""

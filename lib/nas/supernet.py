@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..checkpoint import save_model
 from ..data import DataSpec
-from ..models import Predictor, Weights
+from ..models import Predictor, Weights, fresh_model, mismatches
 from ..utils import UserError
 from .choices import ChoiceSpace
 from .parts import PartSpace
@@ -38,7 +38,11 @@ def own_space(name: str, supernet: Predictor) -> Space:
     """Return a space that a user has added to SPACES."""
     if SPACES[name] in (ResNetSpace, ChoiceSpace, PartSpace):
         raise UserError(f"there is no --space {name}; give model, or for resnet_nas tiny, cifar, resnet50 or a file")
-    return SPACES[name].from_note(supernet, None)
+    space = SPACES[name].from_note(supernet, None)
+    subnet = space.build(space.smallest())
+    if problems := mismatches(fresh_model(subnet.card, supernet.reference).net, subnet.net.state_dict()):
+        raise UserError(f"the subnets of --space {name} could not be loaded again ({problems}); build them by `sliced`")
+    return space
 
 
 def space_name(weights: Weights) -> str | None:

@@ -39,13 +39,17 @@ def with_compression(runs: pd.DataFrame) -> pd.DataFrame:
     return runs.assign(compression=np.log10(total.where(total > 0) / kept.clip(lower=1)).round(3))
 
 
-def _figures(runs: pd.DataFrame) -> dict[str, tuple[str, Callable[[float], str]]]:
-    """Return FIGURES, after the scores of users' own tasks."""
-    scored = [key for key in runs if f"{key}_low" in runs or f"{key}_std" in runs]
-    known = FIGURES | SPEED | COSTS
-    return {
-        key: (key, "{:.3g}".format) for key in scored if key not in known and not key.startswith(("val_", "test_"))
-    } | FIGURES
+def _own_scores(runs: pd.DataFrame) -> list[str]:
+    """Return the test scores of users' own tasks, which are known by their intervals."""
+    return [
+        key for key in runs if f"{key}_low" in runs and key not in FIGURES and not key.startswith(("val_", "test_"))
+    ]
+
+
+def _figures(means: pd.DataFrame) -> dict[str, tuple[str, Callable[[float], str]]]:
+    """Return FIGURES, after the scores of users' own tasks in a `mean_table`."""
+    known = {*FIGURES, *SPEED, *COSTS, *GROUP, "runs"}
+    return {key: (key, "{:.3g}".format) for key in means if key not in known and not key.endswith("_std")} | FIGURES
 
 
 def mean_table(runs: pd.DataFrame) -> pd.DataFrame:
@@ -54,7 +58,7 @@ def mean_table(runs: pd.DataFrame) -> pd.DataFrame:
     The deviation is the sample's, so one run has none. A figure that any of the runs lacks has no mean.
     """
     runs = with_compression(runs)
-    keys = [key for key in _figures(runs) | SPEED | COSTS if key in runs]
+    keys = [key for key in (*_own_scores(runs), *(FIGURES | SPEED | COSTS)) if key in runs]
     figures = runs[keys].apply(pd.to_numeric, errors="coerce").astype(float)
     groups = figures.groupby([runs[key].astype(object).fillna("") for key in GROUP if key in runs], sort=False)
     is_whole = groups.count().eq(groups.size(), axis=0)
@@ -123,8 +127,7 @@ def plot_means(runs: pd.DataFrame, path: Path) -> None:
     """Plot each kind of accuracy, or else the speed, with a bar of one deviation to each side."""
     means = mean_table(runs)
     costs = [key for key in ("latency_ms", *SPEED, "macs") if key in means]
-    own_scores = [key for key in _figures(runs) if key not in FIGURES and f"{key}_low" in runs]
-    keys = [key for key in (*PLOTTED, *own_scores) if key in means] or costs[:1]
+    keys = [key for key in (*PLOTTED, *_own_scores(runs)) if key in means] or costs[:1]
     with plots.figure(path, max(1, len(keys)), (6.4 * max(1, len(keys)), 4.2)) as panels:
         for axes, key in zip(np.atleast_1d(panels), keys, strict=False):
             _plot_figure(axes, means, key)

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from .. import distributed
-from ..utils import log, plots, to_table, write_csv
+from ..utils import log, plots, scored_key, to_table, write_csv
 from .means import log_means, plot_means
 from .run import Result
 
@@ -69,7 +69,9 @@ def summarise_repeats(results: Mapping[int, Result], folder: Path) -> Result:
         return finish_sweep(rows, folder)
     summary, seeds = _mean_and_deviation(results.values()), list(results)
     distributed.on_main(lambda: write_csv(folder / "repeats.csv", [{"seed": seed} | results[seed] for seed in seeds]))
-    key = next((key for key in (*HEADLINE_KEYS, *summary) if f"{key}_std" in summary), None)
+    key = next(
+        (key for key in (scored_key(results[seeds[0]]), *HEADLINE_KEYS, *summary) if f"{key}_std" in summary), None
+    )
     if key and distributed.is_main():
         mean, deviation = summary[key], summary[f"{key}_std"]
         with plots.figure(folder / "repeats.png") as axes:

@@ -1,5 +1,6 @@
 """Tasks in which each picture has one label: a class, or a few numbers."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -28,10 +29,11 @@ from ..data import (
 from ..models import Model, ModelSpec, Predictor, load_arch, starting_model
 from ..profiling import count, describe_cost
 from ..runs import Result
-from ..training import Criterion, Distillation, DistillationSpec, Objective, Row, Supervised
+from ..training import LOWER_IS_BETTER, Criterion, Distillation, DistillationSpec, Objective, Row, Supervised
 from ..utils import UserError, describe_score, flag, format_list, log, mean_interval, scored_key, true_float32, values
 from .task import Start, Task
 
+HIGHER_IS_BETTER = re.compile(r"(^|_)(score|acc(uracy)?|top\d+|f1|m?iou|r2|psnr|ssim)(_|$)", re.I)
 VIEW_FLAGS = ("image_size", "crop_fraction", "interpolation")
 
 
@@ -185,6 +187,9 @@ class PictureTask(Task):
     def __init__(self, spec: PictureSpec, start: Start, device: torch.device, **data_settings: Any) -> None:
         """`data_settings` are fields of the DataSpec that are no flags."""
         super().__init__(spec, start, device)
+        if not (LOWER_IS_BETTER.search(self.metric) or HIGHER_IS_BETTER.search(self.metric)):
+            advice = f"call it {self.metric}_error if its lowest is best, or else {self.metric}_score"
+            raise UserError(f"the name of {type(self).__name__}.metric does not say which way is better; {advice}")
         self.data_spec = replace(data_spec_for(spec.data, start), targets=self.targets, **data_settings)
         self.data = load_data(self.data_spec, device)
         self.calibration_batch_size = min(self.calibration_batch_size, spec.eval_batch_size)

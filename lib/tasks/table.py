@@ -24,5 +24,5 @@ def read_start(spec: StartSpec, tasks: Collection[str] = ("classifier",)) -> Sta
     if name != "detector" or name not in tasks:
         refuse_detector(weights)
     if name not in tasks:
-        raise UserError(f"{spec.init} is for the task {name}, and this script for {', '.join(tasks)}")
+        raise UserError(f"{spec.init} is for the task {name}, and this run needs one for {', '.join(tasks)}")
     return Start(spec, name, TASKS[name], weights, read_weights(spec.teacher) if spec.teacher else None)
