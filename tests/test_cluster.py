@@ -25,7 +25,20 @@ from processes import start
 
 from lib.checkpoint import load_model
 
-SUPERNET = (*SMALL_SUPERNET, "--epochs", 3, "--log-every", 1, "--save-minutes", 0)
+FEW = ("--calibration-images", 64)
+SUPERNET = (
+    *SMALL_SUPERNET,
+    "--image-size",
+    16,
+    "--limit-eval",
+    64,
+    "--epochs",
+    3,
+    "--log-every",
+    1,
+    "--save-minutes",
+    0,
+)
 
 
 @contextmanager
@@ -66,7 +79,7 @@ def test_two_nodes_train_search_and_prune_and_a_killed_worker_changes_nothing():
     assert "resuming at step" in (folder / "log.txt").read_text()
     assert_identical(load_model(folder).state_dict(), load_model("whole").state_dict())
 
-    with nodes("search_ga.py", "--max-macs", "50%", "--population", 4, "--generations", 1) as agents:
+    with nodes("search_ga.py", "--max-macs", "50%", "--population", 4, "--generations", 1, *FEW) as agents:
         succeed(agents)
     assert len(table("runs/search_ga/latest/candidates.csv")) == 8
     flags = ("--init", "runs/search_ga/latest", *TINY, "--epochs", 1, "--calibration-images", 32, "--importance", "l2")

@@ -20,7 +20,7 @@ COMMANDS = sorted(path.stem for path in ROOT.glob("prune_commands/*.py"))
 needs_a_gpu = pytest.mark.skipif(not GPUS, reason="needs a GPU")
 
 PARTS = f"search_ga.py --supernet parts --population 2 --generations 1 {FEW}"
-TINY_RUNS = tiny_runs.RUNS | {
+TINY_RUNS = {name: line for name, line in tiny_runs.RUNS.items() if name != "profile"} | {  # `shipped` does more
     "gradual": f"{tiny_runs.RUNS['gradual']} --prunings 1",  # a step that moves masks reads more than the usual one
     "rigl": f"{tiny_runs.RUNS['rigl']} --update-every 3 --stop-fraction 1",
     "photos": f"train_cifar.py --dataset pictures --model wrn-10-0.25 --image-size 12 --augment hard {DATA} --sync-bn",
@@ -32,7 +32,7 @@ TINY_RUNS = tiny_runs.RUNS | {
     "vit": f"train_cifar.py --model timm:test_vit --image-size 32 {DATA}",
     "heads": f"prune.py channels --init vit {DATA} {FEW} --max-macs 70%",
     "timed": f"prune.py channels {FROM} {CHEAP} --max-latency-ms 1000",
-    "swept": f"prune.py oneshot {FROM} {FEW} --sparsity 0.5 0.8",
+    "swept": f"prune.py gradual {FROM} --prunings 1 --sparsity 0.5 0.8",
     "gathered": "profile_model.py --results swept",
     "shipped": f"profile_model.py channels --dataset sample --limit-eval 32 --export int8 {FEW} {QUICK}",
     "faces": f"profile_model.py narrow --evaluate other-discs --labels discs --limit-eval 4 {QUICK}",

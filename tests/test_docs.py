@@ -40,7 +40,7 @@ def test_the_readmes_steps_are_the_demo_and_they_run():
     assert [step[1:] for step in steps] == [step[1:] for step in commands(dry.stdout)]
     for launcher, script, flags in steps:
         processes = int(launcher[-1].partition("=")[2] or 1)
-        done = run_script(script, *flags, *SHORT[script], processes=min(processes, 2), cold=processes > 1)
+        done = run_script(script, *flags, *SHORT[script], processes=min(processes, 2))
     rows = result("runs/profile_model/latest")["models"]
     assert [row["format"] for row in rows] == ["pytorch", "onnx", "int8"] * 3
     assert rows[0]["macs"] >= 2 * rows[3]["macs"] > 2 * rows[6]["macs"]

@@ -16,13 +16,14 @@ from torch import nn
 
 from lib.checkpoint import load_model
 from lib.classification import evaluate
-from lib.export import export_model
+from lib.export import export_model, exporter
 from lib.export.runtimes import import_openvino
 from lib.layers.quantisers import without_quantisers
 from lib.models import Card, Classifier
 from lib.tasks import classifier
 from lib.utils import UserError
 
+DETECTOR_TRACES = []
 QUICK = ("--seconds", 0.01, "--batches", 1)
 
 
@@ -53,7 +54,20 @@ def test_each_kind_of_classifier_agrees_at_other_batch_sizes(name, stored):
             assert (without_quantisers(model)(images) - found).abs().max() > 1e-3 * wanted.abs().max()
 
 
-def test_a_pruned_detector_takes_any_picture_size(stored, discs):
+@pytest.fixture
+def one_trace(monkeypatch):
+    """The tests of the stored detector share its trace, which takes most of their time."""
+    trace = exporter.to_program
+
+    def trace_once(model):
+        if not DETECTOR_TRACES:
+            DETECTOR_TRACES.append(trace(model))
+        return DETECTOR_TRACES[0]
+
+    monkeypatch.setattr(exporter, "to_program", trace_once)
+
+
+def test_a_pruned_detector_takes_any_picture_size(stored, discs, one_trace):
     flags = ("--labels", discs, "--calibration-images", 8, "--export", "int8", "pt2", *QUICK)
     assert [*in_process("profile_model.py", stored / "detector", *flags)["exports"]] == ["onnx", "int8", "pt2"]
     model, program = load_model(stored / "detector"), torch.export.load("run/model.pt2").module()
@@ -64,7 +78,7 @@ def test_a_pruned_detector_takes_any_picture_size(stored, discs):
         assert_agrees(run_onnx("run/model.int8.onnx", images)[:1], lambda x: model(x)[0], images, 0.1)
 
 
-def test_with_nms_the_runtimes_alone_find_the_faces_that_detect_finds(stored, discs):
+def test_with_nms_the_runtimes_alone_find_the_faces_that_detect_finds(stored, discs, one_trace):
     model, path = load_model(stored / "detector"), discs / "images/an event/0.PNG"
     image = torch.from_numpy(np.array(Image.open(path).convert("RGB"))).permute(2, 0, 1)[None] / 255
     with torch.no_grad():

@@ -71,21 +71,15 @@ def test_each_script_runs_by_name_from_another_folder(site, stored, discs):
     few = ("--limit-train", 64, "--limit-eval", 32, "--batch-size", 32, "--epochs", 1, "--calibration-images", 32)
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2")
     run(site, *torchrun, "-m", "netcarve", "train_supernet", *few)
-    run(site, "netcarve", "search_ga", "--population", 2, "--generations", 0)
-    run(site, "netcarve", "prune", "compress", "--init", "runs/search_ga/latest", *few, "--epochs", 0)
-    run(site, "netcarve", "profile_model", "runs/prune/latest", "--seconds", 0.01, "--batches", 1)
+    later = [
+        ("search_ga", "--population", 2, "--generations", 0),
+        ("prune", "compress", "--init", "runs/search_ga/latest", *few, "--epochs", 0),
+        ("profile_model", "runs/prune/latest", "--seconds", 0.01, "--batches", 1),
+        ("train_retinaface", "--init", stored / "detector", "--evaluate", discs, "--limit-eval", 2, "--out", "faces"),
+    ]
+    lines = [["netcarve", *map(str, words)] for words in later]  # in one process, since each start takes seconds
     run(
-        site,
-        "netcarve",
-        "train_retinaface",
-        "--init",
-        stored / "detector",
-        "--evaluate",
-        discs,
-        "--limit-eval",
-        2,
-        "--out",
-        "faces",
+        site, sys.executable, "-c", f"import sys, netcarve.__main__ as command\nfor sys.argv in {lines}: command.main()"
     )
     assert result("runs/prune/latest")["weight_bits"] == 8
     assert result("runs/profile_model/latest")["macs"] == result("runs/search_ga/latest")["macs"]

@@ -37,7 +37,8 @@ def assert_same_end(first, second):
 
 
 def test_a_supernet_killed_inside_an_epoch_resumes_bit_for_bit():
-    flags, processes = (*SMALL_SUPERNET, "--epochs", 3, "--log-every", 1), 3  # with two, sums have no order
+    flags = (*SMALL_SUPERNET, "--image-size", 16, "--limit-eval", 64, "--epochs", 3, "--log-every", 1)
+    processes = 3  # with two, sums have no order
     run_script("train_supernet.py", *flags, "--out", "whole", processes=processes)
     flags += ("--save-minutes", 0, "--out", "cut")
     with running_until(logged("cut", "step 6/15"), "train_supernet.py", *flags, processes=processes):

@@ -83,7 +83,7 @@ class Args(argparse.Namespace):
     def hold(self, reason: str, *names: str) -> None:
         """Raise a UserError if a resume changes any of these flags."""
         for name in names:
-            if name in self.origin.saved and self.is_changed(name):
+            if self.origin.saved and self.is_changed(name):
                 raise UserError(f"this run cannot resume with another {flag_name(name)}: {reason}; start a new run")
 
     def once(self, name: str, make: Callable[[], T]) -> T:
