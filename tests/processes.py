@@ -17,7 +17,7 @@ import shortcuts
 
 SERVER = multiprocessing.get_context("forkserver")
 SLOW_IMPORTS = ["torch.distributed.run", "torch._dynamo", "torch.utils.tensorboard", "timm", "scipy.optimize"]
-SERVER.set_forkserver_preload([*SLOW_IMPORTS, "lib.cli", "shortcuts"])
+SERVER.set_forkserver_preload([*SLOW_IMPORTS, "lib.cli", "lib.nas", "shortcuts"])
 TESTS = Path(__file__).resolve().parent
 
 
