@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ from lib.models import Card, Classifier
 from lib.tasks import classifier
 from lib.utils import UserError
 
-DETECTOR_TRACES = []
+DETECTOR_TRACES = {}
 QUICK = ("--seconds", 0.01, "--batches", 1)
 
 
@@ -57,14 +58,14 @@ def test_each_kind_of_classifier_agrees_at_other_batch_sizes(name, stored):
 @pytest.fixture
 def one_trace(monkeypatch):
     """The tests of the stored detector share its trace, which takes most of their time."""
-    trace = exporter.to_program
 
-    def trace_once(model):
-        if not DETECTOR_TRACES:
-            DETECTOR_TRACES.append(trace(model))
-        return DETECTOR_TRACES[0]
+    def once(convert, *arguments):
+        if convert not in DETECTOR_TRACES:
+            DETECTOR_TRACES[convert] = convert(*arguments)
+        return DETECTOR_TRACES[convert]
 
-    monkeypatch.setattr(exporter, "to_program", trace_once)
+    for name in ("to_program", "to_onnx"):
+        monkeypatch.setattr(exporter, name, partial(once, getattr(exporter, name)))
 
 
 def test_a_pruned_detector_takes_any_picture_size(stored, discs, one_trace):

@@ -45,6 +45,8 @@ def test_a_run_that_resumes_on_another_cpu_keeps_its_precision(native, meant, ot
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_compiled_pruning_under_ddp_gives_the_eager_weights(monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(Path("kernels").absolute()))
+    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool of compilers takes longer to start than to work
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # spares a trial compilation for each instruction set
     flags = ("gradual", *LENET, "--batchnorm", "--lr", 0.05, "--sparsity", 0.5)
     run_script("prune.py", *flags, "--out", "eager", processes=2)
     run_script("prune.py", *flags, "--out", "compiled", "--compile", processes=2, cold=True)
