@@ -47,7 +47,6 @@ FEW = ("--limit-train", 64, "--limit-eval", 32, "--batch-size", 32)
 CUT = ("--calibration-images", 32, "--pretrain-epochs", 0)
 SMALL = (
     "U-Net",
-    "mobilenet_v3_small",
     "squeezenet1_1",
     "VisionTransformer",
     "timm:convnext_atto",

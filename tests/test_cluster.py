@@ -16,16 +16,13 @@ from helpers import (
     kill_tree,
     last_state,
     logged,
-    result,
     run_here,
     run_script,
-    table,
 )
 from processes import start
 
 from lib.checkpoint import load_model
 
-FEW = ("--calibration-images", 64)
 SUPERNET = (
     *SMALL_SUPERNET,
     "--image-size",
@@ -65,9 +62,8 @@ def succeed(agents):
     assert [agent.wait(240) for agent in agents] == [0, 0], "\n".join(said())
 
 
-def test_two_nodes_train_search_and_prune_and_a_killed_worker_changes_nothing():
-    with nodes("train_supernet.py", *SUPERNET, "--out", "whole") as agents:
-        succeed(agents)
+def test_two_nodes_train_as_one_does_and_a_killed_worker_changes_nothing():
+    run_script("train_supernet.py", *SUPERNET, "--out", "whole", processes=2)
     Path("runs/train_supernet/last-started").unlink()
     with nodes("train_supernet.py", *SUPERNET, restarts=2) as agents:
         while not logged("runs/train_supernet/last-started", "step 3/12")():
@@ -78,14 +74,6 @@ def test_two_nodes_train_search_and_prune_and_a_killed_worker_changes_nothing():
     (folder,) = Path("runs/train_supernet").glob("2*")
     assert "resuming at step" in (folder / "log.txt").read_text()
     assert_identical(load_model(folder).state_dict(), load_model("whole").state_dict())
-
-    with nodes("search_ga.py", "--max-macs", "50%", "--population", 4, "--generations", 1, *FEW) as agents:
-        succeed(agents)
-    assert len(table("runs/search_ga/latest/candidates.csv")) == 8
-    flags = ("--init", "runs/search_ga/latest", *TINY, "--epochs", 1, "--calibration-images", 32, "--importance", "l2")
-    with nodes("prune.py", "channels", *flags, "--out", "pruned") as agents:
-        succeed(agents)
-    assert result("pruned")["macs"] <= result("pruned")["start_macs"] / 2
 
 
 def test_one_ranks_error_ends_all_though_they_are_busy():

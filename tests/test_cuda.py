@@ -37,6 +37,9 @@ TINY_RUNS = {name: line for name, line in tiny_runs.RUNS.items() if name != "pro
     "shipped": f"profile_model.py channels --dataset sample --limit-eval 32 --export int8 {FEW} {QUICK}",
     "faces": f"profile_model.py narrow --evaluate other-discs --labels discs --limit-eval 4 {QUICK}",
 }
+# These add no collective to the others, so one simulated GPU will do.
+VARIANTS = ("student", "table", "redrawn", "sweep", "gates", "compare", "half", "choices", "vit", "heads", "swept")
+VARIANTS += ("gathered", "shipped", "faces")
 
 
 def on_gpus(script, *flags, processes=1):
@@ -45,10 +48,10 @@ def on_gpus(script, *flags, processes=1):
     return run_script("tests/simulated_cuda.py", ROOT / script, *flags, processes=processes)
 
 
-def on_every_gpu(runs):
+def on_every_gpu(runs, simulated=2):
     """Command lines, by the names of their folders. They share one torchrun, since each start takes some seconds."""
     Path("runs.json").write_text(json.dumps(runs))
-    on_gpus("tests/gpu_runs.py", processes=GPUS or 2)
+    on_gpus("tests/gpu_runs.py", processes=GPUS or simulated)
 
 
 def top1_on_the_cpu(folder):
@@ -61,7 +64,9 @@ def test_every_script_and_command_runs_under_torchrun():
     tiny_runs.write_inputs()
     make_folder("pictures", {"red": 20, "blue": 20})
     one_each = f"{FACES} --batch-size {max(GPUS, 4)}"
-    on_every_gpu({name: line.replace(FACES, one_each) for name, line in TINY_RUNS.items()})
+    runs = {name: line.replace(FACES, one_each) for name, line in TINY_RUNS.items()}
+    on_every_gpu({name: line for name, line in runs.items() if name not in VARIANTS})
+    on_every_gpu({name: runs[name] for name in VARIANTS}, simulated=1)
     assert all(result(name) for name in TINY_RUNS)
 
 

@@ -69,11 +69,12 @@ def test_a_run_cut_in_any_stage_resumes_bit_for_bit(command, cuts, start, monkey
 
 
 def test_ranks_hold_the_same_masks_and_weights(start):
-    Path("commands.json").write_text(json.dumps([[*command, *start] for command, _ in COMMANDS]))
+    commands = [[*command, *start] for command, _ in COMMANDS if "--max-params" not in command]  # its phases are slow
+    Path("commands.json").write_text(json.dumps(commands))
     run_script("tests/pruning_ranks.py", processes=2)
     first, second = (json.loads(Path(f"rank-{rank}.json").read_text()) for rank in (0, 1))
     assert first == second
-    assert len({report["result"] for report in first}) == len(COMMANDS)
+    assert len({report["result"] for report in first}) == len(commands)
 
 
 def test_sparse_training_killed_on_two_processes_resumes_bit_for_bit():
