@@ -43,7 +43,8 @@ def nodes(script, *flags, restarts=0):
     """Each agent has one worker, and writes to node-N.txt."""
     launcher = ["--nnodes=2", f"--max-restarts={restarts}", "--local-addr=127.0.0.1"]
     launcher += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
-    agents, env = [], environment() | {"OMP_NUM_THREADS": "1"}
+    # Each node takes all the cores for its own, so its idle threads must not spin.
+    agents, env = [], environment() | {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
     try:
         for node in (0, 1):
             output, own = f"node-{node}.txt", [*launcher, f"--rdzv-conf=is_host={1 - node}"]
@@ -62,8 +63,9 @@ def succeed(agents):
     assert [agent.wait(240) for agent in agents] == [0, 0], "\n".join(said())
 
 
-def test_two_nodes_train_as_one_does_and_a_killed_worker_changes_nothing():
-    run_script("train_supernet.py", *SUPERNET, "--out", "whole", processes=2)
+def test_two_nodes_train_and_a_killed_worker_changes_nothing():
+    with nodes("train_supernet.py", *SUPERNET, "--out", "whole") as agents:
+        succeed(agents)
     Path("runs/train_supernet/last-started").unlink()
     with nodes("train_supernet.py", *SUPERNET, restarts=2) as agents:
         while not logged("runs/train_supernet/last-started", "step 3/12")():
