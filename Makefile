@@ -33,8 +33,8 @@ lint: .venv/.requirements-dev
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # The files whose tests take a few seconds each.
-QUICK := allocation architecture augment cli data detector extensions face_labels folders genetic label_formats layout \
-	loop models optim refit rewiring run shards table weights
+QUICK := allocation augment cli data detector extensions face_labels folders label_formats layout \
+	loop optim refit rewiring run table weights
 
 quick: .venv/.requirements-dev
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) $(QUICK:%=tests/test_%.py)
