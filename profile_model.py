@@ -29,18 +29,21 @@ from lib.profiling import (
     profile_layers,
 )
 from lib.runs import read_results, write_results
-from lib.tasks import ProfiledModel, ProfileSpec, StartSpec, load_profiled_models, read_models, shared_split
+from lib.tasks import (
+    LOSS_TERM_FLAGS,
+    ProfiledModel,
+    ProfileSpec,
+    StartSpec,
+    load_profiled_models,
+    read_models,
+    shared_split,
+)
 from lib.utils import UserError, log, warn, write_csv, write_json
 
 # Of the flags that ProfileSpec has through its parts, those that are for training.
 TRAINING_FLAGS: tuple[str, ...] = (
     "label_smoothing",
-    "mixup",
-    "l1",
-    "teacher",
-    "teacher_model",
-    "label_weight",
-    "teacher_weight",
+    *LOSS_TERM_FLAGS,
 )
 TRAINING_FLAGS += ("temperature", "test_curve", "sync_bn", "fold_weights", "view_rule")
 

@@ -23,7 +23,7 @@ from lib.models import Model, ModelSpec, space_of, starting_model, to_device
 from lib.profiling import Budget, BudgetSpec, Stopwatch, TimingSpec
 from lib.runs import Result
 from lib.schedulers import ScheduleSpec, build_schedule
-from lib.tasks import HeadSpec, PictureTask, Start, StartSpec, picture_tasks, read_start
+from lib.tasks import LOSS_TERM_FLAGS, HeadSpec, PictureTask, Start, StartSpec, picture_tasks, read_start
 from lib.training import LoopSpec, OptimizerSpec, TrainingSetup, build_optimizer
 from lib.utils import UserError, flag_name, is_user_code, log, read_document
 
@@ -39,12 +39,7 @@ UNUSED_FLAGS = (
     "widths",
     "width_factor",
     "test_curve",
-    "mixup",
-    "l1",
-    "teacher",
-    "teacher_model",
-    "label_weight",
-    "teacher_weight",
+    *LOSS_TERM_FLAGS,
     "temperature",
 )
 

@@ -22,7 +22,7 @@ from lib.models import Model, Predictor, Weights, elastic_options, load_space, s
 from lib.profiling import Budget, BudgetSpec, cost_of
 from lib.runs import Result
 from lib.schedulers import ScheduleSpec, build_schedule
-from lib.tasks import PictureTask, PretrainSpec, StartSpec, picture_tasks, pretrain, read_start
+from lib.tasks import LOSS_TERM_FLAGS, PictureTask, PretrainSpec, StartSpec, picture_tasks, pretrain, read_start
 from lib.training import (
     Distillation,
     DistillationSpec,
@@ -47,12 +47,7 @@ PART_FLAGS = ("remove", "exclude", "width_multiple", "pretrain_epochs", "pretrai
 UNUSED_FLAGS = (
     "arch",
     "width_factor",
-    "mixup",
-    "l1",
-    "teacher",
-    "teacher_model",
-    "label_weight",
-    "teacher_weight",
+    *LOSS_TERM_FLAGS,
     "test_curve",
 )
 COMPARED_IMAGES = 1024  # of the validation split, on which an epoch's subnets are compared with the original

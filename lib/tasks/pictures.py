@@ -34,6 +34,8 @@ from ..utils import UserError, describe_score, flag, format_list, log, mean_inte
 from .task import Start, Task
 
 HIGHER_IS_BETTER = re.compile(r"(^|_)(score|acc(uracy)?|top\d+|f1|m?iou|r2|psnr|ssim)(_|$)", re.I)
+# The flags of the terms that `objective` adds to the criterion, which a script with a loss of its own leaves out.
+LOSS_TERM_FLAGS = ("mixup", "l1", "teacher", "teacher_model", "label_weight", "teacher_weight")
 VIEW_FLAGS = ("image_size", "crop_fraction", "interpolation")
 
 
