@@ -4,7 +4,7 @@ torchrun --nproc_per_node=4 train_supernet.py                  # an elastic ResN
 python train_supernet.py --space model --init hf:timm/resnet18.a1_in1k --dataset photos/ --epochs 0
 torchrun --nproc_per_node=4 train_supernet.py --space model --model blocks.py:net --dataset cifar10
 
---space model is that of the network's Choice modules or, with none, of its widths, heads and blocks.
+--space model is that of the network's Choice modules or, with none, of its size, tokens, widths, heads and blocks.
 A supernet trains for 12 epochs at --lr 0.2, or 0.02 from trained weights; a network's parts train for 8 epochs.
 """
 
@@ -81,7 +81,7 @@ def flags() -> cli.Parser:
     add(
         "--feature-weight", values.non_negative, None, "weight of the last feature map's loss (default: 30; lamb: 1000)"
     )
-    parser.add_flags(pruning.PartSpec)
+    parser.add_flags(pruning.PlanSpec)
     cli.add_task_flags(parser, picture_tasks(), without=UNUSED_FLAGS)
     cli.add_training_flags(parser)
     parser.add_flags(PretrainSpec)
@@ -169,13 +169,14 @@ def train_shared_weights(args: cli.Args, task: PictureTask, space: nas.Space, ob
     return run.finish(result_of(task, best, trained.extract(space.largest()), trained.extract(space.smallest())))
 
 
-def anchor_plans(args: cli.Args, space: nas.PartSpace) -> list[pruning.Plan]:
-    """Return what `prune.py channels` would choose at each of --train-macs, from the cheapest on."""
+def anchor_plans(args: cli.Args, fitness: nas.Screening) -> list[pruning.Plan]:
+    """Return the best of a search's first candidates at each of --train-macs, from the cheapest on."""
+    space = fitness.space
     whole, least = space.start_cost(), space.cost(space.smallest()).macs
     limits = [Budget.of(BudgetSpec(text), whole).macs or 0 for text in args.train_macs]
     if min(limits) < least:
         warn(f"no subnet is as small as the least of --train-macs; the smallest, at {least / whole.macs:.1%}, trains")
-    plans = {space.greedy(Budget(max(least, limit))) for limit in limits}
+    plans = {fitness.best_of(space.along(Budget(max(least, limit)), None)[1]) for limit in limits}
     if space.largest() in plans:
         raise UserError("the whole network teaches, and does not train; give --train-macs below 100%")
     return sorted(plans, key=space.cost)
@@ -192,16 +193,19 @@ def train_parts(args: cli.Args, task: PictureTask, original: Predictor, objectiv
     args.set_defaults(**task.optimizer_defaults(original, batches, args.epochs, args.chosen("optimizer", "lr"), 0.004))
     args.set_defaults(feature_weight=1000.0 if args.optimizer == "lamb" else 30.0)
     args.set_defaults(calibration_images=task.calibration_count(original))
-    examples, parts = task.examples(args.calibration_images), pruning.Parts.find(original, args.fill(pruning.PartSpec))
+    space = nas.PartSpace(*pruning.Plans.find(original, args.fill(pruning.PlanSpec)), args.calibration_images)
+    space.calibrate(task, args.calibration_images)
 
     run = cli.open_run(
         args, task.data, makes_model=bool(args.epochs or task.start.weights or pretraining.epochs(task.start))
     )
     original = pretrain(pretraining, task, original, objective, batches, run).eval()
-    parts, val = parts.ranked(original, examples, run=run), task.held_out_images()
-    space = nas.PartSpace(original, parts.groups, parts.rankings, parts.multiple, args.calibration_images)
-    space.examples = examples
-    plans = anchor_plans(args, space) if args.epochs else [space.largest()]
+    space, val = space.on(original), task.held_out_images()
+    space.cache, examples = run, space.examples
+    space.prepare()
+    fitness = nas.Screening(space, task)
+    plans = anchor_plans(args, fitness) if args.epochs else [space.largest()]
+    space.release()
     anchors = nas.Anchors(space, plans)
     strategy = build_strategy(args, nas.TrainedSubnets(tuple(plans)), objective, len(batches))
     distillation = Distillation(nas.EachAnchor(strategy), original, args.fill(DistillationSpec))
@@ -213,15 +217,14 @@ def train_parts(args: cli.Args, task: PictureTask, original: Predictor, objectiv
     schedule = build_schedule(args.fill(ScheduleSpec), len(batches))
     loop = args.fill(LoopSpec, find_unused=True, keep_start=True)
     largest, mean_key = task.evaluate(original, val).metrics("val_"), f"val_subnets_{task.val_metric}"
-    divergence = nas.Divergence(task, original, val.sample(COMPARED_IMAGES)) if args.epochs else None
 
     def validate(trained: nas.Anchors) -> Row:
-        if divergence is None:
+        if not args.epochs:
             return largest
-        scores = [*map(divergence, trained.subnets.values())]
-        means = {mean_key: statistics.fmean(score.fitness for score in scores)}
-        means["val_divergence"] = statistics.fmean(-score.quality for score in scores)
-        return largest | {f"val_smallest_{task.val_metric}": scores[0].fitness} | means
+        found = [fitness.referee(subnet, COMPARED_IMAGES) for subnet in trained.subnets.values()]
+        means = {mean_key: statistics.fmean(own.score for own in found)}
+        means["val_divergence"] = statistics.fmean(own.divergence for own in found)
+        return largest | {f"val_smallest_{task.val_metric}": found[0].score} | means
 
     def score(row: Row) -> float:
         """The anchors' mean score. The divergence only settles ties."""

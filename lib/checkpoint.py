@@ -13,8 +13,10 @@ from .utils import model_file, read_checkpoint, write_checkpoint
 
 
 def fingerprint(model: nn.Module) -> str:
-    """Return a digest of the weights and buffers, whatever their device and layout."""
+    """Return a digest of the weights and buffers, whatever their device and layout, and of a thinned grid."""
     digest = hashlib.sha256()
+    if isinstance(model, Model) and (model.rescales or "tokens" in model.card.edits):
+        digest.update(repr((model.card.image_size, model.card.edits.get("tokens"))).encode())
     for tensor in model.state_dict().values():
         digest.update(tensor.cpu().numpy().tobytes())
     return digest.hexdigest()

@@ -21,6 +21,8 @@ def admitted(choices: Sequence[Any], share: float) -> tuple[Any, ...]:
 class GeneSpace:
     """All that the genetic search sees. `choices` has each gene's values, from the cheapest to the most expensive."""
 
+    least_bred = 128  # children, of which the surrogate chooses a generation
+
     def __init__(self, choices: Mapping[str, Iterable[int]]) -> None:
         self.names, self.choices = list(choices), [tuple(values) for values in choices.values()]
 

@@ -1,6 +1,7 @@
 # search_ga.py: the full-size transfer search. Add --dataset TARGET_DIR --source-dataset IMAGENET_DIR.
 # Not run at full length.
 init: hf:timm/resnet50.a1_in1k
+fitness: finetune
 rounds: 10
 population: 40
 generations: 2

@@ -1,5 +1,6 @@
 # search_ga.py: a smaller ResNet-50 for a few hundred pictures, on two CPU cores. Add --dataset IMAGE_FOLDER.
 init: hf:timm/resnet50.a1_in1k
+fitness: finetune
 max-macs: 60%
 population: 8
 generations: 2

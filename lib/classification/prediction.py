@@ -15,6 +15,8 @@ from ..models import Card, Predictor, own_network, restore, to_device
 from ..utils import UserError, finished_model_file, is_user_code, log, read_checkpoint, true_float32, write_csv
 from .evaluation import with_tta
 
+MOST_ANSWERED = 10_000  # validation pictures
+
 
 def load_predictor(path: str, model: str | None, device: torch.device) -> Predictor:
     """Load a teacher's model file onto the device. A user's own network needs its FILE.py:FUNCTION as `model`."""
@@ -98,6 +100,6 @@ def label_by_model(data: Data, model: Predictor, batch_size: int = 128) -> None:
         return
     if val := data.seen_val or (data.val if data.is_unlabelled else None):
         log("validation is by agreement with the starting model's answers")
-        data.val = _with_answers(val, model, batch_size)
+        data.val = _with_answers(val.sample(MOST_ANSWERED), model, batch_size)
     if data.is_unlabelled:
         data.train, data.test = (_with_answers(split, model, batch_size) for split in (data.train, data.test))

@@ -3,14 +3,16 @@
 A random head's gradients would distort the features, so this comes before any fine-tuning (Kumar et al. 2022).
 """
 
+import copy
 from dataclasses import replace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import distributed
-from ..data import Data
+from ..data import Data, Split, listed_ids, pack_ids
 from ..layers import apply_masks, evaluating, forward_hooks, masks_of
 from ..models import Predictor
 from ..utils import Progress, log, true_float32
@@ -22,9 +24,10 @@ ITERATIONS = 200
 
 
 @torch.no_grad()
-def _features(model: Predictor, data: Data, batch_size: int) -> tuple[dict[nn.Module, Tensor], Tensor]:
-    """By head, what it reads of each picture, and the labels. A map is averaged over its positions."""
-    split = data.train.sample(max(MOST_IMAGES, MOST_PER_CLASS * len(data.classes)))
+@true_float32()
+def _features(model: Predictor, data: Data, split: Split, batch_size: int) -> tuple[list[Tensor], Tensor]:
+    """For each head, what it reads of each picture, and the labels. A map is averaged over its positions."""
+    split = split.sample(max(MOST_IMAGES, MOST_PER_CLASS * len(data.classes)))
     heads = [model.net.get_submodule(name) for name in model.heads]
     seen: dict[nn.Module, list[Tensor]] = {head: [] for head in heads}
     labels: list[Tensor] = []
@@ -36,7 +39,7 @@ def _features(model: Predictor, data: Data, batch_size: int) -> tuple[dict[nn.Mo
     progress = Progress(-(-len(split) // (batch_size * distributed.world_size())), unit="batch")
     with forward_hooks(heads, note), evaluating(model):
         for images, own_labels in split.batches(batch_size, shard=True):
-            for view in (images, images.flip(3)) if data.flips and len(split) < MIRRORED_BELOW else (images,):
+            for view in (images, images.flip(3)) if data.flips and len(data.train) < MIRRORED_BELOW else (images,):
                 model(view)
                 labels.append(own_labels.cpu())
             progress.tick("reading features")
@@ -45,7 +48,7 @@ def _features(model: Predictor, data: Data, batch_size: int) -> tuple[dict[nn.Mo
     def of_all_ranks(parts: list[Tensor]) -> Tensor:
         return torch.cat([part for share in distributed.gather(parts) for part in share]).to(model.mean.device)
 
-    return {head: of_all_ranks(seen[head]) for head in heads}, of_all_ranks(labels)
+    return [of_all_ranks(seen[head]) for head in heads], of_all_ranks(labels)
 
 
 @torch.enable_grad()
@@ -73,11 +76,8 @@ def _logistic_regression(features: Tensor, labels: Tensor, classes: int, has_bia
 
 
 @true_float32()
-def fit_linear_probe(model: Predictor, data: Data, batch_size: int = 128) -> None:
-    """Fit the model's head to the training pictures, in place. All ranks must call it."""
-    log("fitting the new head to the backbone's features")
-    features, labels = _features(model, data, batch_size)
-    for head, own in features.items():
+def _fit(model: Predictor, features: list[Tensor], labels: Tensor) -> None:
+    for head, own in zip(map(model.net.get_submodule, model.heads), features, strict=True):
         weight, bias = head.get_parameter("weight"), getattr(head, "bias", None)
         fitted, shift = _logistic_regression(own, labels, len(weight), bias is not None)
         with torch.no_grad():
@@ -87,3 +87,28 @@ def fit_linear_probe(model: Predictor, data: Data, batch_size: int = 128) -> Non
         distributed.copy_from_main(parameter.data for parameter in head.parameters())
     apply_masks(model.net, masks_of(model.net))
     model.card = replace(model.card, untrained_head=False)
+
+
+def fit_linear_probe(model: Predictor, data: Data, batch_size: int = 128) -> tuple[list[Tensor], Tensor]:
+    """Fit the model's head to the training pictures, in place, and return their features. All ranks must call it."""
+    log("fitting the new head to the backbone's features")
+    _fit(model, *(seen := _features(model, data, data.train, batch_size)))
+    return seen
+
+
+def fit_linear_probes(model: Predictor, data: Data, batch_size: int = 128) -> Predictor:
+    """`fit_linear_probe`, and return a copy whose head has also learnt from the pictures that were held out.
+
+    The model itself is returned if there are pictures enough, or if the data came with their own validation split.
+    """
+    features, labels = fit_linear_probe(model, data, batch_size)
+    if data.val is None or "val_fraction" not in data.split or len(data.train) >= MOST_IMAGES:
+        return model
+    more_features, more_labels = _features(model, data, data.val, batch_size)
+    whole = copy.deepcopy(model)
+    _fit(
+        whole, [torch.cat(pair) for pair in zip(features, more_features, strict=True)], torch.cat([labels, more_labels])
+    )
+    seen = pack_ids(np.concatenate([listed_ids([model.card.split]), data.val.ids]))
+    whole.card = replace(whole.card, split=model.card.split | {"seen": seen, "val_fraction": 0.0})
+    return whole

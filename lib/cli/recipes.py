@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..utils import UserError, migrate_settings, read_document, script_of, suggest, values
+from ..utils import UserError, migrate_config, migrate_settings, read_document, script_of, suggest, values
 from ..utils.validation import as_list, spell_key
 
 NOT_FLAGS = ("environment", "run_format")  # what a config.yaml says of the release that wrote it
@@ -42,6 +42,8 @@ def read_recipe(path: Path, actions: Mapping[str, argparse.Action], script: str)
     document = read_document(path)
     if not isinstance(document, dict):
         raise UserError(f"{path} holds no settings; write one `flag: value` on each line")
+    if written_by := script_of(path):
+        document = migrate_config({spell_key(key): value for key, value in document.items()}, written_by)
     settings: dict[str, Any] = {}
     for key, value in sorted(document.items(), key=lambda item: item[0] != "command"):
         dest = spell_key(key).lstrip("_")

@@ -73,6 +73,12 @@ class Split(ABC):
     def read(self, batches: Sequence[Tensor], draw: ViewSampling | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield, for each tensor of indices, NCHW images (uint8, or floats in [0, 1]) and labels on the device."""
 
+    def viewed(self, view: View) -> "Split":
+        """Return the same pictures in another evaluation view."""
+        split = copy.copy(self)
+        split.size, split.view = view.image_size, view
+        return split
+
     def sample(self, images: int | None) -> "Split":
         """Return a fixed random subset of so many images, or the split itself if it has no more."""
         if images is None or images >= len(self):
@@ -221,6 +227,13 @@ class StreamSplit(Split):
 
     def subset(self, indices: Tensor) -> "StreamSplit":
         return dataclasses.replace(self, members=self.members[indices.numpy()])
+
+    def viewed(self, view: View) -> "StreamSplit":
+        source: Any = copy.copy(self.source)
+        if hasattr(source, "view"):  # it decodes the pictures, and so can resize each of them once
+            source.view = view
+        resizing = View(view.image_size, 1.0, view.interpolation, squash=True, aspect=view.aspect)
+        return dataclasses.replace(self, source=source, size=view.image_size, view=resizing)
 
     def label(self, index: int) -> int:
         member = int(self.members[index])

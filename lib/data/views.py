@@ -96,6 +96,12 @@ class View:
         colour = images.new_tensor(self.border or (0, 0, 0))[: images.shape[1], None, None] / 255
         return F.pad(images - colour, (-left, left + width - resized[1], -top, top + height - resized[0])) + colour
 
+    def rescaled(self, images: Tensor) -> Tensor:
+        """Return NCHW images that have been cropped already, at this view's size."""
+        if images.shape[2:] == self.shape:
+            return images
+        return View(self.image_size, 1.0, self.interpolation, squash=True, aspect=self.aspect).of_batch(images)
+
     def random_crop(self, picture: Image.Image, seed: int, min_area: float) -> Tensor:
         """Return the random resized crop of Szegedy et al. (2015), at this view's size."""
         rng = random.Random(seed)

@@ -90,6 +90,10 @@ class TestSet:
         """The key of its AP, or of the easiest of its levels."""
         return next(iter(next(iter(self.truths.values())).counted)) if self.truths else "ap"
 
+    def curve(self, model: Detector) -> wider.Curve:
+        """Return the curve of its `metric`."""
+        return _curves(self._predictions(model), self.truths)[self.metric]
+
     def validate(self, model: Detector) -> dict[str, float]:
         """Return an epoch's `val_ap` or `val_agreement` on these pictures, or nothing if there are none."""
         scores = self.score(model) if self.pictures else {}
@@ -111,10 +115,14 @@ class TestSet:
         return metrics | {"test_scale": self.test_scale, "test_content": self.content} | left_out
 
 
+def _curves(predictions: wider.Predictions, truths: dict[str, wider.GroundTruth]) -> dict[str, wider.Curve]:
+    return wider.average_precision(predictions, truths, faceless="ap_easy" not in next(iter(truths.values())).counted)
+
+
 def _metrics(
     predictions: wider.Predictions, truths: dict[str, wider.GroundTruth], folder: Path | None
 ) -> dict[str, Any]:
-    curves = wider.average_precision(predictions, truths, faceless="ap_easy" not in next(iter(truths.values())).counted)
+    curves = _curves(predictions, truths)
     if folder is not None and distributed.is_main():
         with plots.figure(folder / "precision-recall.png") as axes:
             for key, curve in curves.items():

@@ -32,6 +32,7 @@ class Curve:
     recall: np.ndarray
     precision: np.ndarray
     interval: tuple[float, float]  # of 95%, by a bootstrap over the pictures
+    resampled: np.ndarray  # the bootstrap's APs. Its draws are the same for all predictions on the same pictures
 
 
 def as_prediction(detections: np.ndarray) -> np.ndarray:
@@ -137,7 +138,7 @@ def _curve(scores: Mapping[int, np.ndarray], hits: Mapping[int, np.ndarray], fac
     envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
     aps = 100 * (np.diff(recall, prepend=0) * envelope).sum(1)
     low, high = np.percentile(aps[1:], [2.5, 97.5]).tolist()
-    return Curve(float(aps[0]), recall[0], envelope[0], (low, high))
+    return Curve(float(aps[0]), recall[0], envelope[0], (low, high), aps[1:])
 
 
 def average_precision(

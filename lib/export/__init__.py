@@ -2,6 +2,7 @@
 
 from .checked import ExportSpec, export_model, write_exports
 from .exporter import Exporter
+from .int8.float_layers import costliest_layers
 from .runtimes import (
     FILES, RUNTIMES, any_int8, as_traced, channel_block, has_vnni, require,
 )

@@ -35,6 +35,7 @@ class ExportSpec:
     held_out_accuracy: Callable[[Any], float] | None = None  # on labelled images that the model has not learnt from
     min_score: float | None = None  # if it is given, a detector's files end in this threshold and NMS
     held_out: Sequence[Any] = ()  # batches that do not calibrate, for `Model.points_lost`
+    float_layers: Collection[str] | None = None  # of int8, if they have been chosen already
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,9 @@ def _error(found: Sequence[Tensor], wanted: Sequence[Tensor], norm: float = torc
 
 
 def _tolerance(model: Model, images: Tensor, wanted: Sequence[Tensor]) -> float:
-    """Where activations are rounded, a last bit can move one to the next level, and that spreads. Such a model is held
-    to a few times what a nudge of its weights does in PyTorch itself."""
-    if not model.card.edits.get("quantisers"):
+    """A last bit can move a rounded activation to the next level, or give a merging token another partner, and that
+    spreads. Such a model is held to a few times what a nudge of its weights does in PyTorch itself."""
+    if not (model.card.edits.get("quantisers") or model.card.edits.get("tokens")):
         return TOLERANCE
 
     def moved(nudge: float) -> float:
@@ -180,7 +181,10 @@ def write_exports(
     for kind in (kind for kind in FILES if kind in {*kinds, *(RUNTIMES[asked].floats for asked in kinds)}):
         is_int8, facts, layers = any_int8([kind]), {}, None
         if is_int8:
-            facts = _choose_float_layers(exporter, kind, spec.max_drop, drop_of)
+            if spec.float_layers is None:
+                facts = _choose_float_layers(exporter, kind, spec.max_drop, drop_of)
+            else:
+                facts = {"float_layers": [name for name in exporter.quantiser.layers if name in spec.float_layers]}
             layers = exporter.quantiser.layers.keys() - {*facts["float_layers"]}
         converted, before_nms = exporter.convert(kind, layers), None
         error = _error(found := run(kind, converted.model), wanted)
@@ -196,7 +200,7 @@ def write_exports(
         for name, content in converted.files.items():
             with atomic(folder / name) as file:
                 file.write(content)
-        rounds = " (its rounded activations magnify last bits)" if not is_int8 and error > TOLERANCE else ""
+        rounds = " (it magnifies last bits)" if not is_int8 and error > TOLERANCE else ""
         log(f"{folder / FILES[kind]} differs from PyTorch by {error:.1e} of the outputs' scale{rounds}")
         facts["file_bytes"] = sum(map(len, converted.files.values()))
         yield Export(kind, folder / FILES[kind], converted.model, error, before_nms, facts)

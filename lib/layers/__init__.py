@@ -13,3 +13,4 @@ from .kinds import (
 from .masks import Masks, apply_masks, compact, drop_masks, expand, masks_of
 from .products import ARGUMENTS, Product, WeightLayout, channels_as_columns, intercepting_products
 from .quantisers import InputQuantiser, quantise, without_quantisers
+from .tokens import TokenMerge, merge_tokens, unmerged

@@ -9,7 +9,7 @@ from .edits import SCOPED_EDITS, scopes_of
 from .kinds import is_inside, qualified
 
 ATTRIBUTE = "_netcarve_edits"
-BY_MODULE = ("widths", "blocks", "choices", "quantisers")  # the edits whose keys are the names of modules
+BY_MODULE = ("widths", "blocks", "choices", "quantisers", "tokens")  # the edits whose keys are the names of modules
 
 
 def carry_edits(net: nn.Module, edits: Mapping[str, Any]) -> None:

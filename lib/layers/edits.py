@@ -14,6 +14,7 @@ from .attention import open_attention
 from .choice import Choice
 from .kinds import BatchNorm, Layer, evaluating, is_inside, kind_of, shape_of, tensor_named
 from .quantisers import InputQuantiser
+from .tokens import merge_tokens
 
 
 class ChannelScale(nn.Module):
@@ -133,6 +134,7 @@ def apply_edits(net: nn.Module, edits: Mapping[str, Any]) -> None:
         for name in scopes_of(edits, "open_attention"):
             open_attention(net.get_submodule(name))
         _narrow(net, edits)
+        merge_tokens(net, edits.get("tokens", {}))
         for name in scopes_of(edits, "scaled_shortcuts"):  # after the widths: channels that meet a scale all stay
             _scale_shortcuts(net.get_submodule(name))
         for name, settings in edits.get("quantisers", {}).items():

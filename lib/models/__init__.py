@@ -4,11 +4,14 @@ from .any_module import AnyModule
 from .architecture import EXPANSION, Arch, Block, Cost, arch_from_json, arch_to_json, cost
 from .base import Card, Model
 from .catalogue import BUILT_IN, PROVIDERS, build, build_detector, load_into, mismatches, restore, torchvision_name
-from .classifier import Classifier, Predictor, head_name, logits_of, predictor_of
+from .classifier import (
+    Classifier, Predictor, at_usual_confidence, expected_losses, head_name, kl_divergence, logits_of, predictor_of,
+)
 from .detector import MIN_SCORE, NMS_IOU, RAW_PARTS, Detector, PriorBox, apply_nms
 from .elastic import ResNetNAS, resnet_nas, subnet_slice
 from .placement import refuse_random_outputs, set_layout, to_device
 from .remap import elastic_options
+from .resizing import resized
 from .resnet_choices import ResNetChoices, load_arch, load_space, space_from_json, space_of
 from .resnets import WideResNet
 from .retinaface import RetinaFace, prior_heads

@@ -24,7 +24,7 @@ class Card:
     std: list[float]
     crop_fraction: float = 1.0  # the share of a picture's shorter side that the evaluation view keeps
     options: dict[str, Any] = field(default_factory=dict)
-    edits: dict[str, Any] = field(default_factory=dict)  # `widths`, `quantisers` and `scaled_shortcuts`: see edits.py
+    edits: dict[str, Any] = field(default_factory=dict)  # such as `widths`, `tokens` and `quantisers`: see edits.py
     interpolation: str = "bilinear"
     squash: bool = False  # whether the evaluation view makes a picture square before it crops
     split: dict[str, Any] = field(default_factory=dict, repr=False)  # how its data were split: see data/seen.py
@@ -60,6 +60,7 @@ class Model(nn.Module):
     """
 
     task = "module"  # or the name of its task, such as classifier or detector
+    rescales = False  # whether it brings images of another size to its own, so that it can share its original's
     mean: Tensor
     std: Tensor
 
@@ -71,8 +72,13 @@ class Model(nn.Module):
         self.channels_last = False
         self.trial_size = card.image_size  # the size at which its structure is tried out
 
+    def sized(self, images: Any) -> Any:
+        """Return a batch at the size that the network and its exports take."""
+        return self.card.view.rescaled(images) if self.rescales else images
+
     def normalise(self, images: Tensor) -> Tensor:
         """Turn images in [0, 1] into the network's input."""
+        images = self.sized(images)
         if self.card.channels == 1:
             images = grey(images)
         if self.card.bgr:
@@ -111,6 +117,10 @@ class Model(nn.Module):
 
     def check_output(self, raw: Any) -> None:
         """Refuse a network whose output, for two images, is not what the task needs."""
+
+    def raw_of(self, outputs: Any, images: Any) -> Any:
+        """Return the raw outputs from which the model, or its export, has made these for the images."""
+        return outputs
 
     def points_lost(self, outputs: Sequence[Any], wanted: Sequence[Any]) -> float:
         """Return what another model's outputs lose against this one's, `wanted`, with no labels. Both are by batch."""

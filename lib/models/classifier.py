@@ -1,5 +1,6 @@
 """A model with one row of outputs for each picture, such as a classifier, and its last layer."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -21,6 +22,22 @@ def kl_divergence(logits: Tensor, taught: Tensor, temperature: float = 1.0) -> T
     """Return KL(teacher || student) per image, from the student's `logits` and the teacher's, `taught`."""
     student, teacher = ((x.float() / temperature).log_softmax(1) for x in (logits, taught))
     return F.kl_div(student, teacher, reduction="batchmean", log_target=True)
+
+
+def at_usual_confidence(logits: Tensor) -> float:
+    """Return the temperature at which the likeliest class has a mean probability of LEAST_CONFIDENCE."""
+    low, high = 1e-4, 1e4
+    for _ in range(20):
+        middle = math.sqrt(low * high)
+        is_surer = (logits.float() / middle).softmax(1).amax(1).mean() > LEAST_CONFIDENCE
+        low, high = (middle, high) if is_surer else (low, middle)
+    return low
+
+
+def expected_losses(logits: Tensor, original: Tensor) -> Tensor:
+    """Return the points of top-1 that each picture loses, if its class is drawn from the original's probabilities."""
+    probabilities = (original.float() / min(1.0, at_usual_confidence(original))).softmax(1)
+    return 100 * (probabilities.amax(1) - probabilities.gather(1, logits.argmax(1, keepdim=True))[:, 0])
 
 
 class Head(nn.Linear):
@@ -133,13 +150,7 @@ class Classifier(Predictor):
         return kl_divergence(raw, wanted, TEMPERATURE)
 
     def points_lost(self, outputs: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
-        """The top-1 accuracy that is lost if each picture's class is drawn from this model's probabilities."""
-        answers, logits = torch.cat(list(outputs)).argmax(1, keepdim=True), torch.cat(list(wanted)).float()
-        for step in range(100):
-            probabilities = (logits * 1.1**step).softmax(1)
-            if probabilities.amax(1).mean() >= LEAST_CONFIDENCE:
-                break
-        return 100 * float((probabilities.amax(1) - probabilities.gather(1, answers)[:, 0]).mean())
+        return float(expected_losses(torch.cat(list(outputs)), torch.cat(list(wanted))).mean())
 
     def probe(self, raw: Tensor, rng: torch.Generator) -> Tensor:
         """Its covariance is the Fisher matrix, so small changes are weighed as by `divergence`."""

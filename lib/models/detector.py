@@ -98,6 +98,14 @@ class Detector(Model):
         corners, points = self.priors.decode(boxes, points, self.priors(height, width, boxes.device))
         return corners, (logits[..., 1] - logits[..., 0]).sigmoid(), points
 
+    def raw_of(self, outputs: Any, images: Tensor) -> Tensor:
+        corners, scores, points = outputs
+        boxes, points = self.priors.encode(
+            corners, points, self.priors(images.shape[2], images.shape[3], scores.device)
+        )
+        logits = torch.stack([torch.zeros_like(scores), scores.logit(1e-7)], -1)
+        return torch.cat([boxes, logits, points], -1)
+
     def probe(self, raw: Tensor, rng: torch.Generator) -> Tensor:
         """Small changes are weighed as by `divergence`."""
         boxes, logits, points = raw.split(RAW_PARTS, -1)

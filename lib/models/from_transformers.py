@@ -191,6 +191,6 @@ def with_todays_names(
         return posixpath.commonpath(owners).replace("/", ".")
 
     edits = dict(card.get("edits", {}))
-    for kind in edits.keys() & {"widths", "shapes", "blocks", "quantisers"}:
+    for kind in edits.keys() & {"widths", "shapes", "blocks", "quantisers", "tokens"}:
         edits[kind] = {names.get(old) or module_name(old): edit for old, edit in edits[kind].items()}
     return card | {"edits": edits}, {names[old]: tensor for old, tensor in tensors.items()}, masks

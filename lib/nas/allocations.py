@@ -10,74 +10,87 @@ import torch
 from ..genes import Genes, GeneSpace
 from ..models import Cost
 from ..profiling import Budget
-from ..pruning import Parts
+from ..pruning import Plans
 
-BLOCK_MOVES = 0.2  # the share of mutations that remove or restore a block
+BLOCK_MOVES = 0.2  # the share of the parts' mutations that remove or restore a block
+GRID_MOVES = {"resolution": 0.3, "tokens": 0.4}  # of all mutations, where the network has these genes
 PRICE_NOISE = 0.3  # of the logarithm
 FORCED = 1e4  # the bias of a gene that a mutation has just widened
 HALVINGS = 12
 
 
 class Allocations(GeneSpace):
-    """Those plans of a network's ranked parts that spend a budget."""
+    """Those of a network's plans that spend a budget. Its parts take whatever the grid leaves."""
 
-    def __init__(self, parts: Parts, budget: Budget) -> None:
-        super().__init__(dict(zip(parts.names, parts.choices, strict=True)))
-        self.parts, self.budget = parts, budget
-        self.chooser, self.limits = parts.chooser_for(budget)
+    least_bred = 32  # each child is a walk along the widths
+
+    def __init__(self, plans: Plans, budget: Budget) -> None:
+        super().__init__(dict(zip(plans.names, plans.choices, strict=True)))
+        self.plans, self.budget = plans, budget
 
     def cost(self, genes: Genes) -> Cost:
-        return self.parts.cost(genes)
+        return self.plans.cost(genes)
 
     def canonical(self, genes: Sequence[int]) -> Genes:
-        return self.parts.canonical(genes)
+        return self.plans.canonical(genes)
 
     def encode(self, genes: Genes) -> list[int]:
-        return self.parts.encode(genes)
+        return self.plans.encode(genes)
 
-    def _excess(self, genes: Genes) -> float:
-        return self.budget.excess(self.cost(genes), genes)
+    def _is_over(self, genes: Genes) -> bool:
+        return self.plans.use(self.budget, genes) > 1
 
-    def scaled(self, shares: Sequence[float]) -> Genes:
+    def scaled(self, shares: Sequence[float], grid: Genes) -> Genes:
         """Return the most expensive plan within the budget whose widths are in these proportions."""
-        low, high = 0.0, 1 / max(1e-3, min(share for share in shares if share))
-        found = over_budget = self.smallest()
+        parts, low, high = self.plans.parts, 0.0, 1 / max(1e-3, min(share for share in shares if share))
+        found = over_budget = parts.smallest()
         for _ in range(HALVINGS):
-            factors = torch.where(self.chooser.is_block, 1, middle := (low + high) / 2)
-            arch = self.parts.of_shares((factors * torch.tensor(shares)).tolist())
-            if self._excess(arch):
-                high, over_budget = middle, arch
+            factors = torch.where(parts.chooser.is_block, 1, middle := (low + high) / 2)
+            widths = parts.of_shares((factors * torch.tensor(shares)).tolist())
+            if self._is_over(widths + grid):
+                high, over_budget = middle, widths
             else:
-                low, found = middle, arch
+                low, found = middle, widths
         # Groups of one size all take their next width at the same scale. As many as fit get it.
         for place, width in enumerate(over_budget):
-            if width > found[place] and not self._excess(wider := (*found[:place], width, *found[place + 1 :])):
+            wider = (*found[:place], width, *found[place + 1 :])
+            if width > found[place] and not self._is_over(wider + grid):
                 found = wider
-        return self.canonical(found)
+        return self.canonical(found + grid)
 
     def sample(self, rng: random.Random) -> Genes:
-        shares = (torch.tensor(self.parts.sample(rng)) / self.chooser.full).tolist()
-        return self.scaled(shares) if any(shares) else self.smallest()
+        parts, grid = self.plans.parts, self.plans.grid.sample(rng)
+        if not self._is_over(parts.largest() + grid):
+            return parts.largest() + grid
+        shares = (torch.tensor(parts.sample(rng)) / parts.chooser.full).tolist()
+        return self.scaled(shares, grid) if any(shares) else parts.smallest() + grid
 
-    def _rebalanced(self, parent: Genes, genes: Sequence[int], rng: random.Random, force: bool) -> Genes:
-        """The genes, narrowed or widened to the budget. The prices are levelled at the parent's widths, or else
+    def _rebalanced(self, parent: Genes, genes: Sequence[int], grid: Genes, rng: random.Random, force: bool) -> Genes:
+        """The widths, narrowed or widened to the budget. The prices are levelled at the parent's widths, or else
         each step would lead back to the greedy allocation."""
-        rankings, before, widths = self.parts.rankings, torch.tensor(parent), torch.tensor(genes)
-        prices = self.chooser.next_prices(rankings, self.limits, before)
-        prices = prices.where(~self.chooser.is_block & (prices > 0), torch.nan)
+        rankings, before, widths = self.plans.parts.rankings, torch.tensor(parent), torch.tensor(genes)
+        chooser, limits = self.plans.at(grid).chooser_for(self.budget)
+        if not (limits and self.plans.parts.kinds):
+            return (*genes, *grid)
+        prices = chooser.next_prices(rankings, limits, before)
+        prices = prices.where(~chooser.is_block & (prices > 0), torch.nan)
         bias = (prices.nanmedian() / prices).nan_to_num(1.0).clamp(0.01, 100)
         bias *= torch.tensor([rng.lognormvariate(0, PRICE_NOISE) for _ in genes])
         bias *= FORCED ** (widths - before).sign().double() if force else 1
-        return self.canonical(self.chooser.within(rankings, self.limits, widths, bias).tolist())
+        return self.canonical((*chooser.within(rankings, limits, widths, bias).tolist(), *grid))
 
-    def mutate(self, arch: Genes, rng: random.Random) -> Genes:
-        """Remove or restore a block, or scale a run of neighbouring groups of one kind."""
-        genes, kinds, runs = list(arch), [group.kind for group in self.parts.groups], self.encode(arch)
-        blocks = [place for place, kind in enumerate(kinds) if kind == "blocks"]
-        widths = [place for place, kind in enumerate(kinds) if kind != "blocks" and runs[place]]
+    def mutate(self, plan: Genes, rng: random.Random) -> Genes:
+        """Change the grid, remove or restore a block, or scale a run of neighbouring groups of one kind."""
+        parts, (arch, grid) = self.plans.parts, self.plans.split(plan)
+        genes, runs = list(arch), parts.encode(arch)
+        kinds = {place: group.kind for place, group in enumerate(parts.groups) if len(parts.choices[place]) > 1}
+        blocks = [place for place, kind in kinds.items() if kind == "blocks"]
+        widths = [place for place, kind in kinds.items() if kind != "blocks" and runs[place]]
+        if not (blocks or widths) or rng.random() < sum(GRID_MOVES[kind] for kind in self.plans.grid.kinds):
+            return self.plans.spending(self.budget, arch + self.plans.grid.mutate(grid, rng))
         if blocks and (not widths or rng.random() < BLOCK_MOVES):
             genes[rng.choice(blocks)] ^= 1
-            return self._rebalanced(arch, genes, rng, force=True)
+            return self._rebalanced(arch, genes, grid, rng, force=True)
         kind = kinds[rng.choice(widths)]
         alike = [place for place in widths if kinds[place] == kind]
         length = round(max(1, len(alike) / 2) ** rng.random())
@@ -85,10 +98,10 @@ class Allocations(GeneSpace):
         for place in alike[max(0, first) : first + length]:
             beyond = [width for width in self.choices[place] if (width - arch[place]) * change > 0] or [arch[place]]
             genes[place] = min(beyond, key=lambda width: abs(math.log(width / arch[place]) - change))
-        return self._rebalanced(arch, genes, rng, force=True)
+        return self._rebalanced(arch, genes, grid, rng, force=True)
 
     def crossover(self, first: Genes, second: Genes, rng: random.Random) -> Genes:
         """The second parent's genes between two cuts, and the first's elsewhere."""
         start, end = sorted(rng.randint(0, len(first)) for _ in range(2))
-        mixed = self.canonical((*first[:start], *second[start:end], *first[end:]))
-        return self._rebalanced(mixed, mixed, rng, force=False)
+        widths, grid = self.plans.split(self.canonical((*first[:start], *second[start:end], *first[end:])))
+        return self._rebalanced(widths, widths, grid, rng, force=False)

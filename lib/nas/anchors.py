@@ -49,7 +49,7 @@ class Anchors(nn.Module):
 
     def __init__(self, space: PartSpace, plans: Sequence[Genes]) -> None:
         super().__init__()
-        self.subnets = {plan: space.apply(plan, space.examples) for plan in plans}
+        self.subnets = {plan: space.apply(plan) for plan in plans}
         self.registered = nn.ModuleList(self.subnets.values())
         self._refits = {plan: _weights(subnet) for plan, subnet in self.subnets.items()}
 

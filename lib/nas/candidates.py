@@ -15,6 +15,12 @@ class Score(NamedTuple):
     epochs: int = 0  # of fine-tuning
     divergence: float | None = None  # from the original's outputs. Where it is measured, it ranks in place of accuracy
     is_error: bool = False  # whether the fitness is best at its lowest
+    images: int = 0  # that it was scored on, where candidates race on few and on more
+
+    @property
+    def effort(self) -> int:
+        """What was spent on it. Scores are comparable only at the same effort."""
+        return self.epochs or self.images
 
     @property
     def quality(self) -> float:
@@ -31,8 +37,8 @@ class Score(NamedTuple):
 
     @property
     def merit(self) -> tuple[float, ...]:
-        """The key to sort by. A candidate that earned more epochs is ahead of one that was dropped before them."""
-        return self.epochs, self.quality, -self.loss
+        """The key to sort by. A candidate that earned more effort is ahead of one that was dropped before it."""
+        return self.effort, self.quality, -self.loss
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,9 @@ class Candidate:
     def row(self, val_key: str = "val_top1") -> dict[str, float]:
         """Return its columns of candidates.csv, with its fitness under `val_key`."""
         tuned = {"val_loss": self.score.loss, "epochs": self.score.epochs} if self.score.epochs else {}
-        tuned |= {} if self.score.divergence is None else {"divergence": self.score.divergence}
+        tuned |= (
+            {} if self.score.divergence is None else {"divergence": self.score.divergence, "images": self.score.images}
+        )
         cost: dict[str, float] = {"macs": self.macs, "params": self.params}
         cost |= {} if self.latency_ms is None else {"latency_ms": self.latency_ms}
         return {"generation": self.generation, val_key: self.fitness} | tuned | cost

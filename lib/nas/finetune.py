@@ -124,8 +124,8 @@ class FineTuning(Fitness):
     def __init__(self, target: FineTuner, halving: SuccessiveHalving, source: Remapping | None = None) -> None:
         self.target, self.halving, self.source, self.task = target, halving, source, target.task
 
-    def scores(self, networks: Sequence[Genes], epochs: int) -> list[Score]:
-        return [self.target.score(genes, epochs) for genes in networks]
+    def scores(self, networks: Sequence[Genes], effort: int) -> list[Score]:
+        return [self.target.score(genes, effort) for genes in networks]
 
     def race(self, scores: SharedScores, networks: Sequence[Genes]) -> list[Score]:
         return self.halving(scores, networks)

@@ -1,19 +1,14 @@
 """How a search scores its candidates and makes its winners, and the way that needs no training: inheritance."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cache
-
-import torch
 
 from .. import distributed
-from ..data import Split
 from ..genes import Genes
 from ..models import Model
 from ..runs import Result, Run
-from ..tasks import PictureTask
-from ..utils import UserError, log, true_float32
+from ..tasks import PictureTask, Task
+from ..utils import log
 from .candidates import Score
 from .genetic import GeneticSpec
 from .space import Scorer, Space
@@ -21,41 +16,15 @@ from .space import Scorer, Space
 SharedScores = Callable[[Sequence[Genes], int], Sequence[Score]]  # `Fitness.scores`, by all ranks and only once each
 
 
-class Divergence:
-    """Scores models by how far their outputs are from the original's. That needs no labels, is far less noisy than
-    accuracy, and stays honest on images that the original was trained on."""
-
-    @torch.no_grad()
-    @true_float32()
-    def __init__(self, task: PictureTask, original: Model, val: Split) -> None:
-        self.task, self.original = task, original.eval()
-        self.batches = [(images, labels, original(images)) for images, labels in val.batches(task.spec.eval_batch_size)]
-        if not self.batches:
-            raise UserError("none of the validation pictures could be read; check the files")
-        self.temperature = original.own_temperature(torch.cat([outputs for *_, outputs in self.batches]))
-
-    @torch.no_grad()
-    @true_float32()
-    def __call__(self, model: Model) -> Score:
-        sums = model.mean.new_zeros(2)
-        for images, labels, wanted in self.batches:
-            outputs = model.eval()(images)
-            loss = self.original.distillation_loss(outputs, wanted, self.temperature) / self.temperature**2
-            sums += torch.stack([self.task.score(outputs, labels).sum(), loss * len(labels)])
-        count = sum(len(labels) for _, labels, _ in self.batches)
-        score, divergence = (total / count for total in sums.tolist())
-        return Score(score, divergence=divergence if math.isfinite(divergence) else math.inf)
-
-
 class Fitness(ABC):
     """What a Search needs to know of how networks get their weights."""
 
-    task: PictureTask
+    task: Task
     scored_together = 1  # candidates, by each rank between two saves
 
     @abstractmethod
-    def scores(self, networks: Sequence[Genes], epochs: int) -> Sequence[Score]:
-        """Score networks on this rank alone, after so many epochs of training."""
+    def scores(self, networks: Sequence[Genes], effort: int) -> Sequence[Score]:
+        """Score networks on this rank alone, with a Score's `effort`: after so many epochs, or on so many images."""
 
     @abstractmethod
     def make(self, genes: Genes, score: Score, run: Run, name: str) -> tuple[Model, Result]:
@@ -95,19 +64,15 @@ class Inheritance(Fitness):
             log(f"scoring candidates on {len(self.val)} validation images")
             with distributed.alone():
                 self._scorer = space.scorer(task, self.val)
-        self._extract, self._judge = cache(space.extract), space.judge(task)
+        self.space = space
 
     @distributed.alone()
-    def scores(self, networks: Sequence[Genes], epochs: int) -> Sequence[Score]:
+    def scores(self, networks: Sequence[Genes], effort: int) -> Sequence[Score]:
         return self._scorer(networks)
 
-    def judge(self, genes: Genes) -> Score | None:
-        return self._judge(self._extract(genes)) if self._judge else None
-
     def make(self, genes: Genes, score: Score, run: Run, name: str) -> tuple[Model, Result]:
-        model, score = self._extract(genes), self.judge(genes) or score
-        divergence = {} if score.divergence is None else {"val_divergence": score.divergence}
-        return model, self.task.result(model, score.fitness) | divergence
+        model = self.space.extract(genes)
+        return model, self.task.result(model, score.fitness)
 
     def speed(self, candidates: int, seconds: float) -> Result:
         return {"train_seconds": 0.0} | (

@@ -16,7 +16,7 @@ from .candidates import Candidate, Score, best_of
 from .surrogate import upper_confidence_bounds
 
 TRIES_PER_CHILD = 50
-BRED_PER_CHILD, MIN_BRED = 8, 128  # for the surrogate to choose from
+BRED_PER_CHILD = 8  # for the surrogate to choose from
 MAX_FITTED = 512  # the surrogate's fit is cubic in its number of candidates
 SCORED_PER_PICK = 50  # so one fit picks a further child for each so many candidates that have been scored
 _search_flag = partial(flag, common=True)
@@ -30,7 +30,7 @@ class GeneticSpec:
         values.positive_int, 32, "size of the population (default: 32; parts 8; a table 10, or 20 for evolution)"
     )
     generations: int = _search_flag(
-        values.natural, 4, "generations after the first population (default: 4; parts 14)", used_with="no --evaluations"
+        values.natural, 4, "generations after the first population (default: 4; parts 10)", used_with="no --evaluations"
     )
     children: int | None = _search_flag(
         values.positive_int, None, "candidates scored in each generation (default: --population; parts 4; a table 1)"
@@ -63,7 +63,7 @@ class _Breeder:
     def __init__(self, space: GeneSpace, budget: Budget, rng: random.Random) -> None:
         self.space, self.budget, self.rng = space, budget, rng
         self.seen: dict[Genes, None] = {}  # a set that keeps its order
-        self.has_started = False
+        self.started: set[Genes] = set()
 
     def excess(self, genes: Genes) -> float:
         return self.budget.excess(self.space.cost(genes), genes)
@@ -87,10 +87,12 @@ class _Breeder:
                 break
         return self.within_budget(genes)  # drawing again would hardly ever meet a tight budget
 
-    def near(self, start: Genes) -> Genes:
-        """The start itself, and from then on its mutants."""
-        is_first, self.has_started = not self.has_started and start not in self.seen, True
-        for _ in range(0 if is_first else self.rng.randint(1, 4)):
+    def near(self, starts: Sequence[Genes]) -> Genes:
+        """Each of the starts itself, and from then on their mutants."""
+        waiting = [start for start in starts if start not in self.seen and start not in self.started]
+        self.started.update(waiting[:1])
+        start = waiting[0] if waiting else self.rng.choice(starts) if len(starts) > 1 else starts[0]
+        for _ in range(0 if waiting else self.rng.randint(1, 4)):
             start = self.space.mutate(start, self.rng)
         # Few of all steps drop a block, yet trained weights often bear that better than narrow blocks.
         return self.within_budget(start, by_depth=self.rng.choice((0.0, 0.5, 1.0, 1.0)))
@@ -122,7 +124,7 @@ class _Breeder:
         return found
 
     def most_promising(self, count: int, propose: Callable[[], Genes], ranked: Sequence[Candidate]) -> list[Genes]:
-        bred = dict.fromkeys(propose() for _ in range(max(MIN_BRED, BRED_PER_CHILD * count)))
+        bred = dict.fromkeys(propose() for _ in range(max(self.space.least_bred, BRED_PER_CHILD * count)))
         pool, known = list(filter(self.is_open, bred)), ranked[:MAX_FITTED]
         if len(pool) > count:
             networks = [candidate.genes for candidate in known] + pool
@@ -141,13 +143,14 @@ def evolve(
     fitness: Callable[[Sequence[Genes]], Sequence[float | Score]],
     budget: Budget,
     spec: GeneticSpec,
-    start: Genes | None = None,
+    starts: Sequence[Genes] = (),
     known: Sequence[Candidate] = (),
     rivals: bool = True,
 ) -> Iterator[list[Candidate]]:
     """Search, and yield all candidates so far after each generation. It ends early if no affordable one is left.
 
-    The `known` candidates of an earlier search are not scored again. As `rivals`, they may also be parents.
+    The first population is random, or the `starts` and their mutants. The `known` candidates of an earlier search are
+    not scored again. As `rivals`, they may also be parents.
     """
     budget.require(space.cost(space.smallest()))
     candidates, first = list(known), known[-1].generation + 1 if known else 0
@@ -157,8 +160,8 @@ def evolve(
     picked: list[Genes] = []  # by the surrogate's last fit, and not scored yet
 
     def breed(count: int, founding: bool) -> list[Genes]:
-        if founding and start is not None and spec.algorithm != "random":
-            return breeder.new(count, lambda: breeder.near(start))
+        if founding and starts and spec.algorithm != "random":
+            return breeder.new(count, lambda: breeder.near(starts))
         if founding or spec.algorithm == "random":
             return breeder.new(count, breeder.at_random)
         parents = candidates if rivals else candidates[len(known) :]

@@ -1,4 +1,5 @@
-"""The space of a trained network's removable parts: a gene is a width, a number of heads, or whether a block runs.
+"""The space of a trained network's plans: a gene is a width, a number of heads, whether a block runs, the tokens that
+a block keeps, or the input's size.
 
 A subnet keeps each group's most important channels, as in Once-for-All (Cai et al. 2020), and is then refitted to the
 original. So such a supernet needs no training. Training adds updates to a few subnets, which those near them borrow.
@@ -6,7 +7,8 @@ original. So such a supernet needs no training. Training adds updates to a few s
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,113 +17,141 @@ from torch import Tensor, nn
 
 from .. import pruning
 from ..checkpoint import fingerprint
-from ..data import Split
 from ..genes import Genes
-from ..layers import recalibrate, refresh_statistics, tensor_named, weights_of
-from ..models import Model, Predictor
+from ..layers import recalibrate, refresh_statistics, tensor_named
+from ..models import Model
 from ..profiling import Budget
-from ..tasks import PictureTask
-from ..utils import Progress, log, rebatch, silence, true_float32
+from ..tasks import Task
+from ..utils import UserError, rebatch
 from .allocations import Allocations
-from .candidates import Score
-from .fitness import Divergence
-from .space import Scorer, Space
+from .space import Space
 
-ROUGH_IMAGES = 256  # at most, for a candidate's refit
-JUDGED_IMAGES = 2048  # of the validation split, on which a winner must beat the greedy plan
-FEW_IMAGES = 200
+CALIBRATION_MACS = 3 * 10**12  # of a pass over the images that refit each finalist's head
+FEWEST_IMAGES, MOST_REFIT_IMAGES, MOST_RANKING_IMAGES = 256, 512, 256
+PROBED_SHARES = (0.6, 0.35)  # of the MACs
+NEAR_ANCHOR = 0.85  # the share of a budget that an anchor must spend to be a first candidate
 
 
-class PartSpace(pruning.Parts, Space):
+class PartSpace(pruning.Plans, Space):
     """Its supernet is the original network, whose weights never change."""
 
-    def __init__(
-        self,
-        original: Predictor,
-        groups: Sequence[pruning.ChannelGroup],
-        rankings: Sequence[pruning.Ranking],
-        multiple: int | None = None,
-        calibration_images: int = 1024,
-        updates: Mapping[Genes, dict[str, Tensor]] | None = None,
-    ) -> None:
-        pruning.Parts.__init__(self, original, groups, multiple, rankings=rankings)
-        Space.__init__(self, original, dict(zip(self.names, self.choices, strict=True)))
-        self.updates = dict(updates or {})  # by anchor: what training added to its refitted parameters
-        self.calibration_images = calibration_images  # of the refits that the updates were trained from
+    refits_head = True
 
-    def note(self) -> dict[str, Any]:
-        parts = {"groups": [*map(vars, self.groups)], "rankings": [*map(vars, self.rankings)]}
-        return parts | {
-            "multiple": self.multiple,
-            "calibration_images": self.calibration_images,
-            "updates": self.updates,
-        }
+    def __init__(self, parts: pruning.Parts, grid: pruning.Grid, calibration_images: int = 1024) -> None:
+        Space.__init__(self, parts.model, {})
+        pruning.Plans.__init__(self, parts, grid)
+        self.updates: dict[Genes, dict[str, Tensor]] = {}  # by anchor: what training added to its refitted parameters
+        self.calibration_images = calibration_images  # of the refits that the updates were trained from
+        self.ranking_images: int | None = None  # of the examples, if not all
 
     @classmethod
-    def from_note(cls, supernet: Predictor, note: Any) -> "PartSpace":
+    def of_network(cls, model: Model, spec: pruning.PlanSpec, task: Task, images: int | None = None) -> "PartSpace":
+        """Return the space of a network that is no supernet, with so many examples. All ranks must call it."""
+        space = cls(*pruning.Plans.find(model, spec))
+        affordable = max(FEWEST_IMAGES, CALIBRATION_MACS // max(1, space.start_cost().macs))
+        space.calibration_images = images = images or min(task.calibration_count(model), affordable)
+        space.refit_images, space.ranking_images = MOST_REFIT_IMAGES, min(MOST_RANKING_IMAGES, affordable // 2)
+        space.calibrate(task, images)
+        return space
+
+    def note(self) -> dict[str, Any]:
+        note: dict[str, Any] = {
+            "groups": [*map(vars, self.parts.groups)],
+            "rankings": [*map(vars, self.parts.rankings)],
+        }
+        note |= {"multiple": self.parts.multiple, "grid": self.grid.kinds}
+        return note | {"calibration_images": self.calibration_images, "updates": self.updates}
+
+    @classmethod
+    def from_note(cls, supernet: Model, note: Any) -> "PartSpace":
         groups = [pruning.ChannelGroup(**fields) for fields in note["groups"]]
         rankings = [pruning.Ranking(**fields) for fields in note["rankings"]]
-        return cls(supernet, **note | {"groups": groups, "rankings": rankings})
+        parts = pruning.Parts(supernet, groups, note["multiple"], rankings=rankings)
+        space = cls(parts, pruning.Grid.find(supernet, note["grid"]), note["calibration_images"])
+        space.updates = {space.from_list(anchor): update for anchor, update in note["updates"].items()}
+        return space
+
+    def limited_to(self, levers: Sequence[str] | None) -> "PartSpace":
+        """Return the space of the levers that --remove names, if it names any."""
+        if levers and not {*levers} & {*self.levers}:
+            raise UserError(f"this supernet can lose only its {', '.join(self.levers)}; change --remove")
+        return self.only(levers) if levers else self
+
+    def on(self, supernet: Model) -> "PartSpace":
+        """The other supernet may differ only in its head."""
+        space = self.with_head_of(supernet)
+        space.supernet = supernet
+        return space
 
     def digest(self) -> str:
         return super().digest() + "".join(fingerprint(nn.ParameterList(own.values())) for own in self.updates.values())
 
     def defaults(self) -> dict[str, Any]:
-        search = {"population": 8, "children": 4, "generations": 14, "fitness_images": 512}
-        return search | {"calibration_images": self.calibration_images}
+        return {"population": 8, "children": 4, "generations": 10, "calibration_images": self.calibration_images}
 
-    def calibrate(self, task: PictureTask, images: int) -> None:
+    def calibrate(self, task: Task, images: int) -> None:
         self.examples = task.examples(images)
 
+    def prepare(self) -> None:
+        """Rank the parts, unless they have been. All ranks must call it."""
+        if self.parts.groups and not self.parts.rankings:
+            self.rank(self.first_examples(self.ranking_images), self.cache)
+
+    def release(self) -> None:
+        self.forget_moments()
+
     def extract(self, genes: Genes) -> Model:
-        subnet = self.apply(genes, self.examples)
+        subnet = self.apply(genes)
         self._add_updates(subnet, genes, self.examples.calibration)
         return subnet
 
-    @torch.no_grad()
-    @true_float32()
-    def scorer(self, task: PictureTask, val: Split) -> Scorer:
-        """The score is the Divergence after a rough refit, for which the original runs only once."""
-        if len(task.held_out_images()) < FEW_IMAGES:
-            log("so few images may mislead the search; train_supernet.py --val-fraction holds out more")
-        original, divergence = self.supernet, Divergence(task, self.supernet, val)
-        few = list(rebatch([next(rebatch(self.examples.calibration, ROUGH_IMAGES))], 64))
-        names = [name for name, weight in weights_of(original.net).items() if weight.requires_grad]
-        refit = pruning.Refit(original, original, names, {}, None, few, pruning.ROUGH)
-        batch = next(rebatch(few, refit.examples_in_a_pass(few)))
-        refit.record_original(batch)
-
-        @torch.no_grad()
-        @true_float32()
-        def score(genes: Genes) -> Score:
-            subnet = self.build(genes)
-            if genes != self.largest():
-                outputs = pruning.surviving_outputs(original, self.groups, self.kept(genes))
-                with silence():
-                    refit.for_copy(subnet, outputs).fit_model(batch, Progress(len(names)))
-                if self.updates:
-                    refresh_statistics(subnet, few[:2])
-                    self._add_updates(subnet, genes, few)
-            return divergence(subnet)
-
-        return lambda networks: [*map(score, networks)]
-
-    def judge(self, task: PictureTask) -> Callable[[Model], Score]:
-        return Divergence(task, self.supernet, task.held_out_images().sample(JUDGED_IMAGES))
+    def sketch(self, genes: Genes) -> Model:
+        subnet = pruning.Plans.sketch(self, genes)
+        if self._shares(genes):
+            few = list(islice(rebatch(self.examples.calibration, 64), 2))
+            refresh_statistics(subnet, few)
+            self._add_updates(subnet, genes, few)
+        return subnet
 
     def fit_to(self, budget: Budget) -> None:
         """All candidates spend the budget, so a formula of latency that is a little low would put them all over it."""
         if budget.latency:
+            self.prepare()
             budget.latency.aim(lambda: self.greedy(budget))
 
-    def along(self, budget: Budget, start: Genes | None) -> tuple[Allocations, Genes]:
-        return Allocations(self, budget), self.greedy(budget, start)
+    def along(self, budget: Budget, start: Genes | None) -> tuple[Allocations, list[Genes]]:
+        self.prepare()
+        wished = [] if start is None else [self.greedy(budget, start)]
+        anchors = [plan for plan in self.updates if NEAR_ANCHOR <= self.use(budget, plan) <= 1 and self.allows(plan)]
+        aimed = [budget.latency.aimed] if budget.latency and budget.latency.aimed else []
+        aimed = [plan for plan in aimed if self.use(budget, plan) <= 1]
+        return Allocations(self, budget), list(dict.fromkeys([*wished, *anchors, *aimed, *self.mixtures(budget)]))
+
+    def alone(self, lever: str, budget: Budget) -> Genes | None:
+        if lever not in self.grid.kinds:
+            self.prepare()
+        return super().alone(lever, budget)
+
+    def baselines(self, budget: Budget) -> dict[str, Genes]:
+        """All kinds of part together are what `prune.py channels` removes."""
+        found, pruned = super().baselines(budget), self.only(self.parts.kinds)
+        if len(self.parts.kinds) > 1 and self.use(budget, pruned.smallest()) <= 1:
+            found[" ".join(self.parts.kinds)] = pruned.greedy(budget)
+        return found
+
+    def probes(self) -> list[Genes]:
+        if not self.grid.kinds:
+            self.prepare()
+        plans, whole = self.only(self.grid.kinds or self.levers), self.start_cost().macs
+        return list(dict.fromkeys(plans.greedy(Budget(round(share * whole))) for share in PROBED_SHARES))
 
     def anchors(self) -> list[Genes]:
         return list(self.updates)
 
     def _shares(self, genes: Genes) -> dict[Genes, float]:
         """Of the anchors on either side, by nearness in the logarithm of the MACs. The original is one too."""
+        if not self.updates:
+            return {}
         anchors = sorted({*self.updates, self.largest()}, key=self.cost)
         own, *places = (math.log(self.cost(other).macs) for other in (genes, *anchors))
         shares = zip(anchors, (float(np.interp(own, places, row)) for row in np.eye(len(anchors))), strict=True)
@@ -130,7 +160,8 @@ class PartSpace(pruning.Parts, Space):
     def _entries(self, genes: Genes) -> dict[Tensor, dict[int, Tensor]]:
         """By tensor, since two names may share one, and by axis: the mask of the entries that a subnet has."""
         entries: dict[Tensor, dict[int, Tensor]] = defaultdict(dict)
-        for (name, axis), stays in pruning.surviving_entries(self.supernet.net, self.groups, self.kept(genes)).items():
+        kept = self.parts.kept(self.split(genes)[0])
+        for (name, axis), stays in pruning.surviving_entries(self.supernet.net, self.parts.groups, kept).items():
             entries[tensor_named(self.supernet.net, name)][axis] = stays.cpu()
         return entries
 
@@ -145,7 +176,8 @@ class PartSpace(pruning.Parts, Space):
             for name in parameters.keys() & self.updates[anchor].keys():
                 whole = self.supernet.net.get_parameter(name)
                 update = _moved(self.updates[anchor][name], theirs[whole], ours[whole])
-                parameters[name].add_(update.to(whole.device), alpha=share)
+                if update.shape == parameters[name].shape:  # not so for the position embedding of another size
+                    parameters[name].add_(update.to(whole.device), alpha=share)
         recalibrate(subnet, calibration)
 
     def to_json(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """What a model costs, counted and timed, and budgets on that."""
 
-from .budget import Budget, BudgetSpec
+from .budget import Budget, BudgetSpec, LatencyLimit
 from .comparison import TimedModel, compare, log_batches
 from .counts import MacCounter, cost_of, count, describe_cost, weight_uses
 from .latency import Stopwatch, TimingSpec, time_in_turns

@@ -55,12 +55,12 @@ class TimedSpace(Protocol):
 class LatencyLimit:
     """A limit on the latency of a space's networks, which are timed against the stopwatch's. All ranks must build it.
 
-    The formula is fitted to so many `samples`. A search that is `resumed` from a folder takes its timings from there,
-    and so replays itself exactly.
+    With no `limit` it is only the formula, which is fitted to so many `samples`. A search that is `resumed` from a
+    folder takes its timings from there, and so replays itself exactly.
     """
 
     def __init__(
-        self, space: TimedSpace, stopwatch: Stopwatch, limit: str, samples: int, resumed: Path | None = None
+        self, space: TimedSpace, stopwatch: Stopwatch, limit: str | None, samples: int, resumed: Path | None = None
     ) -> None:
         from scipy.optimize import nnls
 
@@ -75,7 +75,7 @@ class LatencyLimit:
             lambda: json.loads(path.read_bytes()) if path and path.exists() else {}
         )
         self.start_ms: float = saved.get("start_ms") or stopwatch.start_ms()
-        self.max_ms = values.resolve_duration(limit, self.start_ms)
+        self.max_ms = values.resolve_duration(limit, self.start_ms) if limit else np.inf
         self.sampled = {space.from_list(listed): ms for listed, ms in saved.get("sampled", ())}
         self.confirmed = {space.from_list(listed): ms for listed, ms in saved.get("confirmed", ())}
         if not saved:
@@ -84,7 +84,8 @@ class LatencyLimit:
         table = np.array([space.latency_features(genes) for genes in self.sampled]) / times[:, None]
         scales = table.max(0).clip(1e-30)
         self.weights = nnls(table / scales, np.ones(len(times)))[0] / scales
-        log(f"the budget is {self.max_ms:.3g} ms, of {self.start_ms:.3g}")
+        if limit:
+            log(f"the budget is {self.max_ms:.3g} ms, of {self.start_ms:.3g}")
         if len(times) > len(self.weights):  # with fewer timings, the formula can fit anything
             log(f"the formula of latency is {np.abs(table @ self.weights - 1).mean():.1%} off its timings, on average")
         # The smallest network was timed within the budget, so the formula must allow it.
@@ -100,7 +101,7 @@ class LatencyLimit:
             self.space.smallest(),
         )
         for genes in dict.fromkeys([smallest, *(self.space.sample(rng) for _ in range(count - 1))]):
-            self.sampled[genes] = ms = self._time(genes, 0.5, steady=genes == smallest)
+            self.sampled[genes] = ms = self._time(genes, 0.5, steady=genes == smallest and self.max_ms < np.inf)
             if genes == smallest and ms > self.max_ms:
                 raise UserError(f"the smallest network takes {ms:.3g} ms here; raise --max-latency-ms")
             progress.tick(f"{ms:.3g} ms")
@@ -207,6 +208,13 @@ class Budget:
         """Return 0 within the budget, and otherwise the share by which it is overspent. Latency needs the `genes`."""
         late = max(0.0, self.latency.predicted_ms(genes) / self.latency.allowed_ms - 1) if self.latency else 0.0
         return late + sum(max(0, getattr(cost, key) - limit) / max(1, limit) for key, limit in self.sizes.items())
+
+    def use(self, cost: Cost, genes: Genes = ()) -> float:
+        """Return the largest share of a limit that a network takes. It is within the budget up to 1."""
+        shares = [getattr(cost, key) / max(1, limit) for key, limit in self.sizes.items()]
+        return max(
+            [0.0, *shares, *([self.latency.predicted_ms(genes) / self.latency.allowed_ms] if self.latency else [])]
+        )
 
     def require(self, least: Cost) -> None:
         """Raise a UserError if the smallest network, of cost `least`, is over the budget."""

@@ -1,5 +1,6 @@
 """Timing several pieces of work in turns, so that a machine's changing speed touches them all alike."""
 
+import copy
 import itertools
 import math
 import statistics
@@ -96,15 +97,15 @@ def time_models(
 
 
 def latencies_ms(
-    models: Sequence[nn.Module], images: Tensor, seconds: float = 0.5, steady: bool = False
+    models: Sequence[nn.Module], batches: Sequence[Any], seconds: float = 0.5, steady: bool = False
 ) -> list[float]:
-    """Return each model's median forward pass. All ranks must call it, and get rank 0's times.
+    """Return each model's median forward pass on its batch. All ranks must call it, and get rank 0's times.
 
     With `steady`, the others' are the first's times their median share of it, which is known to within STEADY.
     """
 
     def measure() -> list[float]:
-        times = time_models(models, [[images]] * len(models), seconds, steady)
+        times = time_models(models, [[batch] for batch in batches], seconds, steady)
         if not steady:
             return [*map(statistics.median, times)]
         return [statistics.median(times[0]) * statistics.median(_ratios(own, times[0])) for own in times]
@@ -129,8 +130,6 @@ class Stopwatch:
     def __init__(self, reference: Model, spec: TimingSpec) -> None:
         self.runtime, self.batch_size = spec.latency_runtime, spec.latency_batch_size
         require([self.runtime])
-        images = reference.example(self.batch_size)
-        self.images = images if self.runtime == "pytorch" else map_tensors(Tensor.cpu, images)
         self._last = "", reference  # a model is often timed twice, and an export is slow
         self.original, self.reference = reference, self._in_runtime(reference)
 
@@ -143,15 +142,28 @@ class Stopwatch:
             self._last = key, made[0] if made else model
         return self._last[1]
 
+    def _batch(self, model: Model) -> Any:
+        images = model.example(self.batch_size)
+        return images if self.runtime == "pytorch" else map_tensors(Tensor.cpu, images)
+
+    def timing_in(self, runtime: str) -> "Stopwatch":
+        """Return a stopwatch that times other models in this runtime, against the same reference in its own."""
+        stopwatch = copy.copy(self)
+        stopwatch.runtime, stopwatch._last = runtime, ("", self.original)
+        return stopwatch
+
     def start_ms(self) -> float:
         """Return the reference's latency."""
-        return latencies_ms([self.reference], self.images, seconds=2)[0]
+        return latencies_ms([self.reference], [self._batch(self.original)], seconds=2)[0]
 
-    def both_ms(self, model: Model, seconds: float = 0.5) -> list[float]:
-        """Return the reference's latency and the model's."""
-        return latencies_ms([self.reference, self._in_runtime(model)], self.images, seconds)
+    def both_ms(
+        self, model: Model, seconds: float = 0.5, steady: bool = False, file: Model | None = None
+    ) -> list[float]:
+        """Return the reference's latency and the model's, or that of this `file` of it."""
+        runners = self.reference, file or self._in_runtime(model)
+        return latencies_ms(runners, [self._batch(self.original), self._batch(model)], seconds, steady)
 
     def share(self, model: Model, seconds: float = 0.5, steady: bool = False) -> float:
         """Return the model's latency as a share of the reference's. One that decides on a budget must be `steady`."""
-        before, after = latencies_ms([self.reference, self._in_runtime(model)], self.images, seconds, steady)
+        before, after = self.both_ms(model, seconds, steady)
         return after / before

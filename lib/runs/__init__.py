@@ -5,5 +5,6 @@ from .inputs import DataRecord
 from .means import mean_table, write_results
 from .results import read_results
 from .resuming import folder_to_resume
+from .run_files import files_of_run
 from .run import OPTIMIZERS, Result, Run, drop_empty_replacement
 from .sweep import finish_sweep, summarise_repeats, sweep_row, write_sweep

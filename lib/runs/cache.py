@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .. import __version__, distributed
 from ..checkpoint import fingerprint, save_model
-from ..models import Model, restore, to_device
+from ..models import Model, Predictor, restore, to_device
 from ..utils import UserError, log, map_tensors, read_checkpoint, tensors_in, write_checkpoint
 from .run import Result, Run
 
@@ -22,9 +22,10 @@ def reloaded_model(path: Path, original: M) -> tuple[M, dict[str, Any]]:
     """Return the model of a file that was made from `original`, on its device, and the file's notes."""
     content = read_checkpoint(path, "model")
     sync_bn = any(isinstance(module, nn.SyncBatchNorm) for module in original.modules())
-    return to_device(restore(content, copy.deepcopy(original.net).cpu()), original.mean.device, sync_bn), content[
-        "notes"
-    ]
+    model = restore(content, copy.deepcopy(original.net).cpu())
+    if isinstance(original, Predictor):
+        model.reference = original.reference
+    return to_device(model, original.mean.device, sync_bn), content["notes"]
 
 
 def cached_model(run: Run, prune: Callable[[], tuple[Model, Result]], original: M) -> tuple[M, Result]:

@@ -241,7 +241,7 @@ class Run:
     def _make_room(self, overwrite: bool) -> None:
         folder, script = self.folder, f"{self.script}.py"
         owner = owner_of(folder)
-        held = [path.relative_to(folder).parts[0] for path in files_by_name(folder, owner or script)]
+        held = [path.relative_to(folder).parts[0] for path in files_by_name(folder, owner or script, is_new=not owner)]
         if owner not in (None, script) and not (self.resume and "last.pt" in held):
             raise UserError(f"{folder} already holds a run of {owner}; choose another --out")
         if not self.resume:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..classification import Accuracy, evaluate, fit_linear_probe, label_by_model
+from ..classification import Accuracy, evaluate, fit_linear_probe, fit_linear_probes, label_by_model
 from ..data import (
     CROP_FRACTION,
     IMAGENET_MEAN,
@@ -20,11 +20,24 @@ from ..data import (
     unmatched,
     view_of,
 )
-from ..models import PROVIDERS, Model, Predictor, starting_model, to_device, torchvision_name
+from ..models import (
+    PROVIDERS,
+    Model,
+    Predictor,
+    at_usual_confidence,
+    expected_losses,
+    kl_divergence,
+    starting_model,
+    to_device,
+    torchvision_name,
+)
 from ..pruning import Examples
 from ..utils import UserError, format_list, generator, suggest
 from .pictures import PictureSpec, PictureTask, data_spec_for, model_spec_for
+from .referee import Drop, Referee
 from .task import Start
+
+POINTS_PER_NAT = 20  # of top-1, for the KL divergence at the usual confidence
 
 
 class ClassifierTask(PictureTask):
@@ -48,13 +61,39 @@ class ClassifierTask(PictureTask):
         return (self.data.val.metric if self.data.val else None) or self.metric
 
     def evaluate(self, model: Model, split: Split) -> Accuracy:
-        return evaluate(model.eval(), split, self.spec.eval_batch_size)
+        return evaluate(model.eval(), self.seen_by(model, split), self.spec.eval_batch_size)
+
+    def drops(self, outputs: Tensor, original: Tensor, labels: Tensor, split: Split) -> dict[str, Drop]:
+        """A network is too sure of the pictures that it has learnt from, so few of its answers there ever change. Its
+        softened outputs still show what others would lose."""
+        expected = Drop.of(expected_losses(outputs, original), whole_loss=100)
+        if self.data.seen_val:
+            softened = POINTS_PER_NAT * float(kl_divergence(outputs, original, at_usual_confidence(original)))
+            expected = expected._replace(points=max(expected.points, softened))
+        if split.metric != "top1":
+            return {"expected": expected}
+        losses = self.score(original, labels) - self.score(outputs, labels)
+        return {"measured": Drop.of(losses, whole_loss=100), "expected": expected}
+
+    def test_drop(self, before: Any, after: Any) -> tuple[float, float, Drop]:
+        """With no labels it is the expected drop. A backbone's columns may be others than the start's."""
+        first, second = (self.score(*answers).double() for answers in (before, after))
+        losses = expected_losses(after[0], before[0]) if self.data.is_unlabelled else first - second
+        is_same = before[0].shape == after[0].shape and torch.allclose(before[0], after[0], rtol=1e-3, atol=1e-3)
+        return float(first.mean()), float(second.mean()), Drop.of(losses, whole_loss=0 if is_same else 100)
+
+    def referee(self, original: Any, images: int) -> Referee:
+        self.compare_with(original)
+        return super().referee(original, images)
 
     def compare_with(self, original: Predictor) -> None:
         label_by_model(self.data, original, self.spec.eval_batch_size)
 
     def fit_head(self, model: Predictor) -> None:
         fit_linear_probe(model, self.data, self.spec.eval_batch_size)
+
+    def fit_heads(self, model: Predictor) -> Predictor:
+        return fit_linear_probes(model, self.data, self.spec.eval_batch_size)
 
     def examples(self, count: int, seed: int = 0) -> Examples:
         return replace(super().examples(count, seed), labelled=self.data.calibration_split(count))

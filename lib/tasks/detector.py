@@ -1,5 +1,6 @@
 """Face detection with a trained RetinaFace, which is scored by AP."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -8,12 +9,15 @@ import torch
 
 from .. import detection
 from ..data import BatchSpec
-from ..models import Detector
+from ..models import Detector, Model
 from ..profiling import count, describe_cost
 from ..runs import Result
 from ..training import DistillationSpec, Row
 from ..utils import UserError, log, same_as_flag
+from .referee import Drop, Referee
 from .task import Start, Task
+
+MOST_COMPARED_VIEWS, REFEREE_BATCH = 48, 4
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,31 @@ def face_spec_for(spec: detection.FaceSpec, start: Start) -> detection.FaceSpec:
     """Return the spec with what a starting detector has learnt from, and the rule that split that."""
     earlier = [start.weights.split] if start.weights and start.weights.is_detector else []
     return replace(spec, earlier=earlier, split_rule=start.split.get("split_rule", spec.split_rule))
+
+
+def _drop(before: Any, after: Any) -> Drop:
+    """Of two precision-recall curves on the same pictures."""
+    return Drop(before.ap - after.ap, float((before.resampled - after.resampled).std()))
+
+
+class FaceReferee(Referee):
+    """The divergence is on the pictures' central squares, and the AP on the whole pictures."""
+
+    def __init__(self, original: Detector, pictures: detection.TestSet, size: int) -> None:
+        count = min(MOST_COMPARED_VIEWS, len(pictures.pictures))
+        super().__init__(
+            original, count, lambda: pictures.views(count, size).to(original.mean.device).split(REFEREE_BATCH)
+        )
+        self.pictures, self._curves = pictures, dict[Model, Any]()
+
+    def figures(self, outputs: Sequence[Any], runner: Any) -> dict[str, Any]:
+        if runner is None:
+            return {}
+        original: Any = self.original
+        if original not in self._curves:
+            self._curves[original] = self.pictures.curve(original)
+        curve = self.pictures.curve(runner)
+        return {"score": curve.ap, "measured": _drop(self._curves[original], curve)}
 
 
 class DetectorTask(Task):
@@ -83,6 +112,22 @@ class DetectorTask(Task):
 
     def held_out_score(self, model: Detector) -> float:
         return self.held_out.score(model)[self.val_metric]
+
+    def calibration_count(self, model: Model) -> int:
+        return self.defaults["calibration_images"]  # type: ignore[return-value]
+
+    def referee(self, original: Detector, images: int) -> FaceReferee:
+        """Pictures that it has learnt from serve too: a small detector fits them no better than others."""
+        if not self.has_held_out:
+            raise UserError("a search needs validation pictures; raise --val-fraction")
+        pictures = detection.TestSet.of(self.data.val or self.data.seen_val, self.test_set.test_scale)
+        return FaceReferee(original, pictures.limited(images), self.data.size)
+
+    def test_answers(self, model: Any) -> Any:
+        return self.test_set.curve(model)
+
+    def test_drop(self, before: Any, after: Any) -> tuple[float, float, Drop]:
+        return before.ap, after.ap, _drop(before, after)
 
     def compare_with(self, original: Detector) -> None:
         if self.data.seen_val:

@@ -30,12 +30,25 @@ from ..models import Model, ModelSpec, Predictor, load_arch, starting_model
 from ..profiling import count, describe_cost
 from ..runs import Result
 from ..training import LOWER_IS_BETTER, Criterion, Distillation, DistillationSpec, Objective, Row, Supervised
-from ..utils import UserError, describe_score, flag, format_list, log, mean_interval, scored_key, true_float32, values
+from ..utils import (
+    UserError,
+    describe_score,
+    flag,
+    format_list,
+    generator,
+    log,
+    mean_interval,
+    scored_key,
+    true_float32,
+    values,
+)
+from .referee import Drop, Referee
 from .task import Start, Task
 
 HIGHER_IS_BETTER = re.compile(r"(^|_)(score|acc(uracy)?|top\d+|f1|m?iou|r2|psnr|ssim)(_|$)", re.I)
 # The flags of the terms that `objective` adds to the criterion, which a script with a loss of its own leaves out.
 LOSS_TERM_FLAGS = ("mixup", "l1", "teacher", "teacher_model", "label_weight", "teacher_weight")
+REFEREE_BATCH = 16
 VIEW_FLAGS = ("image_size", "crop_fraction", "interpolation")
 
 
@@ -241,12 +254,39 @@ class PictureTask(Task):
             distillation.image_shape = card.view.shape
         return distillation
 
+    def seen_by(self, model: Model, split: Split) -> Split:
+        """Return the split in the model's own view, if it takes another size than the data have."""
+        return split if model.card.image_size == split.size else split.viewed(model.card.view)
+
+    def drops(self, outputs: Tensor, original: Tensor, labels: Tensor, split: Split) -> dict[str, Drop]:
+        """Return a Comparison's `measured` and `expected` drops on some pictures of a split, where they are known."""
+        gains = self.score(outputs, labels) - self.score(original, labels)
+        return {"measured": Drop.of(gains if self.is_error else -gains)}
+
+    def referee(self, original: Model, images: int) -> Referee:
+        return PictureReferee(self, original, self.held_out_images().sample(images))
+
+    @torch.no_grad()
+    @true_float32()
+    def answers(self, model: Model, split: Split) -> tuple[Tensor, Tensor]:
+        """Return a model's outputs for a split, and the labels. This rank works alone."""
+        batches = self.seen_by(model, split).batches(min(self.spec.eval_batch_size, 2 * REFEREE_BATCH))
+        outputs, labels = zip(*((model.eval()(images).float(), labels) for images, labels in batches), strict=True)
+        return torch.cat(outputs), torch.cat(labels)
+
+    def test_answers(self, model: Model) -> tuple[Tensor, Tensor]:
+        return self.answers(model, self.data.test)
+
+    def test_drop(self, before: Any, after: Any) -> tuple[float, float, Drop]:
+        first, second = (self.score(*answers).double() for answers in (before, after))
+        return float(first.mean()), float(second.mean()), Drop.of(second - first if self.is_error else first - second)
+
     @torch.no_grad()
     @true_float32()
     def evaluate(self, model: Model, split: Split) -> Scores:
         """Return the model's figures on a split, in which each picture counts once however many ranks share it."""
         sums, criterion = torch.zeros(4, dtype=torch.float64, device=self.device), self.criterion(model)
-        for images, labels in split.batches(self.spec.eval_batch_size, shard=True):
+        for images, labels in self.seen_by(model, split).batches(self.spec.eval_batch_size, shard=True):
             outputs = model.eval()(images).float()
             scores = self.score(outputs, labels).double()
             if scores.shape != (len(labels),):
@@ -296,6 +336,28 @@ class PictureTask(Task):
             self.data,
             self._test(model),
             {f"val_{self.metric}": None, self.val_key: val_score if self.data.val else None},
+        )
+
+
+class PictureReferee(Referee):
+    """It also gives a PictureTask's score, and its drops."""
+
+    def __init__(self, task: PictureTask, original: Model, split: Split) -> None:
+        self.task, self.split, self.labels = task, split, list[Tensor]()
+
+        def read() -> list[Tensor]:
+            order = torch.randperm(len(split), generator=generator("referee"))
+            batches = list(split.views(order.split(REFEREE_BATCH)))
+            self.labels += [labels for _, labels in batches]
+            return [images for images, _ in batches]
+
+        super().__init__(original, len(split), read)
+
+    def figures(self, outputs: Sequence[Tensor], runner: Model | None) -> dict[str, Any]:
+        count = len(outputs)
+        ours, theirs, labels = (torch.cat(list(parts)) for parts in (outputs, self.wanted(count), self.labels[:count]))
+        return {"score": float(self.task.score(ours, labels).mean())} | self.task.drops(
+            ours, theirs, labels, self.split
         )
 
 

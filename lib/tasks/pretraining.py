@@ -81,3 +81,21 @@ def pretrain(spec: PretrainSpec, task: Task, model: M, objective: Objective, bat
     if epochs or task.start.weights:
         task.compare_with(model)
     return model
+
+
+def fitted_starts(task: Task, model: M, run: Run) -> tuple[M, M]:
+    """Return the model that a search judges its candidates by, and the one that it makes its winner of: start.pt.
+
+    They differ only if the head is new. The first's has then not learnt from the validation pictures.
+    """
+    paths = run.folder / "held-out.pt", run.folder / "start.pt"
+    if not distributed.on_main(lambda: run.resume and paths[1].exists()):
+        whole = task.fit_heads(model) if model.card.untrained_head else model
+        if model.card.untrained_head:
+            raise UserError("the model's head is new, and must be trained first; run train_cifar.py")
+        if whole is not model:
+            distributed.on_main(lambda: save_model(model, paths[0]))
+        distributed.on_main(lambda: save_model(whole, paths[1]))
+    whole = reloaded_model(paths[1], model)[0]
+    judged = reloaded_model(paths[0], model)[0] if distributed.on_main(paths[0].exists) else whole
+    return judged, whole

@@ -19,6 +19,7 @@ from ..pruning import Examples, held_out_count, require_examples
 from ..runs import DataRecord, Result
 from ..training import LOWER_IS_BETTER, Batches, Objective, Outcome, Row, suitable_optimizer
 from ..utils import describe_score, flag, log, same_as_flag, values
+from .referee import Drop, Referee
 
 SPLIT_SETTINGS = ("split_rule", "split_seed", "test_fraction", "val_fraction")  # that a model's card has
 CALIBRATION_IMAGES = 1024
@@ -156,11 +157,28 @@ class Task(ABC):
     def result(self, model: Any, val_score: float | None, folder: Path | None = None) -> Result:
         """Log and return the keys of a finished model's result.json. A `folder` gets any files of its test."""
 
+    @abstractmethod
+    def referee(self, original: Any, images: int) -> Referee:
+        """Return the judge of this original's smaller models, on at most so many validation pictures."""
+
+    @abstractmethod
+    def test_answers(self, model: Model) -> Any:
+        """Return what a model, or its file, makes of the test set. This rank works alone."""
+
+    @abstractmethod
+    def test_drop(self, before: Any, after: Any) -> tuple[float, float, Drop]:
+        """Return the `test_metric` of two models' `test_answers`, and what the second loses."""
+
     def compare_with(self, original: Any) -> None:  # noqa: B027
         """If the original has learnt from the validation pictures, validate by agreement with it from now on."""
 
     def fit_head(self, model: Any) -> None:  # noqa: B027
         """Fit a new head to the backbone's features with no training, if the task has a way."""
+
+    def fit_heads(self, model: Any) -> Model:
+        """`fit_head`, and return the model, or else a copy whose head has learnt from the validation pictures too."""
+        self.fit_head(model)
+        return model
 
     @property
     def val_key(self) -> str:

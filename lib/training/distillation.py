@@ -76,7 +76,8 @@ class Distillation:
 
         Each channel of a narrowed map follows the teacher's channel that it correlates with best on the images.
         """
-        if not self.spec.feature_weight:
+        grids = [(model.card.image_size, model.card.edits.get("tokens")) for model in (student, self.teacher)]
+        if not self.spec.feature_weight or grids[0] != grids[1] or grids[0][1]:  # merged tokens have no fixed places
             return
         ours, theirs = _feature_maps(student, images), _feature_maps(self.teacher, images)
         alike = [name for name in ours if name in theirs and ours[name].shape[2:] == theirs[name].shape[2:]]

@@ -108,9 +108,9 @@ class Progress:
         """Log the position, the text and the ETA."""
         self._reported = time.monotonic()
         pace = (self._reported - self._began) / max(1, self._done - self._first)
-        left = tqdm.format_interval(pace * (self._total - self._done))
+        left = tqdm.format_interval(pace * max(0, self._total - self._done))
         self._bar.set_postfix_str(text, refresh=False)
-        log(f"{self._unit} {self._done}/{self._total}  {text}  eta {left}", screen=not self._shown)
+        log(f"{self._unit} {self._done}/{max(self._done, self._total)}  {text}  eta {left}", screen=not self._shown)
 
     def tick(self, text: str) -> None:
         """Advance by one, and report if it has been quiet for a while."""

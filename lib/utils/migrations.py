@@ -34,6 +34,7 @@ WRITTEN_BY = {
         r"|results\.(md|tex)"
     ),
 }
+WRITTEN_SINCE = {"search_ga.py": r"(start|held-out)\.pt|(baselines|files)\.csv|model\.((int8\.)?(onnx|xml|bin)|pt2)"}
 OUTPUT_FOLDERS = ("tb", "sizes", "epochs", "predictions", "drawn")
 INNER_RUNS = re.compile(
     r"(source|round|phase|tuned|front|model|seed)-\d+|winner|pretrain|rewind|admm"
@@ -41,12 +42,13 @@ INNER_RUNS = re.compile(
 )
 
 
-def files_by_name(folder: Path, script: str | None = None) -> list[Path]:
+def files_by_name(folder: Path, script: str | None = None, is_new: bool = False) -> list[Path]:
     """List the files that a run of the script may have written, but for its log, and the folders of inner runs.
 
-    For a user's own script, or with none, the names of all scripts count.
+    For a user's own script, or with none, the names of all scripts count. A run that `is_new` may write further ones.
     """
     own = WRITTEN_BY.get(script or "") or "|".join(WRITTEN_BY.values())
+    own += f"|{WRITTEN_SINCE[script]}" if is_new and script in WRITTEN_SINCE else ""
     found = []
     for path in sorted(folder.iterdir()):
         inside = sorted(path.rglob("*")) if path.name in OUTPUT_FOLDERS and not path.is_symlink() else ()
@@ -63,17 +65,32 @@ def migrate_summary(summary: dict[str, Any]) -> dict[str, Any]:
     return {"classes": summary["classes"], "train": {"images": summary["train"]["images"]}}
 
 
+def _format_of(config: dict[str, Any]) -> int:
+    return int(config.get("environment", {}).get("format") or config.get("run_format") or 1)
+
+
+def migrate_config(config: dict[str, Any], script: str) -> dict[str, Any]:
+    """Return a run's config.yaml, with underscores in the keys, in the flags that repeat that run today."""
+    if script != "search_ga.py" or _format_of(config) > 2:
+        return config
+    if config.get("init") or config.get("fitness") == "finetune":
+        return config | {"fitness": "finetune"}
+    return {key: value for key, value in config.items() if key not in ("epochs", "lr")}  # it had no use for them
+
+
 def migrate_settings(config: dict[str, Any], script: str) -> dict[str, Any]:
     """Return the flags with which a run goes on as it began. `config` is its config.yaml, with underscores in the keys.
 
     A rule that has changed since is a flag with no help line, which only this function sets.
     """
-    version = int(config.get("environment", {}).get("format") or config.get("run_format") or 1)
+    version = _format_of(config)
     rules: dict[str, Any] = {}
     if version <= 2:
         rules |= {"split_rule": "name", "view_rule": "stated", "freeze_batchnorm": False, "choose_optimizer": False}
         if config.get("evaluate"):  # a detector did not match its teacher's features
             rules["feature_weight"] = 0.0
+        if script in ("search_ga", "train_supernet") and not config.get("remove"):
+            rules["remove"] = ["channels", "heads", "blocks"]
     if version == 1:
         rules |= {"split_rule": "order", "view_rule": "none" if script == "search_ga" else "size"}
         rules |= {"remove": ["channels"], "fold_weights": False, "group_by_shape": True}
@@ -144,4 +161,6 @@ def migrate_checkpoint(content: dict[str, Any], path: Path) -> dict[str, Any]:
     if content["format_version"] == 1:
         content = _from_format_1(content, settings)
     notes = {("resnet_nas" if key == "space" else key): note for key, note in content["notes"].items()}
+    if "parts" in notes:  # its anchors have the whole grid, and a search may thin that
+        notes["parts"] = notes["parts"] | {"grid": ["resolution", "tokens"]}
     return _from_format_2(content | {"notes": notes}, settings, folder)

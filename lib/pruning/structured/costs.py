@@ -1,7 +1,8 @@
 """What a network would cost with other widths, heads and blocks, by formula."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -51,13 +52,26 @@ class CostFormula:
 
         device = model.mean.device
         self.sizes = torch.tensor([group.size for group in groups], dtype=torch.float64, device=device)
-        self.blocks = torch.tensor([block_of(group.name) for group in groups])  # that each group lies in
+        self.blocks = torch.tensor([block_of(group.name) for group in groups]).long()  # that each group lies in
         self._shares, self._amounts = shares.to(device), torch.tensor(amounts, dtype=torch.float64, device=device)
         self._blocks = torch.cat([torch.tensor([block_of(*names) for names in owners.values()]), self.blocks]).to(
             device
         )
         self._outputs = outputs.to(device)
-        self._other_macs = macs - self._amounts[:, 0].sum()
+        self._other_macs, self._other_layers = macs - self._amounts[:, 0].sum(), 0
+        self._names = [names[0] for names in owners.values()] + [group.name for group in groups]  # of the terms
+
+    def with_fewer_tokens(self, shares: Mapping[str, float], macs: int, layers: int) -> "CostFormula":
+        """Return the formula where the named blocks have these shares of their tokens, at this cost of merging."""
+        factors = self.sizes.new_ones(len(self._names))
+        for block, share in shares.items():
+            factors[[is_inside(name, block) for name in self._names]] = share
+        factors[len(factors) - len(self.sizes) :] **= 2  # in attention, each token meets each other
+        formula = copy.copy(self)
+        formula._amounts, formula._outputs = self._amounts.clone(), self._outputs * factors
+        formula._amounts[:, 0] *= factors
+        formula._other_macs, formula._other_layers = self._other_macs + macs, layers
+        return formula
 
     def totals(self, widths: Tensor) -> dict[str, Tensor]:
         """Return `macs`, `params`, `layers` and the `activations` that those make, for widths of shape [..., group]."""
@@ -66,7 +80,7 @@ class CostFormula:
         runs = F.pad(widths, (0, 1), value=1)[..., self._blocks]
         macs, params = ((first * second * runs) @ self._amounts[:, :2]).round().unbind(-1)
         activations = sum((left * runs) @ each for left, each in zip((first, second, 1), self._outputs, strict=True))
-        layers = runs @ self._amounts[:, 2]
+        layers = runs @ self._amounts[:, 2] + self._other_layers
         return {"macs": macs + self._other_macs, "params": params, "layers": layers, "activations": activations}
 
     def __call__(self, widths: Tensor) -> dict[str, Tensor]:

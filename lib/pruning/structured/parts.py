@@ -5,7 +5,7 @@
 
 import copy
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -30,7 +30,8 @@ from .surgeon import error
 from .surgery import ChannelGroup, pack_channels
 from .widths import Limits, WidthChooser
 
-Plan = Genes  # a smaller network as plain data: for each part its width, its heads, or whether the block stays
+# A smaller network as plain data: for each part its width, its heads, or whether the block stays. `Plans` adds more.
+Plan = Genes
 P = TypeVar("P", bound="Parts")
 LATENCY_TERMS = ("macs", "layers", "activations")  # of the cost formula, of which latency is nearly a sum
 LATENCY_MARGIN = 0.96  # the share of a latency budget that a plan spends, so that a later timing is within it too
@@ -109,6 +110,28 @@ class Parts(GeneSpace):
         parts.model, parts.rankings = model, [Ranking(**fields) for fields in found]
         return parts
 
+    @property
+    def kinds(self) -> list[str]:
+        """Those of PARTS that can vary."""
+        free = {group.kind for group, widths in zip(self.groups, self.choices, strict=True) if len(widths) > 1}
+        return [kind for kind in PARTS if kind in free]
+
+    def only(self, kinds: Collection[str]) -> "Parts":
+        """Return the same parts, of which only these kinds can vary."""
+        parts, is_free = self.costing(self.chooser.costs), [group.kind in kinds for group in self.groups]
+        parts.chooser.narrowest = self.chooser.narrowest.where(
+            torch.tensor(is_free, dtype=torch.bool), self.chooser.full
+        )
+        parts.choices = [widths if free else widths[-1:] for widths, free in zip(self.choices, is_free, strict=True)]
+        return parts
+
+    def costing(self, costs: CostFormula) -> "Parts":
+        """Return the same parts under another formula of their cost."""
+        parts = copy.copy(self)
+        parts.chooser, parts._costs = copy.copy(self.chooser), {}
+        parts.chooser.costs = costs
+        return parts
+
     def chooser_for(self, budget: Budget) -> tuple[WidthChooser, Limits]:
         """Return the chooser of widths under a budget, and its limits."""
         chooser, limits = copy.copy(self.chooser), dict[str, float](budget.sizes)
@@ -121,9 +144,18 @@ class Parts(GeneSpace):
     def greedy(self, budget: Budget, start: Plan | None = None) -> Plan:
         """Return the plan that the cheapest removals lead to. A `start` is only narrowed, until it fits."""
         chooser, limits = self.chooser_for(budget)
+        if not (self.kinds and limits):
+            return self.largest() if start is None else start
         if start is not None:
             return self.canonical(chooser.path(self.rankings, limits, torch.tensor(start))[-1].tolist())
         return self.canonical(chooser.within(self.rankings, limits).tolist())
+
+    def widened(self, budget: Budget, plan: Plan) -> Plan:
+        """Return the plan with the most valuable steps taken back that the budget has room for."""
+        chooser, limits = self.chooser_for(budget)
+        if not (self.kinds and limits):
+            return plan
+        return self.canonical(chooser.within(self.rankings, limits, torch.tensor(plan)).tolist())
 
     def choose(self, budget: Budget) -> Plan:
         """Return the `greedy` plan. Under a latency limit, it is one that has been timed within that."""
@@ -135,8 +167,9 @@ class Parts(GeneSpace):
         return budget.latency.aimed or self.smallest()
 
     def kept(self, plan: Plan) -> dict[str, Tensor]:
-        """Return, by the name of each part, the mask of the channels that stay."""
-        return self.chooser.kept(self.rankings, torch.tensor(plan))
+        """Return, by the name of each part, the mask of the channels that stay. Until they are ranked, any do."""
+        rankings = self.rankings or [Ranking.of(torch.arange(group.size)) for group in self.groups]
+        return self.chooser.kept(rankings, torch.tensor(plan))
 
     def build(self, plan: Plan) -> Model:
         """Return a plan's network quickly, with no check and no repair."""

@@ -6,7 +6,6 @@ depth. A layer that ends a residual branch is fitted to the original's sum, and 
 A layer before a ReLU is fitted to what passes it, after Zhang et al. (2016).
 """
 
-import copy
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -29,6 +28,7 @@ from ...layers import (
     masks_of,
     qualified,
     refresh_statistics,
+    unmerged,
 )
 from ...models import Model
 from ...profiling import weight_uses
@@ -42,17 +42,7 @@ Chooser = Callable[[str, Tensor, float], Tensor]  # a weight's name, its scores 
 MEMORY = 2_300_000_000  # bytes for a pass's activations and wanted outputs. More images go in several passes
 LIVE_TENSORS = 4  # of the largest activation, at once
 STATISTICS_IMAGES = 128
-
-
-@dataclass(frozen=True)
-class Effort:
-    """How carefully a layer is fitted."""
-
-    thinning: int  # it is fitted on one in so many of the usual positions
-    relu_relaxation: tuple[float, ...]  # step size of each iteration of the ReLU-aware fit; above 1 converges sooner
-
-
-FULL, ROUGH = Effort(1, (1.8, 1.8, 1.0)), Effort(3, (1.8,))
+RELU_RELAXATION = (1.8, 1.8, 1.0)  # step size of each iteration of the ReLU-aware fit; above 1 converges sooner
 
 
 @dataclass
@@ -90,9 +80,8 @@ class Refit:
         outputs: Mapping[str, Tensor],
         choose: Chooser | None,
         batches: Sequence[Any],
-        effort: Effort = FULL,
     ) -> None:
-        self.model, self.original, self.choose, self.effort = model, original, choose, effort
+        self.model, self.original, self.choose = model, original, choose
         parameters = dict(model.net.named_parameters())
         owners = Counter(id(weight) for module in model.net.modules() for weight in module.parameters(recurse=False))
         named = (name if name in parameters else qualified(name, "weight") for name in names)
@@ -108,7 +97,7 @@ class Refit:
         self.norms = {qualified(layer, "weight"): norm for layer, norm in walk.norms.items()}
         self.masks, self.positions = masks_of(model.net), survey(original, batches)[1]
         examples = sum(map(batch_length, batches))
-        self.samples = {name: samples_per_example(n, examples) / effort.thinning for name, n in self.inputs.items()}
+        self.samples = {name: samples_per_example(n, examples) for name, n in self.inputs.items()}
         self.moments: dict[str, Moments] = {}
         self.shifts: dict[str, Tensor] = {}  # that the following BatchNorm has taken up
         self.wanted: dict[str, deque[_Wanted]] = defaultdict(deque)
@@ -190,7 +179,7 @@ class Refit:
             # An error costs nothing as long as the ReLU still gives 0, so there the wanted outputs move towards it.
             scale, room = self.room_below_zero(name, wanted)
             given = torch.zeros_like(room)
-            for step_size in self.effort.relu_relaxation:
+            for step_size in RELU_RELAXATION:
                 error = moments.outputs(samples, matrices, problem.shift(matrices)) - target
                 step = step_size * (torch.where(room > 0, torch.minimum(error * scale, room) / scale, 0) - given)
                 moments.add_outputs(samples, step)
@@ -207,23 +196,18 @@ class Refit:
         progress.tick(f"refitting {name}")
         return product()
 
-    def record_original(self, batch: Any, number: int = 0) -> None:
-        """Run the original on the batch of the pass with this number, and keep what its layers give."""
-        self.run(self.original, batch, partial(self.record, batch_length(batch), number))
-
-    def for_copy(self, model: Model, outputs: Mapping[str, Tensor]) -> "Refit":
-        """Return the refit of a pruned copy to what has been recorded, so that the original need not run again."""
-        refit = copy.copy(self)
-        refit.model, refit.rows, refit.masks = model.eval(), _rows(model, outputs), masks_of(model.net)
-        refit.shifts, refit.wanted = {}, defaultdict(deque)
-        for name, calls in self.wanted.items():
-            refit.wanted[name].extend(wanted.of(refit.rows.get(name, slice(None))) for wanted in calls)
-        return refit
-
-    def fit_model(self, batch: Any, progress: Progress, is_last: bool = True) -> None:
-        """Run the model on the recorded batch, and fit each layer as the pass reaches it."""
-        self.run(self.model, batch, partial(self.fit, is_last, progress))
-        self.wanted.clear()
+    def fit_all(self, batches: Sequence[Any]) -> None:
+        """In each pass the original runs on some examples, and then the model, whose layers are fitted in turn."""
+        size = self.examples_in_a_pass(batches) * distributed.world_size()
+        passes = sum(1 for _ in rebatch(batches, size))
+        progress = Progress(passes * len(self.names), unit="fit")
+        for number, batch in enumerate(map(own_share, rebatch(batches, size))):
+            for moments in self.moments.values():  # those were measured behind layers that had been fitted to less
+                moments.fade(number / (number + 1))
+            self.run(self.original, batch, partial(self.record, batch_length(batch), number))
+            self.run(self.model, batch, partial(self.fit, number == passes - 1, progress))
+            self.wanted.clear()
+        progress.close()
 
 
 @torch.no_grad()
@@ -237,15 +221,7 @@ def refit(
     choose: Chooser | None = None,
 ) -> None:
     """`Refit` a model in place on all the batches, and leave it in eval mode. All ranks must call it."""
-    state = Refit(model.eval(), original, names, outputs or {}, choose, batches)
-    size = state.examples_in_a_pass(batches) * distributed.world_size()
-    passes = sum(1 for _ in rebatch(batches, size))
-    progress = Progress(passes * len(state.names), unit="fit")
-    for number, batch in enumerate(map(own_share, rebatch(batches, size))):
-        for moments in state.moments.values():  # those were measured behind layers that had been fitted to less
-            moments.fade(number / (number + 1))
-        state.record_original(batch, number)
-        state.fit_model(batch, progress, is_last=number == passes - 1)
-    progress.close()
+    with unmerged(model, original):
+        Refit(model.eval(), original, names, outputs or {}, choose, batches).fit_all(batches)
     refresh_statistics(model, islice(rebatch(batches, 32), STATISTICS_IMAGES // 32))
     apply_masks(model.net, masks_of(model.net))

@@ -24,7 +24,7 @@ TRIAL_RATIOS = (0.25, 0.6)
 MEASURED, TRIED = 512, 256  # examples at most: for the layers' inputs, and for the trials
 
 
-class _Fit:
+class InputFit:
     """A layer's weight and the inverse of its x x^T, with each input at unit scale."""
 
     def __init__(self, problem: LeastSquares, importance: Tensor) -> None:
@@ -33,6 +33,7 @@ class _Fit:
         self.importance = (importance / importance.mean().clamp_min(1e-30) + 0.1) * importance.mean()  # of each output
 
     def columns(self, table: Tensor) -> Tensor:
+        """Return the weight's columns that read these inputs."""
         return (
             (table[:, :, None] * self.layout.kernel + torch.arange(self.layout.kernel)).flatten().to(self.weight.device)
         )
@@ -47,7 +48,7 @@ class _Fit:
 class _Reader:
     """What is left of a fit's part on one group, as its channels go."""
 
-    def __init__(self, fit: _Fit, table: Tensor) -> None:
+    def __init__(self, fit: InputFit, table: Tensor) -> None:
         places = fit.columns(table)
         self.columns = len(places) // len(table)  # per channel
         self.weight = fit.weight.index_select(1, places) * fit.importance.sqrt()[:, None]
@@ -103,14 +104,14 @@ def error(inputs: ImportanceInputs) -> list[Ranking]:
     readers = {qualified(layer, "weight") for group in inputs.groups for layer in group.inputs}
     moments = input_moments(model, examples[tried:][:MEASURED] or examples, readers & channels.keys(), positions)
 
-    fits: dict[str, _Fit] = {}
+    fits: dict[str, InputFit] = {}
     last_use = {layer: group.name for group in inputs.groups for layer in group.inputs}
     orders, trials, progress = [], {}, Progress(len(inputs.groups), unit="group")
     for place, group in enumerate(inputs.groups):
         for layer in group.inputs:
             if (name := qualified(layer, "weight")) in moments:
                 centred = net.get_submodule(layer).bias is not None or layer in norms
-                fits[layer] = _Fit(moments.pop(name).problem(centred), channels[name])
+                fits[layer] = InputFit(moments.pop(name).problem(centred), channels[name])
         fitted = {layer: table for layer, table in group.inputs.items() if layer in fits}
         if group.kind == "blocks":
             orders.append((torch.zeros(1, dtype=torch.long), torch.ones(1)))

@@ -105,7 +105,7 @@ def _new_widths(net: nn.Module, groups: Sequence[ChannelGroup], kept: Kept) -> d
 def _drop_blocks(model: Model, groups: Sequence[ChannelGroup], kept: Kept) -> None:
     blocks = {group.name: group.returns for group in _narrowed(groups, kept) if group.kind == "blocks"}
     if blocks:
-        apply_edits(model.net, {"blocks": blocks})
+        apply_edits(model.net, {"blocks": blocks, "tokens": model.card.edits.get("tokens", {})})
         for key in {"widths", "shapes", "quantisers"} & model.card.edits.keys():
             entries = model.card.edits[key].items()
             model.record(**{key: {name: e for name, e in entries if not any(is_inside(name, b) for b in blocks)}})

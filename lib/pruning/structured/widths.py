@@ -35,9 +35,9 @@ class WidthChooser:
         self, groups: Sequence[ChannelGroup], costs: CostFormula, multiple: int | None = None, min_density: float = 0.0
     ) -> None:
         self.groups, self.costs = groups, costs
-        self.full = torch.tensor([group.size for group in groups])
-        self.step = torch.tensor([_step(group, multiple) for group in groups])
-        self.is_block = torch.tensor([group.kind == "blocks" for group in groups])
+        self.full = torch.tensor([group.size for group in groups], dtype=torch.long)
+        self.step = torch.tensor([_step(group, multiple) for group in groups], dtype=torch.long)
+        self.is_block = torch.tensor([group.kind == "blocks" for group in groups], dtype=torch.bool)
         fewest_steps = (self.full.double() * min_density / self.step).ceil().long().maximum((~self.is_block).long())
         self.narrowest = torch.minimum(fewest_steps * self.step, self.full)
         self.time = {"macs": 1.0}  # the limit `time` is on the sum of the cost formula's totals with these weights

@@ -1,0 +1,216 @@
+"""One network's part in a search for the fastest file within a bound: each single lever, and then all together."""
+
+import bisect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+from .. import distributed
+from ..genes import Genes
+from ..profiling import Budget, LatencyLimit
+from ..runs import Run
+from ..tasks import Comparison
+from ..utils import format_count, log
+from .candidates import best_of
+from .drop_curve import DropCurve
+from .genetic import GeneticSpec, evolve
+from .scoreboard import Scoreboard
+from .screening import Screening
+from .workshop import Workshop
+
+WHOLE, INT8, SEARCH = "none", "int8", "search"  # beside a space's levers: what has led to a file
+LEAST_INT8_GAIN = 1.15  # the speed-up below which int8 is not worth a choice of layers
+INT8_SHARE = 0.5  # of the allowed divergence, at most
+WHOLE_BOUND_SAVES = 0.6  # about so much of the logarithm of the time, if other levers spend it. int8 must do better
+LEVER_STEP, LEVER_STEPS = 0.96, 64  # a lever is tried at the powers of this share of the MACs
+# A sketch's divergence on few pictures, as a share of which the finished model's is expected, and the files to try.
+GRID_LEVERS = {"resolution": (0.85, 3), "tokens": (0.85, 3)}
+OTHER_LEVERS = (0.55, 2)
+ROUND_SHARES = (0.4, 0.4, 0.1, 0.1)  # of the evaluations. Each round ends in a file, which sets the next one's budget
+FIRST_LEAD = 0.15  # over the best lever, in the logarithm of the time
+SAVING_POWER = 1.3  # the divergence grows as about this power of that logarithm's fall
+AIMED_SHARE, ENOUGH_SHARE = 0.93, 0.85  # of the allowed divergence
+
+
+@dataclass(frozen=True)
+class File:
+    """A model in a runtime, as it was measured."""
+
+    genes: Genes
+    runtime: str
+    speedup: float  # over the start's float file
+    comparison: Comparison  # with its own original
+    lever: str
+
+
+class Contender:
+    """All ranks must call it. `handicap` is the drop of its original against the start, with the doubt about that."""
+
+    def __init__(
+        self,
+        fitness: Screening,
+        workshop: Workshop,
+        run: Run,
+        spec: GeneticSpec,
+        max_drop: float,
+        name: str = "start",
+        handicap: float = 0.0,
+        samples: int = 8,
+    ) -> None:
+        self.fitness, self.space, self.workshop, self.run, self.spec = fitness, fitness.space, workshop, run, spec
+        self.name, self.handicap, self.bound = name, handicap, max_drop - handicap
+        self.board = Scoreboard(run, self.space, fitness, fitness.evaluations(spec, None) + 4 * len(self.space.levers))
+        self.latency_samples = samples
+        self.probes: list[Comparison] = []
+        self.files: list[File] = []
+        self.float_layers: list[str] = []
+        self.runtimes = [workshop.floats]  # that its smaller models are tried in
+        self.int8_divergence = 0.0  # that those have to share the bound with
+
+    @property
+    def curve(self) -> DropCurve:
+        """What has been learnt so far of its drops."""
+        return DropCurve([*self.probes, *(file.comparison for file in self.files)], self.bound)
+
+    def drop(self, file: File) -> float:
+        """Return a file's estimated drop against the start."""
+        return self.handicap + self.curve.points(file.comparison.divergence)
+
+    def within(self, *levers: str) -> list[File]:
+        """Return the files that are within the bound, from the fastest on: all, or those of these levers."""
+        files = [
+            file for file in self.files if self.curve.allows(file.comparison) and file.lever in (levers or [file.lever])
+        ]
+        return sorted(files, key=lambda file: -file.speedup)
+
+    def _measure(self, genes: Genes, lever: str, runtimes: Sequence[str] = ()) -> File:
+        """Make a network's files, and return the fastest."""
+        runtimes, distils = runtimes or self.runtimes, lever == SEARCH and self.fitness.distiller is not None
+        unpruned = max((file.speedup for file in self.within(WHOLE, INT8)), default=0.0)
+
+        def is_enough(speedup: float, comparison: Comparison | None) -> bool:
+            return speedup <= unpruned if comparison is None else self.curve.allows(comparison)
+
+        def work() -> list[list[object]]:
+            model = self.fitness.extract(genes)
+            model = self.fitness.distilled(model, genes, self.run) if distils else model
+            found = self.workshop.measure(
+                self.space, model, self.fitness.referee, runtimes, self.float_layers, is_enough
+            )
+            return [[runtime, speedup, comparison.to_list()] for runtime, speedup, comparison in found]
+
+        rows = self.board.recorded(("files", genes, [*runtimes], distils), work)
+        files = [
+            File(genes, runtime, speedup, Comparison.from_list(listed), lever) for runtime, speedup, listed in rows
+        ]
+        for file in files:
+            if not any((own.genes, own.speedup, own.lever) == (genes, file.speedup, lever) for own in self.files):
+                self.files.append(file)
+                verdict = "within" if self.curve.allows(file.comparison) else "over"
+                log(
+                    f"{self.name}, {lever}: {format_count(self.space.cost(genes).macs)} MACs in {file.runtime} are "
+                    f"{file.speedup:.2f}x as fast, for about {self.drop(file):.2f} points; {verdict} the bound"
+                )
+        return files[0]
+
+    def begin(self) -> None:
+        """Learn the curve, measure the whole network's files, and decide on int8."""
+        whole, workshop, fitness = self.space.largest(), self.workshop, self.fitness
+        for genes in self.space.probes():
+            listed = self.board.recorded(
+                ("probe", genes),
+                lambda: distributed.on_main(lambda: fitness.compare(genes).to_list()),  # noqa: B023
+            )
+            self.probes.append(Comparison.from_list(listed))
+        if fitness.start is workshop.start:
+            self.files.append(floats := File(whole, workshop.floats, 1.0, Comparison(0.0), WHOLE))
+        else:
+            floats = self._measure(whole, WHOLE, [workshop.floats])
+        if workshop.int8 is None:
+            return
+        most = self.curve.most_divergence
+        self.float_layers = self.board.recorded(
+            "float layers",
+            lambda: workshop.float_layers(
+                self.space, fitness.referee, fitness.rough_images, INT8_SHARE * most, LEAST_INT8_GAIN
+            ),
+        )
+        int8 = self._measure(whole, INT8, [workshop.int8])
+        price = WHOLE_BOUND_SAVES * int8.comparison.divergence / max(self.curve.most_divergence, 1e-12)
+        if math.log(int8.speedup / floats.speedup) > price and self.curve.allows(int8.comparison):
+            self.runtimes, self.int8_divergence = [workshop.int8, workshop.floats], int8.comparison.divergence
+
+    def pull(self, lever: str) -> None:
+        """Find how far one lever goes within the bound: first by sketches, and then by a few files."""
+        whole, (share, tries) = self.space.start_cost().macs, GRID_LEVERS.get(lever, OTHER_LEVERS)
+        plan_at = cache(lambda step: self.space.alone(lever, Budget(int(whole * LEVER_STEP**step))))
+
+        def is_too_bold(step: int) -> bool:
+            if (genes := plan_at(step)) is None:
+                return True
+            divergence = self.board.scores([genes], self.fitness.rough_images)[0].divergence or 0.0
+            return share * divergence + self.int8_divergence > self.curve.most_divergence
+
+        far = next((step for step in (8, 16, 32) if is_too_bold(step)), LEVER_STEPS)
+        step = bisect.bisect_left(range(1, far), True, far // 2 * (far > 8), key=is_too_bold)
+        step, verdicts = step or int(lever in GRID_LEVERS), set[bool]()
+        while tries and step > 0 and len(verdicts) < 2 and (genes := plan_at(step)) is not None:
+            file, most = self._measure(genes, lever), self.curve.most_divergence
+            verdicts.add(is_within := self.curve.allows(file.comparison))
+            if is_within and file.comparison.divergence > (ENOUGH_SHARE if lever in GRID_LEVERS else INT8_SHARE) * most:
+                break
+            aimed, direction = round(step * self._next_saving(file)), 1 if is_within else -1
+            step = step + direction if (aimed - step) * direction <= 0 else aimed
+            while 0 < step < LEVER_STEPS and plan_at(step) == genes:
+                step += direction
+            tries -= 1
+
+    def _next_saving(self, file: File) -> float:
+        """The factor on a file's saving, in the logarithm of its cost, that should bring it to the bound."""
+        shared = self.int8_divergence * (file.runtime == self.workshop.int8)
+        allowed, spent = AIMED_SHARE * self.curve.most_divergence - shared, file.comparison.divergence - shared
+        factor = min(2.0, max(0.3, (max(0.0, allowed) / max(spent, 1e-12)) ** (1 / SAVING_POWER)))
+        return factor if self.curve.allows(file.comparison) else min(0.9, factor)
+
+    @cached_property
+    def latency(self) -> LatencyLimit:
+        """The formula of its latency, in the runtime that its files are likely to have."""
+        stopwatch = self.workshop.stopwatch.timing_in(self.runtimes[0])
+        latency = LatencyLimit(
+            self.space, stopwatch, None, self.latency_samples, self.run.folder if self.run.resume else None
+        )
+        latency.keep_in(self.run.folder)
+        return latency
+
+    def saving(self, genes: Genes) -> float:
+        """Return by how much the logarithm of a network's predicted time is below the whole one's."""
+        return math.log(self.latency.predicted_ms(self.space.largest()) / self.latency.predicted_ms(genes))
+
+    def round(self, saving: float, evaluations: int, start: Genes, limits: Budget, shown_in: Run) -> File:
+        """Search under the budget of a `saving` and the user's `limits`, and return the best candidate's file."""
+        space, board, latency = self.space, self.board, self.latency
+        most_ms = max(latency.predicted_ms(space.largest()) / math.exp(saving), latency.predicted_ms(space.smallest()))
+        budget = replace(limits, latency=latency.lowered(most_ms))
+        moves, starts = space.along(budget, space.spending(budget, start))
+        population = self.spec.population if not board.candidates else max(2, self.spec.population // 2)
+        spec = replace(
+            self.spec, evaluations=evaluations, population=population if evaluations > 2 * population else evaluations
+        )
+        for candidates in evolve(moves, board.race, budget, spec, starts, board.candidates, rivals=False):
+            board.note_generation(candidates, "latency_ms", shown_in)
+        best = best_of([own for own in board.candidates if not budget.excess(space.cost(own.genes), own.genes)])
+        return self._measure(best.genes, SEARCH)
+
+    def breed(self, limits: Budget, shown_in: Run) -> None:
+        """Search all genes together, under a budget that moves until the best candidate is at the bound."""
+        genes, total, done = (self.within() or self.files)[0].genes, sum(self.spec.sizes()), 0
+        saving = self.saving(genes) + FIRST_LEAD
+        for number in range(len(ROUND_SHARES)):
+            if (evaluations := math.ceil(total * sum(ROUND_SHARES[: number + 1]) - 1e-9) - done) <= 0:
+                continue
+            file, done = self.round(saving, evaluations, genes, limits, shown_in), done + evaluations
+            is_close = file.comparison.divergence > ENOUGH_SHARE * self.curve.most_divergence
+            if number and self.curve.allows(file.comparison) and (is_close or file.genes == self.space.smallest()):
+                break
+            genes, saving = file.genes, max(saving, self.saving(file.genes)) * self._next_saving(file)

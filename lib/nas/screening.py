@@ -1,0 +1,144 @@
+"""Fitness by divergence from the original. Candidates race, as in EvoPress (Sieberling et al. 2024): all are scored on
+a few pictures, and the best on more. Only finalists get the full refit, and any distillation."""
+
+import copy
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from .. import distributed
+from ..checkpoint import fingerprint
+from ..genes import Genes
+from ..models import Model
+from ..pruning import Masking
+from ..runs import Result, Run
+from ..tasks import Comparison, Referee, Task
+from ..training import Distillation, DistillationSpec, TrainingSetup
+from ..utils import log, silence
+from .candidates import Score
+from .fitness import Fitness, SharedScores
+from .genetic import GeneticSpec
+from .space import Space
+
+SCORING_MACS = 10**12  # of one pass over the pictures that score a promising candidate: 512 for ResNet-18
+FEWEST_SCORED, MOST_SCORED = 96, 512
+ROUGH_SHARE, FEWEST_ROUGH = 0.25, 32  # of those pictures, for every candidate
+PROMOTED_SHARE = 1 / 3  # of a generation
+FEWEST_JUDGED, MOST_JUDGED, MOST_JUDGED_PIXELS = 512, 4096, 10**8  # of the pictures that judge a finalist
+FEW_IMAGES = 200
+KEPT_BYTES = 2**29  # of refitted models that may yet win
+
+
+@dataclass(frozen=True)
+class Distiller:
+    """Trains a model on the outputs of its original alone. The model as it was competes with each epoch."""
+
+    training: TrainingSetup
+    spec: DistillationSpec
+
+    def __call__(self, student: Model, referee: Referee, images: int, run: Run) -> Model:
+        objective = Distillation(self.training.objective, referee.original, self.spec)
+        objective.match_features(student, referee.batches[0])
+
+        def validate(model: Model) -> dict[str, float]:
+            return {"val_divergence": distributed.on_main(lambda: referee(model, images).divergence)}
+
+        training = replace(self.training, objective=objective, validate=validate).with_loop(keep_start=True)
+        return training.stage(student, Masking(), run).model
+
+
+class Screening(Fitness):
+    """Scores a space's subnets against its supernet, and reads no labels to rank them.
+
+    A winner is made of `start`, if that is another model: one whose head has learnt from the validation pictures too.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        task: Task,
+        images: int | None = None,
+        start: Model | None = None,
+        distiller: Distiller | None = None,
+    ) -> None:
+        self.space, self.task, self.start, self.distiller = space, task, start or space.supernet, distiller
+        affordable, card = SCORING_MACS // max(1, space.start_cost().macs), space.supernet.card
+        judged = min(MOST_JUDGED, 2 * affordable, MOST_JUDGED_PIXELS // (card.channels * card.image_size**2))
+        self.referee = task.referee(space.supernet, max(FEWEST_JUDGED, judged, images or 0))
+        self.images = min(self.referee.examples, images or min(MOST_SCORED, max(FEWEST_SCORED, affordable)))
+        self.rough_images = min(self.images, max(FEWEST_ROUGH, round(ROUGH_SHARE * self.images)))
+        size = sum(parameter.nbytes for parameter in space.supernet.parameters())
+        self.extract = lru_cache(min(8, max(2, KEPT_BYTES // size)))(space.extract)
+        self._sketch = lru_cache(min(8, KEPT_BYTES // 16 // size))(space.sketch)  # for the second heat of a race
+        self._judged: dict[Genes, Score] = {}
+        if self.referee.examples < FEW_IMAGES:
+            log("so few validation images may mislead a search; a larger --val-fraction holds out more")
+
+    @distributed.alone()
+    def compare(self, genes: Genes, images: int | None = None) -> Comparison:
+        """Compare a subnet's sketch with the original, on this rank alone."""
+        with silence():
+            return self.referee(self._sketch(genes), images, refits_head=self.space.refits_head)
+
+    def scores(self, networks: Sequence[Genes], effort: int) -> list[Score]:
+        found = (self.compare(genes, effort) for genes in networks)
+        return [Score(own.score, divergence=own.divergence, images=effort) for own in found]
+
+    def best_of(self, networks: Sequence[Genes]) -> Genes:
+        """Return the network whose sketch diverges least on a few pictures. All ranks must call it."""
+        if len(networks) == 1:
+            return networks[0]
+        mine = networks[distributed.rank() :: distributed.world_size()]
+        shares = distributed.gather([(self.compare(genes, self.rough_images).divergence, genes) for genes in mine])
+        return min(pair for share in shares for pair in share)[1]
+
+    def race(self, scores: SharedScores, networks: Sequence[Genes]) -> list[Score]:
+        found = dict(zip(networks, scores(networks, self.rough_images), strict=True))
+        ranked = sorted(networks, key=lambda genes: found[genes].merit, reverse=True)
+        best = ranked[: max(1, round(PROMOTED_SHARE * len(ranked)))]
+        found.update(zip(best, scores(best, self.images), strict=True))
+        return [found[genes] for genes in networks]
+
+    def evaluations(self, spec: GeneticSpec, front: int | None) -> int:
+        promoted = sum(max(1, round(PROMOTED_SHARE * size)) for size in spec.sizes())
+        return sum(spec.sizes()) + promoted * (self.rough_images < self.images)
+
+    def judge(self, genes: Genes) -> Score:
+        if genes not in self._judged:
+            model = self.extract(genes)
+            found = distributed.on_main(lambda: self.referee(model))
+            self._judged[genes] = Score(found.score, divergence=found.divergence, images=self.referee.examples)
+        return self._judged[genes]
+
+    def distilled(self, model: Model, genes: Genes, run: Run, referee: Referee | None = None) -> Model:
+        """Return a copy of a subnet that has learnt from its original, or with no distiller the subnet itself."""
+        if self.distiller is None or genes == self.space.largest():
+            return model
+        identity = genes, fingerprint((referee or self.referee).original)
+        name = f"distilled-{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}"
+        log(f"distilling a finalist, in {name}")
+        return self.distiller(
+            copy.deepcopy(model), referee or self.referee, self.images, (run.parent or run).inner(name)
+        )
+
+    def final(self, genes: Genes, run: Run, distils: bool = True) -> Model:
+        """Return a finalist as it is shipped. All ranks must call it."""
+        self.space.release()
+        if self.start is self.space.supernet:
+            model, referee = self.extract(genes), None
+        else:
+            model, referee = self.space.on(self.start).extract(genes), self.referee.against(self.start)
+        return self.distilled(model, genes, run, referee) if distils else model
+
+    def make(self, genes: Genes, score: Score, run: Run, name: str) -> tuple[Model, Result]:
+        model, score = self.final(genes, run), self.judge(genes)
+        if self.distiller:
+            found = distributed.on_main(lambda: self.referee.against(self.start)(model))
+            is_unseen = self.start is self.space.supernet
+            score = Score(found.score if is_unseen else math.nan, divergence=found.divergence)
+        return model, self.task.result(model, score.fitness) | {"val_divergence": score.divergence}
+
+    def speed(self, candidates: int, seconds: float) -> Result:
+        return {"train_seconds": 0.0, "images_per_second": candidates * self.rough_images / max(seconds, 1e-9)}

@@ -1,0 +1,228 @@
+"""The genes that thin a network's grid of positions: the size of its input, and the tokens that each block keeps.
+
+Which of them a network has is found by trial.
+"""
+
+import copy
+import itertools
+import math
+import random
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...genes import Genes, GeneSpace
+from ...layers import TokenMerge, evaluating, forward_hooks, merge_tokens, weights_of
+from ...models import Model, Predictor, resized
+from ...utils import generator, is_hardware_error, log, tensors_in, true_float32
+
+SIZE_STEPS, SMALLEST_SHARE = 14, 0.28  # 224 pixels go down to 64, in steps of 16
+PERCENTS = (50, 60, 70, 80, 90, 100)  # of its tokens that a block may keep
+# A merge takes time of its own, so a few large ones are best. Those at these depths are used up first, by row.
+MERGE_DEPTHS = ((0.75, 0.5, 0.25), (0.625, 0.375, 0.125))
+TRIED_BATCH = 3
+
+
+@dataclass(frozen=True)
+class TokenBlocks:
+    """A row of blocks to which the order of the tokens means nothing."""
+
+    names: tuple[str, ...] = ()
+    fixed: int = 0  # this and the next are as in TokenMerge
+    axis: int = 1
+
+
+def _streams(model: Model) -> dict[str, Tensor]:
+    """The input of each module that has several weights, runs once, and turns one tensor of tokens into another."""
+    names = {module: name for name, module in model.net.named_modules() if name and len(weights_of(module)) > 1}
+    calls: dict[str, list[Tensor | None]] = defaultdict(list)
+
+    def note(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        given, made = tensors_in((args, kwargs)), tensors_in(output)
+        is_block = len(given) == 1 and args and args[0] is given[0] and made and made[0].shape == given[0].shape
+        calls[names[module]].append(given[0] if is_block and given[0].ndim == 3 else None)
+
+    with ExitStack() as hooks:
+        for module in names:
+            hooks.enter_context(module.register_forward_hook(note, with_kwargs=True))
+        model(model.random_example(TRIED_BATCH), raw=True)
+    return {name: own[0] for name, own in calls.items() if len(own) == 1 and own[0] is not None}
+
+
+def _may_merge(model: Model, blocks: TokenBlocks) -> bool:
+    """Whether shuffled tokens leave the outputs as they are, and fewer leave their shapes."""
+    example = model.random_example(TRIED_BATCH)
+
+    def shuffled(_: nn.Module, args: Any) -> Any:
+        order = torch.randperm(args[0].shape[blocks.axis] - blocks.fixed, generator=generator("tokens")) + blocks.fixed
+        order = torch.cat([torch.arange(blocks.fixed), order]).to(args[0].device)
+        return args[0].index_select(blocks.axis, order), *args[1:]
+
+    wanted, merging = tensors_in(model(example, raw=True)), copy.deepcopy(model)
+    with model.net.get_submodule(blocks.names[0]).register_forward_pre_hook(shuffled):
+        found = tensors_in(model(example, raw=True))
+    if not all((ours - theirs).norm() <= 1e-3 * theirs.norm() for ours, theirs in zip(found, wanted, strict=True)):
+        return False
+    merge_tokens(merging.net, dict.fromkeys(blocks.names, TokenMerge(80, blocks.fixed, blocks.axis)._asdict()))
+    try:
+        return [x.shape for x in tensors_in(merging(example, raw=True))] == [x.shape for x in wanted]
+    except Exception as error:  # a network's own code can fail in any way
+        if is_hardware_error(error):
+            raise
+        return False
+
+
+def _token_blocks(model: Model) -> TokenBlocks:
+    """The largest row of like blocks, if it passes the trial. Windows, and relative or rotary positions, do not."""
+    streams, rows = _streams(model), defaultdict(list)
+    for name, stream in streams.items():
+        rows[name.rpartition(".")[0], type(model.net.get_submodule(name)), stream.shape].append(name)
+
+    def size(row: list[str]) -> int:
+        return sum(weight.numel() for name in row for weight in model.net.get_submodule(name).parameters())
+
+    row = max((row for row in rows.values() if len(row) > 1), key=size, default=None)
+    if row is None or "tokens" in model.card.edits or TRIED_BATCH not in streams[row[0]].shape[:2]:
+        return TokenBlocks()
+    axis = int(len(streams[row[0]]) == TRIED_BATCH)
+    tokens = streams[row[0]].movedim(axis, 0)
+    is_fixed = torch.isclose(tokens[:, 0], tokens[:, 1]).all(1)  # such a token is the same for every picture
+    blocks = TokenBlocks(tuple(row), int(is_fixed.cumprod(0).sum()), axis)
+    return blocks if not is_fixed[blocks.fixed :].any() and _may_merge(model, blocks) else TokenBlocks()
+
+
+def _smaller_models(model: Model) -> dict[int, Model]:
+    """By size, at those of a ladder that work. Its steps are whole patches. Outputs that are grids allow no other."""
+    if not isinstance(model, Predictor):
+        return {}
+    size, found = model.card.image_size, dict[int, Model]()
+    stem = next((module for module in model.net.modules() if isinstance(module, nn.Conv2d)), None)
+    patch = stem.stride[0] if stem and stem.stride == stem.kernel_size else 1
+    step = patch if patch > 4 else max(patch, 2 ** round(math.log2(max(2, size / SIZE_STEPS))))
+    step *= max(1, round(size / SIZE_STEPS / step))
+    for smaller in range(math.ceil(SMALLEST_SHARE * size / step) * step, size, step):
+        try:
+            found[smaller] = resized(model, smaller)
+        except Exception as error:  # a network's own code can fail in any way
+            if is_hardware_error(error):
+                raise
+    return found
+
+
+class Grid(GeneSpace):
+    """A gene for the percent of its tokens that each block keeps, and last the `image_size`."""
+
+    def __init__(self, model: Model, blocks: TokenBlocks, smaller: dict[int, Model]) -> None:
+        self.model, self.blocks, self._models = model, blocks, smaller | {model.card.image_size: model}
+        super().__init__({f"{name}.tokens": PERCENTS for name in blocks.names} | {"image_size": self._models})
+        self._shapes: dict[int, torch.Size] = {}
+
+    @staticmethod
+    @torch.no_grad()
+    @true_float32()
+    def find(model: Model, kinds: Collection[str] = ("resolution", "tokens")) -> "Grid":
+        """Return those of these kinds of gene that the model has."""
+        with evaluating(model):
+            blocks = _token_blocks(model) if "tokens" in kinds else TokenBlocks()
+        smaller = _smaller_models(model) if "resolution" in kinds else {}
+        if smaller:
+            log(f"the input may shrink to {', '.join(map(str, reversed(smaller)))} pixels")
+        if blocks.names:
+            log(f"{len(blocks.names)} blocks may merge their tokens")
+        return Grid(model, blocks, smaller)
+
+    @property
+    def kinds(self) -> list[str]:
+        """Those of `resolution` and `tokens` that can vary."""
+        has_tokens = any(len(percents) > 1 for percents in self.choices[:-1])
+        return ["resolution"] * (len(self.choices[-1]) > 1) + ["tokens"] * has_tokens
+
+    def only(self, kinds: Collection[str]) -> "Grid":
+        """Return the same genes, of which only these kinds can vary."""
+        grid, own = copy.copy(self), ["tokens"] * len(self.blocks.names) + ["resolution"]
+        grid.choices = [
+            values if kind in kinds else values[-1:] for kind, values in zip(own, self.choices, strict=True)
+        ]
+        return grid
+
+    def of(self, model: Model) -> "Grid":
+        """Return the same genes, of a model with other weights."""
+        grid = copy.copy(self)
+        grid.model, grid._models = model, {model.card.image_size: model}
+        return grid
+
+    def model_at(self, size: int) -> Model:
+        """Return the whole model at a size. It shares the original's tensors, so change only a copy."""
+        if size not in self._models:
+            assert isinstance(self.model, Predictor)
+            self._models[size] = resized(self.model, size)
+        return self._models[size]
+
+    def merges(self, genes: Genes) -> dict[str, TokenMerge]:
+        """Return the merge of each block, from the first that loses any token on."""
+        merges = (TokenMerge(percent, self.blocks.fixed, self.blocks.axis) for percent in genes[:-1])
+        return dict(
+            itertools.dropwhile(lambda pair: pair[1].percent == 100, zip(self.blocks.names, merges, strict=True))
+        )
+
+    def merging(self, model: Model, genes: Genes) -> Model:
+        """Make a model merge its tokens as the genes say, in place, and return it."""
+        if merges := {name: merge._asdict() for name, merge in self.merges(genes).items()}:
+            merge_tokens(model.net, merges)
+            model.record(tokens=merges)
+        return model
+
+    @torch.no_grad()
+    def stream(self, size: int) -> tuple[int, int]:
+        """Return the number of tokens that reach the first block at this size, and their width."""
+        if size not in self._shapes:
+            model = self.model_at(size)
+            first = model.net.get_submodule(self.blocks.names[0])
+            with forward_hooks([first], lambda _, x, __: self._shapes.update({size: x.shape})), evaluating(model):
+                model(model.example(), raw=True)
+        return self._shapes[size][self.blocks.axis], self._shapes[size][2]
+
+    def ladder(self, kind: str, start: Genes) -> Iterator[Genes]:
+        """Yield `start`, and then ever cheaper genes that differ from it only in `resolution`, or in `tokens`."""
+        yield start
+        if kind == "resolution":
+            yield from ((*start[:-1], size) for size in reversed(self.choices[-1]) if size < start[-1])
+            return
+        genes = list(start)
+        for depths in MERGE_DEPTHS if "tokens" in self.kinds else ():
+            places = dict.fromkeys(int(depth * len(self.blocks.names)) for depth in depths)
+            for percent, place in itertools.product(reversed(PERCENTS), places):
+                if percent < genes[place]:
+                    genes[place] = percent
+                    yield tuple(genes)
+
+    def sample(self, rng: random.Random) -> Genes:
+        share = rng.uniform(0, 0.5)  # of the blocks, that merge
+        percents = (rng.choice(values) if rng.random() < share else 100 for values in self.choices[:-1])
+        return *percents, rng.choice(self.choices[-1])
+
+    def _stepped(self, genes: Sequence[int], place: int, steps: int) -> Genes:
+        values = self.choices[place]
+        value = values[min(len(values) - 1, max(0, values.index(genes[place]) + steps))]
+        return *genes[:place], value, *genes[place + 1 :]
+
+    def mutate(self, genes: Genes, rng: random.Random) -> Genes:
+        """Change the size or a block's tokens by a step or two, trade one for the other, or move a merge."""
+        direction, count, kinds = rng.choice((-1, 1)), len(self.blocks.names), self.kinds
+        if "tokens" not in kinds or ("resolution" in kinds and rng.random() < 0.3):
+            genes, direction = self._stepped(genes, count, direction), -direction
+            if "tokens" not in kinds or rng.random() < 0.3:
+                return genes
+        merging = [place for place in range(count) if genes[place] < 100]
+        if merging and rng.random() < 0.3:
+            moved, place = list(genes), rng.choice(merging)
+            other = min(count - 1, max(0, place + direction))
+            moved[place], moved[other] = moved[other], moved[place]
+            return tuple(moved)
+        place = rng.choice(merging if merging and direction > 0 else range(count))
+        return self._stepped(genes, place, direction * rng.randint(1, 3))

@@ -1,0 +1,120 @@
+"""Comparing a model with its original on the same held-out examples: how far its outputs moved, and what it lost."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from .. import distributed
+from ..models import Model
+from ..pruning import outputs_after_refit
+from ..utils import UserError, batch_length, tensors_in, true_float32
+
+R = TypeVar("R", bound="Referee")
+Z = 1.96
+
+
+class Drop(NamedTuple):
+    """The points that a model loses against another on the same examples, and the standard error of that."""
+
+    points: float
+    error: float
+
+    @staticmethod
+    def of(losses: Tensor, whole_loss: float = 0.0) -> "Drop":
+        """Take the mean of each example's loss. That none changed proves little, so one `whole_loss` is added."""
+        squares = float((losses.double() - losses.double().mean()).square().sum()) + whole_loss**2
+        return Drop(float(losses.double().mean()), math.sqrt(squares) / len(losses))
+
+    def result(self) -> dict[str, float]:
+        """Return its keys of result.json, with a 95% interval."""
+        return {
+            "drop": self.points,
+            "drop_low": self.points - Z * self.error,
+            "drop_high": self.points + Z * self.error,
+        }
+
+
+class Comparison(NamedTuple):
+    """What a Referee finds of one model."""
+
+    divergence: float
+    score: float = math.nan  # the task's validation score
+    measured: Drop | None = None  # by labels that the original has not learnt from
+    expected: Drop | None = None  # by the original's own answers
+
+    def to_list(self) -> list[Any]:
+        """Return it as plain values."""
+        return [self.divergence, self.score, *(drop and [*drop] for drop in (self.measured, self.expected))]
+
+    @staticmethod
+    def from_list(listed: Sequence[Any]) -> "Comparison":
+        """Undo `to_list`."""
+        measured, expected = (Drop(*drop) if drop else None for drop in listed[2:])
+        return Comparison(listed[0], listed[1], measured, expected)
+
+
+class Referee:
+    """Compares models with an original, on this rank alone. It reads its examples once, when they are first needed.
+
+    Its divergence needs no labels, is far less noisy than accuracy, and stays honest on images that the original was
+    trained on. A subclass adds the task's own figures.
+    """
+
+    def __init__(self, original: Model, examples: int, read: Callable[[], Sequence[Any]]) -> None:
+        self.original, self.examples, self._read = original, examples, read
+        self._wanted: list[Any] = []
+
+    @cached_property
+    def batches(self) -> Sequence[Any]:
+        """The examples, in random order and in small batches."""
+        if not (batches := self._read()):
+            raise UserError("none of the validation pictures could be read; check the files")
+        return batches
+
+    def against(self: R, original: Model) -> R:
+        """Return the referee of another original, on the same examples."""
+        referee = copy.copy(self)
+        referee.original, referee._wanted, referee.batches = original, [], self.batches
+        return referee
+
+    def first(self, examples: int | None) -> Sequence[Any]:
+        """Return the leading batches that hold so many examples, or all."""
+        return self.batches[: examples and math.ceil(examples / batch_length(self.batches[0]))]
+
+    def wanted(self, batches: int) -> list[Any]:
+        """Return the original's raw outputs for so many of the batches."""
+        self._wanted += [self.original.eval()(batch, raw=True) for batch in self.batches[len(self._wanted) : batches]]
+        return self._wanted[:batches]
+
+    def figures(self, outputs: Sequence[Any], runner: Model | None) -> dict[str, Any]:
+        """Return the other fields of a Comparison. The `runner` is given if all the examples are compared."""
+        return {}
+
+    @torch.no_grad()
+    @true_float32()
+    @distributed.alone()
+    def __call__(
+        self, model: Model, examples: int | None = None, file: Model | None = None, refits_head: bool = False
+    ) -> Comparison:
+        """Compare the model, or a `file` of it. With `refits_head`, it is as if its head had been fitted first."""
+        batches = self.first(examples)
+        wanted = self.wanted(len(batches))
+        if file is not None:
+            outputs = [model.raw_of(file(model.sized(batch)), batch) for batch in batches]
+        elif refits_head:
+            outputs = outputs_after_refit(model, batches, wanted)
+        else:
+            outputs = [model.eval()(batch, raw=True) for batch in batches]
+        temperature = self.original.own_temperature(torch.cat([tensors_in(raw)[0] for raw in wanted]))
+        total = sum(
+            float(self.original.distillation_loss(ours, theirs, temperature)) * batch_length(batch)
+            for ours, theirs, batch in zip(outputs, wanted, batches, strict=True)
+        )
+        divergence = max(0.0, total) / sum(map(batch_length, batches)) / temperature**2
+        figures = self.figures(outputs, None if examples else file or model)
+        return Comparison(divergence if math.isfinite(total) else math.inf, **figures)
