@@ -153,9 +153,9 @@ def wants_fine_tuning(args: cli.Args, weights: Weights) -> bool:
     """Return whether --init is searched by fine-tuning: a resnet_nas, or a supernet of shared weights."""
     if args.max_drop is not None or args.backbones or args.is_changed("remove"):
         return False
-    is_elastic = (args.model or weights.facts.get("name") or "resnet_nas") == "resnet_nas" and elastic_options(weights)
     is_asked = any(map(args.is_changed, (*REMAPPING_FLAGS, "halving")))
-    return bool(is_elastic or is_asked or nas.space_name(weights) not in (None, "parts"))
+    is_named = (args.model or weights.facts.get("name") or "resnet_nas") == "resnet_nas"
+    return bool((is_named or is_asked) and elastic_options(weights)) or nas.space_name(weights) not in (None, "parts")
 
 
 def take_supernets_split(args: cli.Args, split: dict[str, object], may_resize: bool) -> None:
@@ -398,8 +398,8 @@ def kind_of_space(args: cli.Args, weights: Weights) -> str:
             return "remapped"
     if kind == "network" and not args.init:
         raise UserError(f"{weights.source} is not a supernet; give it as --init")
-    if unused := next(filter(args.is_changed, REMAPPING_FLAGS), None):
-        raise UserError(f"leave out {flag_name(unused)}: it is for a resnet_nas under {FINE_TUNING}")
+    for flag in filter(args.is_changed, REMAPPING_FLAGS if args.fitness == "finetune" or kind == "network" else ()):
+        raise UserError(f"leave out {flag_name(flag)}: it is for resnet_nas, under {FINE_TUNING}")
     if kind == "network" and args.fitness == "finetune":
         raise UserError(f"{FINE_TUNING} is not for a detector; --epochs distils its winner")
     if (kind == "network" or args.backbones) and not args.fill(BudgetSpec) and not args.arch:

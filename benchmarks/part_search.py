@@ -1,39 +1,27 @@
-"""Does a search beat `prune.py channels` with no training? python benchmarks/part_search.py FOLDER 50 35 25
+"""What does a search within a budget gain, with no training? python benchmarks/part_search.py FOLDER MODEL PICTURES
 
-The network is the published ResNet-56 or, with --hub, timm's ResNet-18 on imagenet-small. The controls are uniform
-narrowing, and random search with as many evaluations. All get the same refit. FOLDER keeps the runs, which resume.
+It is at half the MACs, and reads no labels. The pictures are a folder for the model's own classes, such as
+imagenet-small. FOLDER keeps the runs, which resume.
 """
 
+import re
 from pathlib import Path
 
-from common import DATA_DIR, RESNET56, benchmark, run_script
-
-from lib import nas
-from lib.checkpoint import load_model
-from lib.models import read_weights
-from lib.nas.allocations import Allocations
-from lib.profiling import Budget
-from lib.utils import write_json
-
-PICTURES = ("--dataset", Path(DATA_DIR, "imagenet-small").absolute(), "--val-fraction", 0.2)
-RESNET18 = ("--init", "hf:timm/resnet18.a1_in1k", *PICTURES, "--calibration-images", 256)
+import pandas as pd
+from common import benchmark, run_script
 
 
 @benchmark
-def main(folder: Path, percents: list[int], hub: bool = False, evaluations: int = 64, controls: bool = True) -> None:
-    network, supernet = RESNET18 if hub else RESNET56, folder / "supernet"
-    run_script("train_supernet.py", *network, "--space", "model", "--epochs", 0, keep=supernet)
-    space = nas.PartSpace.from_note(load_model(supernet), read_weights(str(supernet)).notes["parts"])
-    for percent in percents:
-        budget, whole = ("--max-macs", f"{percent}%"), space.cost(space.largest()).macs
-        uniform = Allocations(space, Budget(whole * percent // 100)).scaled([1] * len(space.names))
-        write_json(arch := folder / f"uniform-{percent}.json", space.describe(uniform))
-        search = ("search_ga.py", "--supernet", supernet, *budget, "--evaluations")
-        commands = {"channels": ("prune.py channels", *network, *budget, "--epochs", 0), "ga": (*search, evaluations)}
-        if controls:
-            commands["uniform"] = (*search, 1, "--arch", arch)
-            commands["random"] = (*search, evaluations, "--algorithm", "random")
-        for name, command in commands.items():
-            found = run_script(*command, keep=folder / f"{name}-{percent}")
-            cost = f"{found['macs'] / whole:.1%} of the MACs, in {found['wall_seconds'] / 60:.1f} minutes"
-            print(f"{percent}%, {name}: top-1 {found['top1']:.2f} at {cost}")
+def main(folder: Path, model: str, pictures: Path, max_macs: str = "50%", epochs: int = 0) -> None:
+    run = folder / "-".join(re.findall(r"\w+", f"{model} {max_macs} {epochs}"))
+    found = run_script(
+        "search_ga.py", "--init", model, "--dataset", pictures, "--max-macs", max_macs, "--epochs", epochs, keep=run
+    )
+    print(pd.read_csv(run / "baselines.csv").to_string(index=False))
+    print(f"the winner: divergence {found['val_divergence']:.4f}, {found['image_size']} pixels", end=", ")
+    print(
+        f"{found['macs'] / found['start_macs']:.1%} of the MACs, {found['speedup']:.2f}x as fast in {found['runtime']}"
+    )
+    print(f"top-1 {found['start_top1']:.1f} to {found['file_top1']:.1f}", end=": ")
+    print(f"a drop of {found['drop']:.2f} ({found['drop_low']:.1f} to {found['drop_high']:.1f})")
+    print(f"{found['wall_seconds'] / 60:.1f} minutes, {found['peak_mb'] / 1024:.1f} GB")

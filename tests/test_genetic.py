@@ -39,7 +39,9 @@ def search(choices, fitness, budget=None, start=None, **spec):
         asked.extend(map(space.arch_of, networks))
         return [fitness(space.arch_of(genes)) for genes in networks]
 
-    *_, candidates = evolve(space, score, budget or Budget(), nas.GeneticSpec(**spec), start and space.genes_of(start))
+    *_, candidates = evolve(
+        space, score, budget or Budget(), nas.GeneticSpec(**spec), [space.genes_of(start)] if start else []
+    )
     return candidates, asked
 
 

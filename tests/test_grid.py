@@ -37,7 +37,8 @@ class Plain(nn.Module):
         super().__init__()
         self.stem, self.token = nn.Conv2d(3, 16, 8, 8), nn.Parameter(torch.randn(1, 2, 16))
         self.positions = nn.Parameter(torch.randn(1, 16, size // 8, size // 8))
-        self.blocks, self.head, self.axis = nn.Sequential(block(), block(), block()), nn.Linear(16, classes), 1 - tokens_first
+        self.blocks, self.head = nn.Sequential(block(), block(), block()), nn.Linear(16, classes)
+        self.axis = 0 if tokens_first else 1
 
     def forward(self, x):
         x = (self.stem(x) + self.positions).flatten(2).mT

@@ -73,6 +73,7 @@ def opened(home, run=None):
 
 
 def search_flags(home, *more):
+    more = "--latency-runtime", "pytorch", *more  # an export would take longer than the search
     return "--supernet", home / "supernet", *own(home), "--population", 4, "--children", 4, "--generations", 2, *more
 
 
@@ -93,8 +94,8 @@ def test_an_untrained_supernet_is_its_original(home):
 def test_every_move_spends_the_budget_and_costs_what_is_counted(home):
     (_, space, _), rng = opened(home), random.Random(0)
     limit = space.cost(space.largest()).macs * 2 // 5
-    moves, greedy = space.along(Budget(limit), None)
-    archs = [greedy, *(moves.sample(rng) for _ in range(5))]
+    moves, starts = space.along(Budget(limit), None)
+    archs = [*starts, *(moves.sample(rng) for _ in range(5))]
     archs += [moves.mutate(rng.choice(archs), rng) for _ in range(20)]
     archs += [moves.crossover(*rng.sample(archs, 2), rng) for _ in range(10)]
     assert len(set(archs)) > 10
@@ -104,12 +105,9 @@ def test_every_move_spends_the_budget_and_costs_what_is_counted(home):
         assert 0.8 * limit < cost["macs"] <= limit
 
 
-def test_the_search_starts_from_prune_channels_and_never_ends_further_from_the_original(home, searched):
+def test_the_search_never_ends_further_from_the_original_than_prune_channels(home, searched):
     flags = ("--init", home / "original", *SMALL, "--max-macs", "40%", "--epochs", 0)
     run_here("prune.py", "channels", *own(home), *flags, "--out", "pruned")
-    run_here("search_ga.py", *search_flags(home, "--max-macs", "40%", "--evaluations", 1, "--out", "first"))
-    assert_identical(as_subnet(home, "first").state_dict(), as_subnet(home, "pruned").state_dict())
-
     original, _, task = opened(home)
     data = task.data
     images = torch.cat([images for images, _ in data.val.batches(200)])
@@ -120,7 +118,8 @@ def test_the_search_starts_from_prune_channels_and_never_ends_further_from_the_o
         ours, theirs = ((net.eval()(images) / temperature).log_softmax(1) for net in (as_subnet(home, run), original))
         return F.kl_div(ours, theirs, reduction="batchmean", log_target=True)
 
-    assert result("first")["val_divergence"] == pytest.approx(divergence("pruned").item(), rel=1e-3)
+    assert result(searched)["val_divergence"] == pytest.approx(divergence(searched).item(), rel=1e-3)
+    assert {row["lever"] for row in table(searched / "baselines.csv")} == {"channels", "blocks", "channels blocks"}
     assert divergence(searched) <= divergence("pruned")
     assert evaluate(as_subnet(home, searched), data.test).top1 == result(searched)["top1"] > 60
 
@@ -128,9 +127,9 @@ def test_the_search_starts_from_prune_channels_and_never_ends_further_from_the_o
 def test_the_search_reads_no_labels(home):
     _, space, task = opened(home)
     arch, val = space.greedy(Budget(space.cost(space.largest()).macs // 2)), task.data.val
-    (before,) = space.scorer(task, val)([arch])
+    (before,) = nas.Screening(space, task).scores([arch], 200)
     val.labels[:] = (val.labels + 1) % 10
-    (after,) = space.scorer(task, val)([arch])
+    (after,) = nas.Screening(space, task).scores([arch], 200)
     assert after.merit == before.merit
     assert after.fitness < before.fitness - 30
 
@@ -220,22 +219,23 @@ def test_training_improves_the_subnets_and_resumes_exactly(home):
     assert float(rows[-1]["val_subnets_top1"]) > float(rows[0]["val_subnets_top1"])
     supernet, space, task = opened(home, "whole")
     anchors = [*map(space.extract, space.updates)]
-    taken_out = sum(nas.Divergence(task, supernet, task.data.val)(anchor).quality for anchor in anchors) / -2
+    taken_out = sum(task.referee(supernet, 1024)(anchor).divergence for anchor in anchors) / 2
     assert taken_out == pytest.approx(float(rows[result("whole")["epoch"]]["val_divergence"]), rel=0.1)
     with running_until(logged("run", "epoch 1/"), "train_supernet.py", *flags, "--epochs", 4, "--out", "run"):
         pass
     run_here("train_supernet.py", *own(home), "--resume", "--out", "run")
     assert_identical(last_state("run")["stepper"]["model"], last_state("whole")["stepper"]["model"])
 
-    run_here("search_ga.py", "--supernet", "run", *own(home), "--max-macs", "15%", "--evaluations", 1, "--out", "small")
+    search = ("search_ga.py", "--supernet", "run", *own(home), "--latency-runtime", "pytorch")
+    run_here(*search, "--max-macs", "15%", "--evaluations", 1, "--out", "small")
     assert result("small")["top1"] == pytest.approx(result("run")["smallest_top1"])
     front = ("--front", 2, "--max-macs", "22%", "--evaluations", 2, "--out", "front")
-    run_here("search_ga.py", "--supernet", "run", *own(home), *front)
+    run_here(*search, *front)
     assert result("front/front-1")["arch"] == result("small")["arch"]  # the anchor, though 22% / √2 is a little more
     _, space, task = opened(home, "run")
     first, second = sorted(space.updates, key=space.cost)
     between = space.greedy(Budget((space.cost(first).macs + space.cost(second).macs) // 2))
-    plain, updated = space.apply(between, space.examples), space.extract(between)
+    plain, updated = space.apply(between), space.extract(between)
     assert between not in space.updates
     assert evaluate(updated, task.data.train).loss < evaluate(plain, task.data.train).loss
     shutil.copy(home / "supernet/model.pt", "run/model.pt")

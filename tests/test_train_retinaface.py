@@ -129,6 +129,32 @@ def test_a_detector_is_pruned_and_scored_by_ap(words, trained, discs, other_disc
         assert sum(int(mask.sum()) for mask in masks_of(model.net).values()) == round(0.8 * metrics["prunable_params"])
 
 
+def test_a_search_bounds_a_detectors_drop_in_ap(trained, discs, other_discs):
+    flags = (
+        "--init",
+        trained,
+        "--labels",
+        discs,
+        "--evaluate",
+        other_discs,
+        "--calibration-images",
+        8,
+        "--max-drop",
+        30,
+    )
+    few = ("--remove", "channels", "--latency-runtime", "pytorch", "--evaluations", 1, "--latency-samples", 2)
+    run_here("search_ga.py", *flags, *few, "--out", "run")
+    found = result("run")
+    assert found["start_ap"] == result(trained)["ap"]
+    assert found["drop_low"] <= found["drop"] == pytest.approx(found["start_ap"] - found["ap"])
+    assert {row["lever"] for row in table("run/files.csv")} == {"none", "channels", "search"}
+
+
+def test_a_detectors_file_gives_back_its_raw_outputs(trained):
+    model, images = load_model(trained), torch.rand(2, 3, 64, 96)
+    assert model.divergence(model.raw_of(model(images), images), model(images, raw=True)) < 1e-4
+
+
 def test_names_alone_are_no_labels_and_any_kind_of_picture_is_searched(trained, discs, other_discs):
     (discs / "names.txt").write_text("# an event/0.PNG\n")
     test, model = load_test_set(discs / "names.txt", None, "original"), load_model(trained)

@@ -96,7 +96,9 @@ class Args(argparse.Namespace):
         if term.startswith("no "):
             return not self._is_met(term.removeprefix("no "))
         flag, _, wanted = term.partition(" ")
-        value = vars(self).get(flag.removeprefix("--").replace("-", "_"))
+        value = vars(self).get(name := flag.removeprefix("--").replace("-", "_"))
+        if isinstance(value, float) and name not in self.origin.shared and not wanted:
+            return True  # a script's own limit holds even if it is 0
         return any(str(own) in wanted.split("|") for own in as_list(value)) if wanted else bool(value)
 
     def check_unused(self, reasons: Mapping[str, str] | None = None) -> None:

@@ -33,6 +33,12 @@ def to_float(images: Tensor) -> Tensor:
     return images.float().div_(255) if images.dtype == torch.uint8 else images
 
 
+def packed(images: Tensor) -> Tensor:
+    """Return images in [0, 1] as uint8, in a quarter of the memory, if that loses nothing. A Model takes both."""
+    levels = (images * 255).round().to(torch.uint8)
+    return levels if torch.equal(to_float(levels), images) else images
+
+
 @dataclass(frozen=True)
 class ViewSampling:
     """How a streamed split draws training views. Each image's view depends on the seed and its index alone."""

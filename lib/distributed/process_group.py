@@ -1,6 +1,7 @@
 """One process or many: starting up, and the few collectives that the rest of the code needs."""
 
 import ctypes
+import gc
 import inspect
 import os
 import platform
@@ -103,6 +104,13 @@ def _keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, 1 << 30)
         libc.mallopt(trim_threshold, (1 << 31) - 1)
+
+
+def return_freed_memory() -> None:
+    """Give the kernel what glibc has kept. Work in stages of unlike tensors would otherwise add up their peaks."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def start(device_name: str = "auto") -> torch.device:

@@ -52,6 +52,9 @@ class AnyModule(Model):
             raise UserError("each batch must be a tensor, or a tuple or dict with as many tensors as the first has")
         return tensors[0] if len(tensors) == 1 else tensors
 
+    def sized(self, images: Any) -> Any:
+        return images
+
     def forward(self, batch: Any, raw: bool = True) -> Any:
         given = iter(tensors_in(batch))
         inputs = map_tensors(lambda _: next(given), self.template)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..data import View, grey
+from ..data import View, grey, to_float
 from ..utils import generator, tensors_in
 
 
@@ -73,7 +73,8 @@ class Model(nn.Module):
         self.trial_size = card.image_size  # the size at which its structure is tried out
 
     def sized(self, images: Any) -> Any:
-        """Return a batch at the size that the network and its exports take."""
+        """Return a batch in floats, at the size that the network and its exports take."""
+        images = to_float(images)
         return self.card.view.rescaled(images) if self.rescales else images
 
     def normalise(self, images: Tensor) -> Tensor:

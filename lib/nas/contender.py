@@ -26,9 +26,9 @@ WHOLE_BOUND_SAVES = 0.6  # about so much of the logarithm of the time, if other 
 LEVER_STEP, LEVER_STEPS = 0.96, 64  # a lever is tried at the powers of this share of the MACs
 # A sketch's divergence on few pictures, as a share of which the finished model's is expected, and the files to try.
 GRID_LEVERS = {"resolution": (0.85, 3), "tokens": (0.85, 3)}
-OTHER_LEVERS = (0.55, 2)
-ROUND_SHARES = (0.4, 0.4, 0.1, 0.1)  # of the evaluations. Each round ends in a file, which sets the next one's budget
-FIRST_LEAD = 0.15  # over the best lever, in the logarithm of the time
+OTHER_LEVERS = (0.6, 2)
+ROUND_SHARES = (0.5, 0.3, 0.2)  # of the evaluations. Each round ends in a file, which sets the next one's budget
+FIRST_LEAD = 0.1  # over the best lever, in the logarithm of the time
 SAVING_POWER = 1.3  # the divergence grows as about this power of that logarithm's fall
 AIMED_SHARE, ENOUGH_SHARE = 0.93, 0.85  # of the allowed divergence
 
@@ -171,7 +171,7 @@ class Contender:
         shared = self.int8_divergence * (file.runtime == self.workshop.int8)
         allowed, spent = AIMED_SHARE * self.curve.most_divergence - shared, file.comparison.divergence - shared
         factor = min(2.0, max(0.3, (max(0.0, allowed) / max(spent, 1e-12)) ** (1 / SAVING_POWER)))
-        return factor if self.curve.allows(file.comparison) else min(0.9, factor)
+        return factor if self.curve.allows(file.comparison) else min(0.95, factor)
 
     @cached_property
     def latency(self) -> LatencyLimit:
@@ -204,8 +204,9 @@ class Contender:
 
     def breed(self, limits: Budget, shown_in: Run) -> None:
         """Search all genes together, under a budget that moves until the best candidate is at the bound."""
-        genes, total, done = (self.within() or self.files)[0].genes, sum(self.spec.sizes()), 0
-        saving = self.saving(genes) + FIRST_LEAD
+        reach = {file.genes: self.saving(file.genes) * self._next_saving(file) for file in self.files}
+        genes, total, done = max(reach, key=reach.__getitem__), sum(self.spec.sizes()), 0
+        saving = reach[genes] + FIRST_LEAD
         for number in range(len(ROUND_SHARES)):
             if (evaluations := math.ceil(total * sum(ROUND_SHARES[: number + 1]) - 1e-9) - done) <= 0:
                 continue

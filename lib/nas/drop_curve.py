@@ -11,8 +11,8 @@ from ..tasks import Comparison
 
 POWER = 1.3  # the drop grows as this power of the divergence
 TELLING_BOUNDS = 3  # a model that loses more than so many times the bound says ever less about it
-ERROR_IN_COMMON = 0.8  # the models are judged on the same pictures, so pooling takes little off their errors
-EXPECTED_SHARE, EXPECTED_SPREAD = 0.85, 0.35  # a true drop, as a share of what the original's answers lead to expect
+ERROR_IN_COMMON = 0.7  # the models are judged on the same pictures, so pooling takes little off their errors
+EXPECTED_SHARE, EXPECTED_SPREAD = 0.75, 0.35  # a true drop, as a share of what the original's answers lead to expect
 MARGIN = 0.5  # standard errors that are added to an estimate
 
 

@@ -30,7 +30,7 @@ class GeneticSpec:
         values.positive_int, 32, "size of the population (default: 32; parts 8; a table 10, or 20 for evolution)"
     )
     generations: int = _search_flag(
-        values.natural, 4, "generations after the first population (default: 4; parts 10)", used_with="no --evaluations"
+        values.natural, 4, "generations after the first population (default: 4; parts 8)", used_with="no --evaluations"
     )
     children: int | None = _search_flag(
         values.positive_int, None, "candidates scored in each generation (default: --population; parts 4; a table 1)"

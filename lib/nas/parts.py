@@ -8,6 +8,7 @@ original. So such a supernet needs no training. Training adds updates to a few s
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 
 from .. import pruning
 from ..checkpoint import fingerprint
+from ..data import packed
 from ..genes import Genes
 from ..layers import recalibrate, refresh_statistics, tensor_named
 from ..models import Model
@@ -27,7 +29,7 @@ from .allocations import Allocations
 from .space import Space
 
 CALIBRATION_MACS = 3 * 10**12  # of a pass over the images that refit each finalist's head
-FEWEST_IMAGES, MOST_REFIT_IMAGES, MOST_RANKING_IMAGES = 256, 512, 256
+FEWEST_IMAGES = 256
 PROBED_SHARES = (0.6, 0.35)  # of the MACs
 NEAR_ANCHOR = 0.85  # the share of a budget that an anchor must spend to be a first candidate
 
@@ -46,12 +48,18 @@ class PartSpace(pruning.Plans, Space):
 
     @classmethod
     def of_network(cls, model: Model, spec: pruning.PlanSpec, task: Task, images: int | None = None) -> "PartSpace":
-        """Return the space of a network that is no supernet, with so many examples. All ranks must call it."""
+        """Return the space of a network that is no supernet, with so many examples. All ranks must call it.
+
+        By default a large network is ranked, and has its layers refitted, on fewer examples than its head.
+        """
         space = cls(*pruning.Plans.find(model, spec))
         affordable = max(FEWEST_IMAGES, CALIBRATION_MACS // max(1, space.start_cost().macs))
+        refit_images = images or max(FEWEST_IMAGES, min(task.calibration_count(model), affordable // 8))
         space.calibration_images = images = images or min(task.calibration_count(model), affordable)
-        space.refit_images, space.ranking_images = MOST_REFIT_IMAGES, min(MOST_RANKING_IMAGES, affordable // 2)
+        space.refit_images = refit_images
+        space.ranking_images = min(refit_images, affordable // 2)
         space.calibrate(task, images)
+        space.examples = replace(space.examples, calibration=[*map(packed, space.examples.calibration)])
         return space
 
     def note(self) -> dict[str, Any]:
@@ -87,7 +95,7 @@ class PartSpace(pruning.Plans, Space):
         return super().digest() + "".join(fingerprint(nn.ParameterList(own.values())) for own in self.updates.values())
 
     def defaults(self) -> dict[str, Any]:
-        return {"population": 8, "children": 4, "generations": 10, "calibration_images": self.calibration_images}
+        return {"population": 8, "children": 4, "generations": 8, "calibration_images": self.calibration_images}
 
     def calibrate(self, task: Task, images: int) -> None:
         self.examples = task.examples(images)

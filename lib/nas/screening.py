@@ -28,7 +28,7 @@ ROUGH_SHARE, FEWEST_ROUGH = 0.25, 32  # of those pictures, for every candidate
 PROMOTED_SHARE = 1 / 3  # of a generation
 FEWEST_JUDGED, MOST_JUDGED, MOST_JUDGED_PIXELS = 512, 4096, 10**8  # of the pictures that judge a finalist
 FEW_IMAGES = 200
-KEPT_BYTES = 2**29  # of refitted models that may yet win
+KEPT_BYTES = 2**27  # of refitted models that may yet win
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Screening(Fitness):
         self.rough_images = min(self.images, max(FEWEST_ROUGH, round(ROUGH_SHARE * self.images)))
         size = sum(parameter.nbytes for parameter in space.supernet.parameters())
         self.extract = lru_cache(min(8, max(2, KEPT_BYTES // size)))(space.extract)
-        self._sketch = lru_cache(min(8, KEPT_BYTES // 16 // size))(space.sketch)  # for the second heat of a race
+        self._sketch = lru_cache(min(8, KEPT_BYTES // 4 // size))(space.sketch)  # for the second heat of a race
         self._judged: dict[Genes, Score] = {}
         if self.referee.examples < FEW_IMAGES:
             log("so few validation images may mislead a search; a larger --val-fraction holds out more")

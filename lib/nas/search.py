@@ -173,7 +173,9 @@ class Search:
         write_subnet(space, model, winner.genes, run.folder)
         self._write_baselines()
         distributed.on_main(
-            lambda: _plot_pareto([*candidates, winner], winner, self.val_key, run.folder / "pareto.png")
+            lambda: _plot_pareto(
+                [*dict.fromkeys([*candidates, winner])], winner, self.val_key, run.folder / "pareto.png"
+            )
         )
         shipped = ship(model, run.folder) if ship else {}
         if self.front:

@@ -8,22 +8,23 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import distributed
-from ..checkpoint import save_model
+from ..checkpoint import fingerprint, save_model
 from ..export import FILES, RUNTIMES, Exporter, ExportSpec, costliest_layers, export_model, require
 from ..genes import Genes
 from ..models import Model
 from ..profiling import Stopwatch, TimingSpec
 from ..runs import Result, files_of_run
 from ..tasks import Comparison, Referee, Task
-from ..utils import UserError, log, rebatch, silence, write_json
+from ..utils import UserError, log, rebatch, silence, warn, write_json
 from .space import Space
 
 T = TypeVar("T")
-TIMING_SECONDS = 2.0
+TIMING_SECONDS = 1.5
 INT8_IMAGES, TRIAL_IMAGES = 128, 16  # that calibrate int8, and that rank its layers
 
 
 def _on_main(work: Callable[[], T]) -> T:
+    distributed.return_freed_memory()
     return distributed.on_main(distributed.alone()(work))
 
 
@@ -46,7 +47,7 @@ class Workshop:
 
     def __init__(self, task: Task, start: Model, timing: TimingSpec) -> None:
         require([runtime := timing.latency_runtime])
-        self.task, self.start = task, start
+        self.task, self.start, self._exporters = task, start, dict[str, Exporter]()
         self.floats, self.int8 = RUNTIMES[runtime].floats or runtime, runtime if RUNTIMES[runtime].floats else None
         try:
             self.stopwatch = Stopwatch(start, replace(timing, latency_runtime=self.floats))
@@ -63,8 +64,22 @@ class Workshop:
         return [model.sized(batch) for batch in batches[: INT8_IMAGES // 16]]
 
     def _speedup(self, model: Model, file: Model) -> float:
-        before, after = self.stopwatch.both_ms(model, TIMING_SECONDS, file=file)
+        before, after = self._both_ms(model, file)
         return before / after
+
+    def _both_ms(self, model: Model, file: Model) -> list[float]:
+        try:
+            return self.stopwatch.both_ms(model, TIMING_SECONDS, steady=True, file=file)
+        except UserError:
+            warn("timings are unsteady, so the speed-ups are rough; stop other work on this machine")
+            return self.stopwatch.both_ms(model, TIMING_SECONDS, file=file)
+
+    def _exporter(self, space: Space, model: Model) -> Exporter:
+        """The last one is kept, since a whole network is converted twice."""
+        if (key := fingerprint(model)) not in self._exporters:
+            self._exporters.clear()
+            self._exporters[key] = Exporter(model, self._calibration(space, model))
+        return self._exporters[key]
 
     def float_layers(
         self, space: Space, referee: Referee, images: int, most_divergence: float, least_speedup: float
@@ -73,7 +88,7 @@ class Workshop:
         model = space.supernet
 
         def choose() -> list[str]:
-            exporter, runtime = Exporter(model, self._calibration(space, model)), self.int8 or ""
+            exporter, runtime = self._exporter(space, model), self.int8 or ""
 
             def divergence(layers: Sequence[str], count: int = images) -> float:
                 return referee(model, count, file=exporter.convert(runtime, layers).model).divergence
@@ -104,7 +119,7 @@ class Workshop:
         """
 
         def work() -> list[tuple[str, float, Comparison]]:
-            exporter, files = Exporter(model, self._calibration(space, model)), {}
+            exporter, files = self._exporter(space, model), {}
             for runtime in runtimes:
                 with silence():
                     layers = exporter.quantiser.layers.keys() - {*float_layers} if runtime == self.int8 else None
@@ -117,13 +132,14 @@ class Workshop:
                 found.append((runtime, speedups[runtime], referee(model, file=files[runtime])))
                 if is_enough(*found[-1][1:]):
                     break
+            self._exporters.clear()
             return found
 
         return _on_main(work)
 
     def ship(self, space: Space, task: Task, model: Model, folder: Path, runtime: str, spec: ExportSpec) -> Result:
         """Write a model's checked file, time it, and return its keys of result.json, with its drop on the test set."""
-        stopwatch, metric = self.stopwatch, self.task.test_metric
+        metric = self.task.test_metric
 
         def work() -> Result:
             for path in files_of_run(folder):  # a resumed search may have another winner now
@@ -141,7 +157,7 @@ class Workshop:
                 )
                 export = export_model(model, [runtime], folder, batches, batches, own)[-1]
                 file, result = export.model, result | export.facts | {"file": export.path.name}
-            start_ms, ms = stopwatch.both_ms(model, 2 * TIMING_SECONDS, file=file)
+            start_ms, ms = self._both_ms(model, file)
             result |= {"speedup": start_ms / ms, "latency_ms": ms, "start_latency_ms": start_ms}
             log("reading the test set")
             before, after, drop = task.test_drop(self._start_answers, task.test_answers(file))

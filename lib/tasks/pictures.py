@@ -24,6 +24,7 @@ from ..data import (
     dataset_key,
     load_data,
     match_classes,
+    packed,
     unmatched,
 )
 from ..models import Model, ModelSpec, Predictor, load_arch, starting_model
@@ -347,7 +348,7 @@ class PictureReferee(Referee):
 
         def read() -> list[Tensor]:
             order = torch.randperm(len(split), generator=generator("referee"))
-            batches = list(split.views(order.split(REFEREE_BATCH)))
+            batches = [(packed(images), labels) for images, labels in split.views(order.split(REFEREE_BATCH))]
             self.labels += [labels for _, labels in batches]
             return [images for images, _ in batches]
 

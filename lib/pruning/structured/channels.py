@@ -36,10 +36,12 @@ def remove_channels(
     batches: Sequence[Tensor],
     repair: str = "refit",
     held_out: Sequence[Tensor] = (),
+    memory: int | None = None,
 ) -> Model:
     """Return a narrower copy. `repair` is `refit`, `batchnorm` for new statistics alone, or `none`.
 
-    A repair is kept only if it helps on the `held_out` examples, or with none on some of the `batches`.
+    A repair is kept only if it helps on the `held_out` examples, or with none on some of the `batches`. A refit's
+    pass takes about so many bytes of `memory`.
     """
     packed = pack_and_verify(model, groups, kept).eval()
     if repair == "none":
@@ -51,7 +53,7 @@ def remove_channels(
         readers = [name for name, _ in surviving_entries(model.net, groups, kept, "inputs")]
         # Where many parts are cut, the layers between them gain from a refit too.
         others = [name for name, weight in weights_of(packed.net).items() if weight.requires_grad and len(kept) > 1]
-        refit(repaired, model, batches, [*readers, *others], surviving_outputs(model, groups, kept))
+        refit(repaired, model, batches, [*readers, *others], surviving_outputs(model, groups, kept), None, memory)
     else:
         recalibrate(repaired, batches)
     return better_of(repaired, packed, model, held_out, f"--repair {repair}")

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from ... import distributed
 from ...genes import Genes, GeneSpace
 from ...layers import is_inside, refresh_statistics
 from ...models import Cost, Model
@@ -47,6 +48,7 @@ MIXTURES = (
 )
 LAYERS_IN_A_MERGE = 4  # which is about what it takes in time
 MOMENT_IMAGES, SKETCH_IMAGES, STATISTICS_BATCHES = 192, 128, 4
+REFIT_MEMORY = 1_600_000_000  # bytes, where the examples are limited: a search holds its pictures and moments too
 SMALL_NETWORK = Cost(3 * 10**8, 2 * 10**6)
 P = TypeVar("P", bound="Plans")
 
@@ -100,6 +102,7 @@ class Plans(GeneSpace):
 
     def rank(self, batches: Sequence[Any], run: Run | None = None) -> None:
         """Rank the parts on these examples. All ranks must call it."""
+        distributed.return_freed_memory()
         self.parts, self._parts = self.parts.ranked(self.parts.model, Examples(batches), run=run), {}
 
     @property
@@ -253,13 +256,15 @@ class Plans(GeneSpace):
             return self._refitted(widths, grid, SKETCH_IMAGES)
         if "repair" not in self._measured:
             few = self.first_examples(min(MOMENT_IMAGES, self.refit_images or MOMENT_IMAGES))
+            distributed.return_freed_memory()
             self._measured["repair"] = QuickRepair(self.parts.model, self.parts.groups, few)
         return self.grid.merging(self._measured["repair"](self.grid.model_at(grid[-1]), self.parts.kept(widths)), grid)
 
     def _refitted(self, widths: Genes, grid: Genes, images: int | None) -> Model:
         whole = self.grid.model_at(grid[-1])
         some, held_out = ([*map(whole.sized, own)] for own in (self.first_examples(images), self.examples.held_out))
-        model = remove_channels(whole, self.parts.groups, self.parts.kept(widths), some, "refit", held_out)
+        memory = REFIT_MEMORY if self.refit_images else None
+        model = remove_channels(whole, self.parts.groups, self.parts.kept(widths), some, "refit", held_out, memory)
         return self.grid.merging(model, grid)
 
     def forget_moments(self) -> None:
@@ -278,6 +283,7 @@ class Plans(GeneSpace):
         The layers are refitted to the original's at the same size, and then the head to the original's outputs.
         """
         (widths, grid), calibration = self.split(plan), self.examples.calibration
+        distributed.return_freed_memory()
         model = self.build(plan) if widths == self.parts.largest() else self._refitted(widths, grid, self.refit_images)
         if grid != self.grid.largest() and (wanted := self._original_outputs()) is not None:
             refit_head(model, calibration, wanted)

@@ -103,8 +103,8 @@ class Refit:
         self.wanted: dict[str, deque[_Wanted]] = defaultdict(deque)
         self.shortcuts: dict[str, Tensor] = {}
 
-    def examples_in_a_pass(self, batches: Sequence[Any]) -> int:
-        """As many as fit into MEMORY."""
+    def examples_in_a_pass(self, batches: Sequence[Any], memory: int) -> int:
+        """As many as fit into so many bytes."""
         uses = weight_uses(self.model, self.model.example())[0]
         weights = {name: self.model.net.get_parameter(name) for name in self.names}
         each = LIVE_TENSORS * activation_bytes(self.original, batches)[0]  # bytes for an example
@@ -113,7 +113,7 @@ class Refit:
             each += positions * len(weight) * (4 if name in self.residuals else 2)
         # The moments of a large network take their share of the memory.
         moments_bytes = 4 * sum(self.inputs[name] ** 2 + 2 * weight.numel() for name, weight in weights.items())
-        return max(1, (MEMORY - min(moments_bytes, MEMORY // 3)) // each)
+        return max(1, (memory - min(moments_bytes, memory // 3)) // each)
 
     def run(self, model: Model, batch: Any, handle: Callable[[Product], Tensor]) -> None:
         """A pass, in which `shortcuts` holds the input of each residual sum until its branch has ended."""
@@ -196,9 +196,9 @@ class Refit:
         progress.tick(f"refitting {name}")
         return product()
 
-    def fit_all(self, batches: Sequence[Any]) -> None:
+    def fit_all(self, batches: Sequence[Any], memory: int) -> None:
         """In each pass the original runs on some examples, and then the model, whose layers are fitted in turn."""
-        size = self.examples_in_a_pass(batches) * distributed.world_size()
+        size = self.examples_in_a_pass(batches, memory) * distributed.world_size()
         passes = sum(1 for _ in rebatch(batches, size))
         progress = Progress(passes * len(self.names), unit="fit")
         for number, batch in enumerate(map(own_share, rebatch(batches, size))):
@@ -219,9 +219,10 @@ def refit(
     names: Iterable[str],
     outputs: Mapping[str, Tensor] | None = None,
     choose: Chooser | None = None,
+    memory: int | None = None,
 ) -> None:
     """`Refit` a model in place on all the batches, and leave it in eval mode. All ranks must call it."""
     with unmerged(model, original):
-        Refit(model.eval(), original, names, outputs or {}, choose, batches).fit_all(batches)
+        Refit(model.eval(), original, names, outputs or {}, choose, batches).fit_all(batches, memory or MEMORY)
     refresh_statistics(model, islice(rebatch(batches, 32), STATISTICS_IMAGES // 32))
     apply_masks(model.net, masks_of(model.net))
