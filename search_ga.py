@@ -24,7 +24,7 @@ from torch import nn
 from lib import cli, distributed, nas, pruning
 from lib.cli import values
 from lib.data import BatchSpec
-from lib.export import RUNTIMES, ExportSpec
+from lib.export import RUNTIMES, ExportSpec, channel_block
 from lib.models import Model, ModelSpec, Weights, elastic_options, space_of, starting_model, to_device
 from lib.profiling import Budget, BudgetSpec, Stopwatch, TimingSpec
 from lib.runs import Result, Run
@@ -214,7 +214,8 @@ def distiller(args: cli.Args, task: Task, model: Model) -> nas.Distiller | None:
 def network_space(args: cli.Args, task: Task) -> nas.Space:
     """Return the space of a trained network's plans. Its parts are ranked once they are needed."""
     model = task.starting_model().eval()
-    space = nas.PartSpace.of_network(model, args.fill(pruning.PlanSpec), task, args.calibration_images)
+    spec = args.fill(pruning.PlanSpec, kernel_block=channel_block())
+    space = nas.PartSpace.of_network(model, spec, task, args.calibration_images)
     args.set_defaults(**space.defaults_beside(args.chosen("population", "evaluations")))
     return space
 

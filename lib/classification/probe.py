@@ -15,6 +15,7 @@ from .. import distributed
 from ..data import Data, Split, listed_ids, pack_ids
 from ..layers import apply_masks, evaluating, forward_hooks, masks_of
 from ..models import Predictor
+from ..training import rough_precision
 from ..utils import Progress, log, true_float32
 
 MOST_IMAGES, MOST_PER_CLASS = 10_000, 20  # the head is fitted to the larger of these two numbers of pictures
@@ -34,10 +35,10 @@ def _features(model: Predictor, data: Data, split: Split, batch_size: int) -> tu
 
     def note(head: nn.Module, x: Tensor, _: Tensor) -> None:
         x = x.movedim(-1, 1) if isinstance(head, nn.Linear) else x
-        seen[head].append(x.reshape(*x.shape[:2], -1).mean(2).cpu())
+        seen[head].append(x.float().reshape(*x.shape[:2], -1).mean(2).cpu())
 
     progress = Progress(-(-len(split) // (batch_size * distributed.world_size())), unit="batch")
-    with forward_hooks(heads, note), evaluating(model):
+    with forward_hooks(heads, note), evaluating(model), rough_precision(model):
         for images, own_labels in split.batches(batch_size, shard=True):
             for view in (images, images.flip(3)) if data.flips and len(data.train) < MIRRORED_BELOW else (images,):
                 model(view)

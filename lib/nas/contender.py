@@ -67,11 +67,20 @@ class Contender:
         self.float_layers: list[str] = []
         self.runtimes = [workshop.floats]  # that its smaller models are tried in
         self.int8_divergence = 0.0  # that those have to share the bound with
+        self._settled_curve: DropCurve | None = None
 
     @property
     def curve(self) -> DropCurve:
         """What has been learnt so far of its drops."""
-        return DropCurve([*self.probes, *(file.comparison for file in self.files)], self.bound)
+        comparisons = [*self.probes, *(file.comparison for file in self.files)]
+        return self._settled_curve or DropCurve(comparisons, self.bound)
+
+    def settle(self) -> None:
+        """Learn no more of the curve, so that the search has a fixed aim. A grid's lever that now misses it retries."""
+        self._settled_curve = self.curve
+        for lever in GRID_LEVERS:
+            if any(file.lever == lever for file in self.files) and not self.within(lever):
+                self.pull(lever)
 
     def drop(self, file: File) -> float:
         """Return a file's estimated drop against the start."""

@@ -89,14 +89,12 @@ class Fastest:
             contender.begin()
             for lever in contender.space.levers[: None if contender is self.start else 1]:
                 contender.pull(lever)
+            contender.settle()
         best = max(self.contenders, key=lambda own: max((file.speedup for file in own.within()), default=0))
         for contender in self.contenders:
             if contender is not best:
                 contender.space.release()
         best.breed(self.limits, self.run)
-        for lever in self.start.space.levers:  # the curve may have become stricter
-            if any(file.lever == lever for file in self.start.files) and not self.start.within(lever):
-                self.start.pull(lever)
         return best
 
     def _entries(self) -> list[Entry]:

@@ -4,7 +4,7 @@ from .distillation import Distillation, DistillationSpec
 from .loop import LOWER_IS_BETTER, Batches, LoopSpec, Outcome, choosing_metric, last_epoch, train, validation_score
 from .metric_logger import Row
 from .optimizers import MANY_IMAGES, OptimizerSpec, build_optimizer, suitable_optimizer
-from .precision import autocast_type
+from .precision import autocast_type, rough_precision
 from .setup import TrainingSetup
 from .step import Batch, Loss, M, Method, Objective, Stepper, StepSpec
 from .supervised import Criterion, Supervised

@@ -9,6 +9,7 @@ from ..models import Model
 from ..utils import UserError
 
 MACS_FOR_BF16 = 1e9  # in one process's forward pass. Below that, the casts can cost a CPU more than they save
+PARAMETERS_FOR_BF16 = 10**7
 
 
 def has_native_bf16() -> bool:
@@ -25,6 +26,12 @@ def is_worth_bf16(model: nn.Module, images: Tensor) -> bool:
         model(images[[0, 0]], raw=True)
     flops_per_image = counter.get_total_flops() / 2
     return len(images) * flops_per_image / 2 >= MACS_FOR_BF16
+
+
+def rough_precision(model: Model) -> torch.autocast:
+    """Return the context for passes whose last digits do not matter: bfloat16, where a CPU is far faster in that."""
+    is_large = sum(parameter.numel() for parameter in model.parameters()) >= PARAMETERS_FOR_BF16
+    return torch.autocast("cpu", torch.bfloat16, enabled=model.mean.is_cpu and is_large and has_native_bf16())
 
 
 def gpu_precision() -> str:

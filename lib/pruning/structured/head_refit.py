@@ -13,10 +13,12 @@ from torch import Tensor
 from ... import distributed
 from ...layers import forward_hooks, masks_of, qualified
 from ...models import Classifier, Model, Predictor
-from ...utils import true_float32
+from ...training import rough_precision
+from ...utils import map_tensors, true_float32
 
 RIDGES = (0.3, 1.0, 3.0, 10.0, 30.0, 1e6)  # times a picture's mean square distance from the mean features
 FEWEST_PICTURES = 8
+ROUNDING = 0.01  # of the outputs in bfloat16, at most
 
 
 class Reading(NamedTuple):
@@ -47,15 +49,17 @@ def read_head(model: Model, batches: Sequence[Any]) -> Reading:
     head, inputs = _head(model), list[Tensor]()
     rank, ranks = distributed.rank(), distributed.world_size()
     mine = range(len(batches) * rank // ranks, len(batches) * (rank + 1) // ranks)
-    with forward_hooks([head] if head else [], lambda _, x, __: inputs.append(x.flatten(1))):
+    noting = forward_hooks([head] if head else [], lambda _, x, __: inputs.append(x.flatten(1).float()))
+    with noting, rough_precision(model):
         outputs = [model.eval()(batches[number], raw=True) for number in mine]
+    outputs = map_tensors(lambda x: x.float() if x.is_floating_point() else x, outputs)
     if ranks > 1:
         shares = distributed.gather([[tensor.cpu() for tensor in own] for own in (outputs, inputs)])
         outputs, inputs = ([x.to(model.mean.device) for share in shares for x in share[part]] for part in (0, 1))
-    if len(inputs) != len(outputs) or inputs[0].shape != (len(outputs[0]), head.weight[0].numel()):
+    if not inputs or len(inputs) != len(outputs) or inputs[0].shape != (len(outputs[0]), head.weight[0].numel()):
         return Reading(outputs)
     error = (head_outputs(model, inputs[0]) - outputs[0]).norm()
-    return Reading(outputs, torch.cat(inputs) if error <= 1e-3 * outputs[0].norm() else None)
+    return Reading(outputs, torch.cat(inputs) if error <= ROUNDING * outputs[0].norm() else None)
 
 
 class HeadFit:

@@ -50,6 +50,7 @@ class PartSpec(Exclusion):
     min_density: float = same_as_flag(0.0)
     max_latency_ms: str | None = same_as_flag(None)
     latency_runtime: str = same_as_flag("pytorch")
+    kernel_block: int = 1  # the channels that the runtime takes at once, if the usual widths are to suit it
 
 
 class Parts(GeneSpace):
@@ -62,11 +63,12 @@ class Parts(GeneSpace):
         multiple: int | None = None,
         min_density: float = 0.0,
         rankings: Sequence[Ranking] = (),
+        kernel_block: int = 1,
     ) -> None:
         self.model, self.groups, self.multiple, self.rankings = model, groups, multiple, rankings
         self.left_whole: dict[str, str] = {}  # by layer: why its channels all stay
         self._costs: dict[Plan, Cost] = {}
-        self.chooser = chooser = WidthChooser(groups, CostFormula(model, groups), multiple, min_density)
+        self.chooser = chooser = WidthChooser(groups, CostFormula(model, groups), multiple, min_density, kernel_block)
         self._blocks = chooser.costs.blocks.tolist()  # the place of the block that each part lies in
         widths = zip(groups, chooser.narrowest.tolist(), chooser.step.tolist(), strict=True)
         GeneSpace.__init__(
@@ -85,9 +87,8 @@ class Parts(GeneSpace):
         if importance is bn:  # it refuses a group that has no BatchNorm
             bn(ImportanceInputs(model, groups, [], None))
         works_in_blocks = spec.max_latency_ms and spec.latency_runtime not in ("pytorch", "pt2")
-        parts = Parts(
-            model, groups, spec.width_multiple or (channel_block() if works_in_blocks else None), spec.min_density
-        )
+        multiple = spec.width_multiple or (channel_block() if works_in_blocks else None)
+        parts = Parts(model, groups, multiple, spec.min_density, kernel_block=spec.kernel_block)
         parts.left_whole = left_whole
         return parts
 

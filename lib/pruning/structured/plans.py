@@ -48,7 +48,7 @@ MIXTURES = (
 )
 LAYERS_IN_A_MERGE = 4  # which is about what it takes in time
 MOMENT_IMAGES, SKETCH_IMAGES, STATISTICS_BATCHES = 192, 128, 4
-REFIT_MEMORY = 1_600_000_000  # bytes, where the examples are limited: a search holds its pictures and moments too
+REFIT_MEMORY = 1_100_000_000  # bytes, where the examples are limited: a search holds its pictures and moments too
 SMALL_NETWORK = Cost(3 * 10**8, 2 * 10**6)
 P = TypeVar("P", bound="Plans")
 

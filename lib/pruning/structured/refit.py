@@ -207,6 +207,8 @@ class Refit:
             self.run(self.original, batch, partial(self.record, batch_length(batch), number))
             self.run(self.model, batch, partial(self.fit, number == passes - 1, progress))
             self.wanted.clear()
+            if passes > 1:
+                distributed.return_freed_memory()
         progress.close()
 
 

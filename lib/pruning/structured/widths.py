@@ -16,15 +16,17 @@ Limits = Mapping[str, float]  # of `macs`, `params` and `time`
 REPAIRED_BLOCK = 0.4
 
 
-def usual_multiple(size: int) -> int:
-    """Return 8, since kernels work in blocks of channels, or less for a layer that has few to spare."""
+def usual_multiple(size: int, kernel_block: int = 1) -> int:
+    """Return 8, or the larger block of channels that a runtime's kernels work in. A thin layer has less to spare."""
+    if kernel_block > 1:
+        return next((multiple for multiple in (16, 8, 4, 2) if multiple <= min(kernel_block, size / 4)), 1)
     return next((multiple for multiple in (8, 4, 2) if size >= 16 * multiple), 1)
 
 
-def _step(group: ChannelGroup, multiple: int | None) -> int:
+def _step(group: ChannelGroup, multiple: int | None, kernel_block: int) -> int:
     """In heads, or in whole groups of a grouped convolution, where a `channel` is one of those."""
     each = min((table.shape[1] for table in (*group.outputs.values(), *group.inputs.values())), default=1)
-    multiple = multiple or usual_multiple(group.size * each)
+    multiple = multiple or usual_multiple(group.size * each, kernel_block)
     return 1 if group.kind != "channels" else multiple // math.gcd(multiple, each)
 
 
@@ -32,11 +34,11 @@ class WidthChooser:
     """Chooses each group's width: its own, or a multiple of `multiple` below it. A block's is 1, or 0 if it goes."""
 
     def __init__(
-        self, groups: Sequence[ChannelGroup], costs: CostFormula, multiple: int | None = None, min_density: float = 0.0
+        self, groups: Sequence[ChannelGroup], costs: CostFormula, multiple: int | None = None, min_density: float = 0.0, kernel_block: int = 1,
     ) -> None:
         self.groups, self.costs = groups, costs
         self.full = torch.tensor([group.size for group in groups], dtype=torch.long)
-        self.step = torch.tensor([_step(group, multiple) for group in groups], dtype=torch.long)
+        self.step = torch.tensor([_step(group, multiple, kernel_block) for group in groups], dtype=torch.long)
         self.is_block = torch.tensor([group.kind == "blocks" for group in groups], dtype=torch.bool)
         fewest_steps = (self.full.double() * min_density / self.step).ceil().long().maximum((~self.is_block).long())
         self.narrowest = torch.minimum(fewest_steps * self.step, self.full)
