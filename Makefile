@@ -23,6 +23,7 @@ demo: .venv/.requirements
 	$(BIN)/python prune.py channels --init runs/search_ga/latest --max-macs 50% --width-multiple 8
 	$(BIN)/python profile_model.py runs/train_supernet/latest runs/search_ga/latest runs/prune/latest \
 		--names supernet searched pruned --dataset sample --batch-size 64 --export int8
+	$(BIN)/python search_ga.py --supernet runs/train_supernet/latest --max-drop 2 --evaluations 12
 
 lint: .venv/.requirements-dev
 	$(BIN)/ruff check .

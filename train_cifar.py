@@ -17,11 +17,13 @@ from lib.classification import (
     evaluate,
     predict,
     with_tta,
+    write_answers,
     write_confusion,
     write_graph,
 )
 from lib.cli import values
 from lib.data import BatchSpec, Data, list_pictures, load_test_folder
+from lib.export import is_export, open_export
 from lib.layers import drop_masks, masks_of
 from lib.models import Predictor
 from lib.profiling import BenchSpec, benchmark
@@ -38,6 +40,7 @@ from lib.tasks import (
     picture_result,
     picture_tasks,
     read_start,
+    start_of_export,
     trained_classifier,
 )
 from lib.training import DistillationSpec, LoopSpec, OptimizerSpec, build_optimizer, train
@@ -82,8 +85,9 @@ def flags() -> cli.Parser:
 
 
 def score_on_test(args: cli.Args, model: Predictor, data: Data, run: Run, val_top1: float | None = None) -> Result:
-    """Score a model on the test images, and write its confusion matrix."""
-    test = evaluate(model, data.test, args.eval_batch_size, confusion_size(data.classes))
+    """Score a model on the test images, and write its confusion matrix. --evaluate also gets each picture's answer."""
+    test = evaluate(model, data.test, args.eval_batch_size, confusion_size(data.classes), bool(args.evaluate))
+    write_answers(test, data, run)
     write_confusion(test, data.classes, run)
     result = picture_result(model, data, test, {"val_top1": val_top1})
     if args.tta:
@@ -166,17 +170,19 @@ def main(args: cli.Args) -> Result:
     """Train a classifier, or only score one with --evaluate, or only run one with --predict."""
     if not args.predict and not args.evaluate:
         return train_classifier(args)
-    device = distributed.start(args.device)
+    device, spec = distributed.start(args.device), args.fill(PictureSpec)
+    start_spec = args.fill(StartSpec, dataset=args.evaluate, teacher=None)
     tasks = picture_tasks() if args.predict else ["classifier"]  # --evaluate takes a folder of classes
-    start, spec = read_start(args.fill(StartSpec, dataset=args.evaluate, teacher=None), tasks), args.fill(PictureSpec)
+    file = open_export(args.init, "classifier") if is_export(args.init) else None
+    start = start_of_export(start_spec, file, tasks) if file else read_start(start_spec, tasks)
     args.set_defaults(task=start.task_name)
 
     if args.predict:
-        model, pictures = trained_classifier(spec, start, device), list_pictures(args.predict)
+        model, pictures = trained_classifier(spec, start, device, file=file), list_pictures(args.predict)
         run = cli.open_run(args, aside=True)
         return run.finish(predict(model, pictures, run.folder / "predictions.csv", args.eval_batch_size, args.tta))
     data = load_test_folder(data_spec_for(replace(spec.data, dataset=args.evaluate), start), device)
-    model = trained_classifier(spec, start, device, data)
+    model = trained_classifier(spec, start, device, data, file)
     run = cli.open_run(args, data, aside=True)
     log(f"scoring {model.card.name} on {len(data.test)} pictures, with {data.view.describe()}")
     return run.finish(score_on_test(args, model, data, run))

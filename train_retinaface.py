@@ -12,11 +12,13 @@ With a detector as --init, and --evaluate or --detect, it trains only if --label
 """
 
 from dataclasses import replace
+from typing import Any
 
 from lib import cli, detection, distributed
 from lib.checkpoint import save_model
 from lib.cli import values
 from lib.data import BatchSpec, list_pictures
+from lib.export import is_export, open_export
 from lib.layers import masks_of
 from lib.models import Detector, Weights, read_weights, to_device
 from lib.profiling import count
@@ -136,6 +138,17 @@ def score_predictions(args: cli.Args) -> Result:
     return run.finish(result)
 
 
+def detect_and_score(
+    args: cli.Args, model: Any, pictures: list[str], test: detection.TestSet | None, run: Run
+) -> Result:
+    """Run a detector on the pictures of --detect, and score it on the test set."""
+    result = detection.detect_and_draw(model, pictures, args.test_scale, args.min_score, run.folder) if pictures else {}
+    if test:
+        result |= (scores := test.score(model, run.folder))
+        log(detection.describe_scores(scores))
+    return result
+
+
 def main(args: cli.Args) -> Result:
     """Train a detector if that is asked for, then run it on --detect and score it on --evaluate."""
     device = distributed.start(args.device)
@@ -144,6 +157,11 @@ def main(args: cli.Args) -> Result:
     if args.predictions:
         return score_predictions(args)
     pictures, source = list_pictures(args.detect or ()), args.init or args.backbone_init
+    if is_export(args.init) and (args.evaluate or pictures) and not (args.epochs or args.labels):
+        file = open_export(args.init, "detector").to(device)
+        test = detection.load_unseen_test_set(args.fill(detection.FaceSpec), file.card.split) if args.evaluate else None
+        run = cli.open_run(args, aside=True)
+        return run.finish(detect_and_score(args, file, pictures, test, run))
     weights = read_weights(source) if source else None
     start = Start(args.fill(StartSpec), "detector", DetectorTask, weights)
     args.set_defaults(**start.split)  # that its weights were trained on
@@ -171,12 +189,7 @@ def main(args: cli.Args) -> Result:
         raise UserError("there is no trained detector to run; give --init MODEL, or --labels to train one first")
 
     result |= count(model.eval(), model.example())
-    if pictures:
-        result |= detection.detect_and_draw(model, pictures, args.test_scale, args.min_score, run.folder)
-    if test:
-        result |= test.score(model, run.folder)
-        log(detection.describe_scores(result))
-    return run.finish(result)
+    return run.finish(result | detect_and_score(args, model, pictures, test, run))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
-"""The README's plot, for any Hub model and folder of photos: python benchmarks/headline.py hymenoptera FOLDER
+"""The README's plot, for any Hub model and folder of photos: python benchmarks/headline.py caltech FOLDER
 
-It fits a new head, prunes to shares of the int8 file's latency, and times all files beside the peers'. FOLDER keeps the
-runs, and gets headline.png.
+It searches under --max-drop, alone and with --backbones, and times the winners beside the best of each single lever and
+the peers' files. FOLDER keeps the runs, as benchmarks/fastest.py names them, and gets headline.png.
 """
 
+import json
+import re
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from common import benchmark, run_script
@@ -14,73 +17,80 @@ from peers import prune_by_torch_pruning, quantise_by_nncf, time_files
 from lib import distributed
 from lib.checkpoint import load_model
 from lib.classification import evaluate
-from lib.data import DataSpec, load_data
-from lib.export import export_model, has_vnni
+from lib.data import Data, DataSpec, load_data
+from lib.export import ExportSpec, export_model, has_vnni, open_export
 from lib.export.runtimes import OpenVinoModel
 from lib.models import Model
 from lib.utils import plots
 
-SHARES = ("70%", "48%")  # of the unpruned int8 file's latency in ONNX Runtime
-SERIES = {  # and how each is drawn
-    "original in floats, ONNX Runtime": "kx",
-    "int8 alone, ONNX Runtime": "C0s",
-    "int8 alone, OpenVINO": "C0o",
-    "netcarve: pruned and int8, ONNX Runtime": "C2s--",
-    "netcarve: pruned and int8, OpenVINO": "C2o-",
-    "NNCF, OpenVINO": "C1^",
-    "Torch-Pruning and NNCF, OpenVINO": "C3v-",
-}
-ORIGINAL, INT8_ONNX, INT8_OPENVINO, OURS_ONNX, OURS_OPENVINO, NNCF, PEERS = SERIES
+STYLES = {"the original": "kx", "one lever, in int8": "C0o", "netcarve's winner": "C2*", "peers, in OpenVINO": "C3^"}
+ORIGINAL, LEVER, WINNER, PEER = STYLES
+PEER_EPOCHS = 2
 
 
 def plot(table: pd.DataFrame, title: str, path: Path) -> None:
-    with plots.figure(path, size=(7.5, 4.2)) as axes:
-        for series, style in SERIES.items():
+    with plots.figure(path, size=(8, 4.4)) as axes:
+        for series, style in STYLES.items():
             points = table[table["series"] == series]
-            axes.plot(points["ms"], points["top1"], style, markersize=8, label=series)
+            axes.plot(points["ms"], points["top1"], style, markersize=15 if "*" in style else 8, label=series)
+        for number, row in enumerate(table.sort_values("ms").to_dict("records")):
+            place = {"xytext": (0, -15 if number % 2 else 9), "textcoords": "offset points", "ha": "center"}
+            axes.annotate(row["name"], (row["ms"], row["top1"]), fontsize=8, **place)
         axes.set(xlabel="latency of one picture on one thread (ms)", ylabel="top-1 (%)", xscale="log", title=title)
         for set_formatter in (axes.xaxis.set_major_formatter, axes.xaxis.set_minor_formatter):
             set_formatter("{x:g}")
+        axes.margins(0.12)
         axes.grid(alpha=0.3, which="both")
         axes.legend(loc="lower right")
 
 
+def finished(run: Path, *flags: object) -> dict[str, Any]:
+    path = run / "result.json"
+    return json.loads(path.read_bytes()) if path.exists() else run_script("search_ga.py", *flags, keep=run)
+
+
+def int8_file(model: Model, data: Data, folder: Path) -> Path:
+    folder.mkdir(exist_ok=True)
+    calibration = [*map(model.sized, data.calibration(128))]
+    return export_model(model, ["int8"], folder, calibration, calibration, ExportSpec(max_drop=None))[-1].path
+
+
+def nncf_file(model: Model, data: Data, folder: Path) -> Path:
+    folder.mkdir(exist_ok=True)
+    (floats,) = export_model(model, ["openvino"], folder, data.calibration(3))
+    return quantise_by_nncf(floats.path, data.calibration(128))
+
+
 @benchmark
-def main(photos: Path, folder: Path, source: str = "hf:timm/resnet50.a1_in1k", image_size: int = 128) -> None:
-    fitted, flags = folder / "fitted", ("--dataset", photos, "--no-test-curve")
-    head = ("--config", "frozen-backbone", "--init", source, "--image-size", image_size, "--epochs", 3)
-    run_script("train_cifar.py", *flags, *head, keep=fitted)
-    flags += ("--init", fitted, "--latency-runtime", "int8")  # type: ignore[assignment]
-    pruned = {
-        share: run_script("prune.py channels", *flags, "--max-latency-ms", share, keep=folder / share[:-1])
-        for share in SHARES
-    }
+def main(photos: Path, folder: Path, source: str = "hf:timm/resnet18.a1_in1k", max_drop: float = 2) -> None:
+    name, flags = re.split("[/.]", source)[1], ("--init", source, "--dataset", photos, "--max-drop", max_drop)
+    alone, rivals = (folder / f"{photos.name}-{own}-{max_drop:g}" for own in (name, "backbones"))
+    found, of_rivals = finished(alone, *flags), finished(rivals, *flags, "--backbones", "small")
+    start, device = load_model(alone / "start.pt"), distributed.start("cpu")
+    data = load_data(DataSpec(str(photos), **asdict(start.card.view)), device)
 
-    model = load_model(fitted)
-    data = load_data(DataSpec(str(photos), **asdict(model.card.view)), distributed.start("cpu"))
-    calibration = data.calibration(128)
-    files: list[tuple[str, str, Path, Model]] = []
+    whole = int8_file(start, data, folder / "whole")
+    files = [(ORIGINAL, "floats", whole.with_name("model.onnx")), (LEVER, "int8 alone", whole)]
+    for row in pd.read_csv(alone / "baselines.csv").query(f"macs < {found['start_macs']}").to_dict("records"):
+        own = ("--remove", row["lever"], "--max-macs", row["macs"], "--evaluations", 1, "--latency-runtime", "pytorch")
+        finished(run := folder / row["lever"], "--init", alone / "start.pt", "--dataset", photos, *own)
+        model = load_model(run)
+        model.rescales = True
+        files.append((LEVER, row["lever"], int8_file(model, data, run / "int8")))
+    files += [(WINNER, "--max-drop", alone / found["file"]), (WINNER, "--backbones", rivals / of_rivals["file"])]
+    files.append((PEER, "NNCF", nncf_file(start, data, folder / "nncf")))
+    pruned = prune_by_torch_pruning(start, data, found["macs"], PEER_EPOCHS)
+    files.append((PEER, "Torch-Pruning and NNCF", nncf_file(pruned, data, folder / "torch-pruning")))
 
-    def add_nncf(series: str, name: str, floats: Path) -> None:
-        path = quantise_by_nncf(floats, calibration)
-        files.append((series, name, path, OpenVinoModel(path, model.card)))
-
-    def add_ours(name: str, run: Path, series: dict[str, str]) -> None:
-        exports = export_model(load_model(run), ["int8", "openvino-int8"], run, calibration, calibration)
-        files.extend((series[file.kind], name, file.path, file.model) for file in exports if file.kind in series)
-
-    add_ours("whole", fitted, {"onnx": ORIGINAL, "int8": INT8_ONNX, "openvino-int8": INT8_OPENVINO})
-    add_nncf(NNCF, "whole", fitted / "model.xml")
-    for share, result in pruned.items():
-        add_ours(f"budget {share}", folder / share[:-1], {"int8": OURS_ONNX, "openvino-int8": OURS_OPENVINO})
-        (own := folder / f"peers-{share[:-1]}").mkdir(exist_ok=True)
-        (theirs,) = export_model(prune_by_torch_pruning(model, data, result["macs"]), ["openvino"], own, calibration)
-        add_nncf(PEERS, f"the MACs of {share}", theirs.path)
-
-    table = pd.DataFrame([file[:2] for file in files], columns=["series", "network"])
-    table["top1"] = [evaluate(runner, data.test, 16).top1 for *_, runner in files]
-    table["ms"] = time_files([path for _, _, path, _ in files], image_size)
+    table = pd.DataFrame([file[:2] for file in files], columns=["series", "name"])
+    runners = [
+        OpenVinoModel(path, start.card) if series == PEER else open_export(str(path), "classifier")
+        for series, _, path in files
+    ]
+    table["top1"] = [evaluate(runner, data.test.viewed(runner.card.view), 16).top1 for runner in runners]
+    table["ms"] = time_files([path for *_, path in files], [runner.card.image_size for runner in runners])
     table["against floats"] = table["ms"][0] / table["ms"]
-    title = f"{source.removeprefix('hf:')} on {photos.name}; a CPU {'with' if has_vnni() else 'without'} VNNI"
+    title = f"{name} on {photos.name}, within {max_drop:g} points; a CPU {'with' if has_vnni() else 'without'} VNNI"
     print(title, table.round(2).to_string(index=False), sep="\n")
+    table.to_csv(folder / "headline.csv", index=False)
     plot(table, title, folder / "headline.png")

@@ -29,7 +29,8 @@ def main(source: str, calibration_images: int = 128, limit_eval: int | None = No
         unbounded = ExportSpec(max_drop=None)  # as the peer is
         exports = export_model(model, ["int8", "openvino-int8"], Path(folder), calibration, calibration, unbounded)
         peer = quantise_by_nncf(Path(folder, "model.xml"), calibration, is_transformer)
-        times = time_files([*(export.path for export in exports), peer], model.card.image_size)
+        paths = [*(export.path for export in exports), peer]
+        times = time_files(paths, [model.card.image_size] * len(paths))
         runners = {export.kind: export.model for export in exports} | {"nncf": OpenVinoModel(peer, model.card)}
 
     batches = list(data.test.batches(8))

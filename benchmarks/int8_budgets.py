@@ -26,7 +26,7 @@ def main(folder: Path, part: str = "") -> None:
         exports = ("--export", "int8", runtime, "--names", "whole", "pruned", "--image-size", size, "--seconds", 0.1)
         found = run_script("profile_model.py", folder / name, *flags, *exports, keep=folder / f"{name}-files")
         rows = [row for row in found["models"] if "file" in row]
-        times = time_files([Path(row["file"]) for row in rows], size)
+        times = time_files([Path(row["file"]) for row in rows], [size] * len(rows))
         start = times[[row["format"] for row in rows].index(runtime)]
         print(f"{name}, by {' '.join(map(str, pruning))}, in {runtime}; {'with' if found['vnni'] else 'no'} VNNI")
         for row, ms in zip(rows, times, strict=True):

@@ -48,10 +48,10 @@ def _runner(path: Path) -> Callable[[Any], Any]:
     return openvino_core().compile_model(path, "CPU", settings).create_infer_request().infer
 
 
-def time_files(paths: Sequence[Path], size: int, seconds: float = 3) -> list[float]:
+def time_files(paths: Sequence[Path], sizes: Sequence[int], seconds: float = 3) -> list[float]:
     """Return the median milliseconds of ONNX and OpenVINO files for one picture, on one thread, timed in turns."""
-    feed = {"images": torch.rand(1, 3, size, size).numpy()}
-    works = [partial(_runner(path), feed) for path in paths]
+    feeds = [{"images": torch.rand(1, 3, size, size).numpy()} for size in sizes]
+    works = [partial(_runner(path), feed) for path, feed in zip(paths, feeds, strict=True)]
     return [*map(statistics.median, time_in_turns(works, torch.device("cpu"), seconds * len(works), bursts=True))]
 
 

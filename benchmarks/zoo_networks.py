@@ -1,5 +1,7 @@
 """The networks of the zoo, with random weights, and the check that each must pass. The tests run the small ones."""
 
+import importlib.util
+import os
 import runpy
 import tempfile
 from collections.abc import Callable
@@ -12,7 +14,7 @@ import torchvision
 from torch import Tensor, nn
 
 from lib import api, pruning
-from lib.layers import fold_weights, recalibrate
+from lib.layers import Selections, fold_weights, recalibrate
 from lib.models import AnyModule
 from lib.profiling import count
 from lib.pruning.structured.groups import find_parts
@@ -52,11 +54,37 @@ def from_timm(name: str, **options: Any) -> nn.Module:
     return timm.create_model(name, num_classes=10, **options)
 
 
-def from_transformers(name: str, task: str = "ImageClassification", **settings: Any) -> nn.Module:
+def transformers_model(name: str, task: str, **settings: Any) -> nn.Module:
     import transformers
 
     config = transformers.AutoConfig.for_model(name, num_labels=10, **settings)
-    return getattr(transformers, f"AutoModelFor{task}").from_config(config)
+    return getattr(transformers, f"AutoModel{task}").from_config(config)
+
+
+def from_transformers(name: str, task: str = "ImageClassification", **settings: Any) -> nn.Module:
+    return transformers_model(name, f"For{task}", **settings)
+
+
+def rt_detr() -> nn.Module:
+    import transformers
+
+    backbone = transformers.AutoConfig.for_model(
+        "rt_detr_resnet", depths=[1] * 4, layer_type="basic", out_indices=[2, 3, 4], hidden_sizes=[64, 64, 96, 128]
+    )
+    sizes = {"encoder_in_channels": [64, 96, 128], "decoder_layers": 2, "num_queries": 10}
+    return from_transformers("rt_detr", "ObjectDetection", backbone_config=backbone, **sizes)
+
+
+def torchvision_detector(name: str, **options: Any) -> nn.Module:
+    return torchvision.models.get_model(name, num_classes=10, weights_backbone=None, **options)
+
+
+def yolo(name: str) -> nn.Module:
+    """Ultralytics is under the AGPL, so it is no requirement. Install it yourself for these rows."""
+    os.environ["YOLO_OFFLINE"] = "true"  # or it would look for the network, and report its use
+    from ultralytics.nn.tasks import DetectionModel
+
+    return DetectionModel(f"{name}.yaml", nc=10, verbose=False)
 
 
 def detr() -> nn.Module:
@@ -99,6 +127,13 @@ ZOO: dict[str, tuple[Callable[[], nn.Module], int]] = {
     "transformers:dinov2": (partial(from_transformers, "dinov2", patch_size=16, **SMALL_VIT), 64),
     "transformers:segformer": (partial(from_transformers, "segformer", "SemanticSegmentation"), 64),
     "transformers:detr": (detr, 64),
+    "transformers:rt_detr": (rt_detr, 64),
+    "fasterrcnn": (
+        partial(torchvision_detector, "fasterrcnn_mobilenet_v3_large_320_fpn", min_size=96, rpn_post_nms_top_n_test=20),
+        96,
+    ),
+    "ssdlite": (partial(torchvision_detector, "ssdlite320_mobilenet_v3_large", detections_per_img=20), 96),
+    **{name: (partial(yolo, name), 64) for name in ("yolov8n", "yolo11n") if importlib.util.find_spec("ultralytics")},
     "U-Net": (UNet, 32),
     **{name: (partial(case, name), 28) for name in OWN.split()},
 }
@@ -120,7 +155,7 @@ def build(name: str) -> tuple[nn.Module, list[Tensor]]:
 def difference(found: Any, wanted: Any) -> float:
     """Return the largest difference of any output, as a share of that output's largest value."""
     pairs = zip(tensors_in(found), tensors_in(wanted), strict=True)
-    return max(float((a - b).abs().max() / b.abs().max()) for a, b in pairs)
+    return max(float((a - b).abs().max() / b.abs().max()) for a, b in pairs if a.shape == b.shape and b.any())
 
 
 def check(name: str, export: bool = True) -> dict[str, Any]:
@@ -131,6 +166,7 @@ def check(name: str, export: bool = True) -> dict[str, Any]:
 
     fold_weights(net.requires_grad_(True))
     model = AnyModule(net, images).eval()
+    model.get_to_know([images])
     parts, whole = find_parts(model)
     kept = {
         part.name: torch.randperm(part.size) < (0.6 * part.size - 0.5 if part.size > 1 else place % 2)
@@ -138,12 +174,17 @@ def check(name: str, export: bool = True) -> dict[str, Any]:
     }
     row |= {kind: sum(part.kind == kind for part in parts) for kind in pruning.PARTS} | {"whole": len(whole)}
     with torch.no_grad():
-        masked = mask_channels(model, parts, kept)(images)
-        row["from_masked"] = difference(pack_channels(model, parts, kept)(images), masked)
-        row["from_original"] = difference(masked, model(images))
+        selections = Selections(model.selects)
+        with selections.recording():
+            masked = mask_channels(model, parts, kept)(images)
+        with selections.repeating():
+            row["from_masked"] = difference(pack_channels(model, parts, kept)(images), masked)
+        row["from_original"] = difference(model.paired(masked, whole_outputs := model(images)), whole_outputs)
 
     before = [parameter.detach().clone() for parameter in small.parameters()]
-    sum(output.square().mean() for output in tensors_in(small.requires_grad_(True).train()(images))).backward()  # type: ignore[union-attr]
+    targets = [{"boxes": torch.tensor([[8.0, 8, 40, 40]]), "labels": torch.tensor([1])}] * len(images)
+    outputs = small.requires_grad_(True).train()(*(images, targets)[: 1 + model.returns_list])
+    torch.stack([output.square().mean() for output in tensors_in(outputs) if output.requires_grad]).sum().backward()
     torch.optim.Adam(small.parameters(), 1e-5).step()
     moved = [
         not torch.equal(old, new) and bool(new.isfinite().all())

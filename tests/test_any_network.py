@@ -26,6 +26,7 @@ from helpers import (
     run_script,
     table,
 )
+from tiny_runs import technique
 from torch import nn
 from torchvision.models.swin_transformer import ShiftedWindowAttention
 
@@ -109,8 +110,9 @@ def test_whatever_stays_whole_is_named_with_what_keeps_it():
     found = prune("channels", "--model", own("Recurrent"), *FEW, *CUT, "--max-macs", "60%", "--epochs", 0)
     assert found["left_whole"] == ["body.2.0", "lstm"]
     assert all("LSTM" in reason for reason in found["left_whole_reasons"].values())
+    norm = nn.LayerNorm(8, elementwise_affine=False)
     with pytest.raises(UserError, match=r"those of 0 stay whole, since `layer_norm` in 1 \(LayerNorm\)"):
-        api.prune_channels(nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 2)), [torch.rand(8, 4)])
+        api.prune_channels(nn.Sequential(nn.Linear(4, 8), norm, nn.Linear(8, 2)), [torch.rand(8, 4)])
 
 
 def test_the_head_is_the_layer_that_makes_the_logits():
@@ -374,3 +376,15 @@ def test_the_librarys_page_runs():
     exec(example.replace("128, 128", "32, 32"), names := {})
     assert names["after"] <= names["before"] / 2
     assert {path.name for path in Path("out").iterdir()} == {"model.onnx", "model.int8.onnx"}
+
+
+@pytest.mark.parametrize("name", ["Recurrent", "transposed", "Attention"])
+def test_compress_reaches_every_layer_of_the_table(name):
+    rules = {"sparse_pruning": technique({"dense_ratio": 0.5}), "activation_quantization": technique({"bits": 8})}
+    rules["weight_quantization"] = technique({"start_bits": 4, "target_bits": 4})
+    Path("ds.json").write_text(json.dumps({"compression_training": rules}))
+    prune("compress", "--model", own(name), *FEW, *CUT, "--deepspeed-config", "ds.json", "--epochs", 0)
+    model = load_model("run", load_function(own(name))(in_channels=1, num_classes=10))
+    for weight in (weight for weight in model.parameters() if weight.ndim > 1):
+        assert len(weight.unique()) <= 16
+        assert (weight == 0).float().mean() >= 0.49

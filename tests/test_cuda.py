@@ -19,7 +19,7 @@ GPUS = torch.cuda.device_count()
 COMMANDS = sorted(path.stem for path in ROOT.glob("prune_commands/*.py"))
 needs_a_gpu = pytest.mark.skipif(not GPUS, reason="needs a GPU")
 
-PARTS = f"search_ga.py --supernet parts --population 2 --generations 1 {FEW}"
+PARTS = f"search_ga.py --supernet parts --population 2 --generations 1 {FEW} --latency-runtime pytorch"
 TINY_RUNS = {name: line for name, line in tiny_runs.RUNS.items() if name != "profile"} | {  # `shipped` does more
     "gradual": f"{tiny_runs.RUNS['gradual']} --prunings 1",  # a step that moves masks reads more than the usual one
     "rigl": f"{tiny_runs.RUNS['rigl']} --update-every 3 --stop-fraction 1",
@@ -31,6 +31,7 @@ TINY_RUNS = {name: line for name, line in tiny_runs.RUNS.items() if name != "pro
     "choices": f"train_supernet.py --config nas-bench-macro-short --dataset sample --image-size 8 {DATA} {FEW}",
     "vit": f"train_cifar.py --model timm:test_vit --image-size 32 {DATA}",
     "heads": f"prune.py channels --init vit {DATA} {FEW} --max-macs 70%",
+    "bounded": f"search_ga.py --init vit {DATA} {FEW} --evaluations 2 --latency-samples 2 --latency-runtime pytorch",
     "timed": f"prune.py channels {FROM} {CHEAP} --max-latency-ms 1000",
     "swept": f"prune.py gradual {FROM} --prunings 1 --sparsity 0.5 0.8",
     "gathered": "profile_model.py --results swept",
@@ -39,7 +40,7 @@ TINY_RUNS = {name: line for name, line in tiny_runs.RUNS.items() if name != "pro
 }
 # These add no collective to the others, so one simulated GPU will do.
 VARIANTS = ("student", "table", "redrawn", "sweep", "gates", "compare", "half", "choices", "vit", "heads", "swept")
-VARIANTS += ("gathered", "shipped", "faces")
+VARIANTS += ("bounded", "gathered", "shipped", "faces")
 
 
 def on_gpus(script, *flags, processes=1):

@@ -7,14 +7,33 @@ import shlex
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, code_blocks, environment, make_folder, result, run_here, run_script, sample_folder, table
+import torch
+import transformers
+import zoo_networks
+from helpers import (
+    ROOT,
+    code_blocks,
+    environment,
+    make_folder,
+    picture,
+    result,
+    run_here,
+    run_script,
+    sample_folder,
+    table,
+)
+from torch import nn
 
+from lib import api
 from lib.checkpoint import load_model
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+IN_PYTORCH = ("--latency-runtime", "pytorch")
+SMALL_VIT = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 # Added to the README's commands, so that they take seconds.
 SHORT = {
     "train_supernet.py": ("--limit-train", 256, "--limit-eval", 64, "--epochs", 1, "--calibration-images", 64),
@@ -38,28 +57,62 @@ def test_the_readmes_steps_are_the_demo_and_they_run():
     steps = list(commands("\n".join(code_blocks("README.md", "bash"))))
     dry = subprocess.run(["make", "-n", "demo", "PROCESSES=4"], cwd=ROOT, capture_output=True, text=True, check=True)
     assert [step[1:] for step in steps] == [step[1:] for step in commands(dry.stdout)]
+    printed = ""
     for launcher, script, flags in steps:
         processes = int(launcher[-1].partition("=")[2] or 1)
-        done = run_script(script, *flags, *SHORT[script], processes=min(processes, 2))
+        bounded = ("--evaluations", 2, "--latency-samples", 1, *IN_PYTORCH) * ("--max-drop" in flags)
+        launch = partial(run_script, processes=2) if processes > 1 else run_here
+        printed += launch(script, *flags, *SHORT[script], *bounded).stdout
     rows = result("runs/profile_model/latest")["models"]
     assert [row["format"] for row in rows] == ["pytorch", "onnx", "int8"] * 3
     assert rows[0]["macs"] >= 2 * rows[3]["macs"] > 2 * rows[6]["macs"]
-    assert re.search(r"(?m)^pruned +int8 ", done.stdout)
+    assert re.search(r"(?m)^pruned +int8 ", printed)
+    assert result("runs/search_ga/latest")["val_drop"] <= 2
     for block in code_blocks("README.md", "python"):
         subprocess.run([sys.executable, "-c", block], env=environment() | {"PYTHONPATH": str(ROOT)}, check=True)
 
 
-def test_the_readmes_way_to_a_front_runs(lenet_run):
+def test_the_readmes_first_command_names_a_file(lenet_run):
     """From a small model in the Hub model's place."""
     sample_folder("photos")
-    short = {"train_supernet.py": ("--init", lenet_run, "--image-size", 16), "search_ga.py": ("--evaluations", 8)}
-    for _, script, flags in commands(code_blocks("README.md", "sh")[0]):
-        words = [word for flag in flags for word in (sorted(Path().glob(flag)) if "*" in flag else [flag])]
-        run_here(script, *words, *(SHORT | short)[script])
-    rows, front = result("runs/profile_model/latest")["models"], table("runs/search_ga/latest/front.csv")
-    exported = [(row["macs"], row["top1"]) for row in rows if row["format"] == "onnx"][1:]
-    assert exported == [(int(row["macs"]), pytest.approx(float(row["top1"]))) for row in front]
-    assert len(front) == 4
+    ((_, script, flags),) = commands(code_blocks("README.md", "sh")[0])
+    done = run_here(script, *flags, "--init", lenet_run, "--evaluations", 2, "--latency-samples", 1, *IN_PYTORCH)
+    assert Path(re.search(r"(?m)^ship (.*): ", done.stdout)[1]).is_file()
+
+
+def tiny_hub_model(name):
+    torch.manual_seed(0)
+    if "dinov2" in name:
+        return zoo_networks.transformers_model("dinov2", "", patch_size=8, image_size=32, **SMALL_VIT)
+    backbone = transformers.ResNetConfig(3, 8, [16], [1], out_features=["stage1"])
+    sizes = {"d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "encoder_layers": 1, "decoder_layers": 1}
+    net = zoo_networks.transformers_model(
+        "detr", "ForObjectDetection", backbone_config=backbone, num_queries=4, **sizes
+    )
+    net.class_labels_classifier.bias.data[0] = 9
+    return net
+
+
+@pytest.mark.parametrize("recipe", range(3))
+def test_the_recipes_for_other_tasks_run(recipe, monkeypatch):
+    """Tiny networks and pictures stand in for the published ones, and the searches are short."""
+    for folder in ("boxes/images", "boxes/labels", "photos"):
+        Path(folder).mkdir(parents=True)
+    for number in range(20):
+        for folder in ("boxes/images", "photos"):
+            picture((12 * number, 90, 90), number, (40 + number % 2 * 8, 32)).save(f"{folder}/{number}.png")
+        Path(f"boxes/labels/{number}.txt").write_text("0 0.5 0.5 0.5 0.5")
+    processor = transformers.ViTImageProcessor(size={"height": 32, "width": 32})
+    monkeypatch.setattr(transformers.AutoImageProcessor, "from_pretrained", lambda *_, **__: processor)
+    for kind in (transformers.AutoModel, transformers.AutoModelForObjectDetection):
+        monkeypatch.setattr(kind, "from_pretrained", tiny_hub_model)
+    segmenter = nn.Sequential(nn.Conv2d(3, 32, 8, 8), nn.ReLU(), nn.Conv2d(32, 4, 1))
+    monkeypatch.setattr("torchvision.models.segmentation.lraspp_mobilenet_v3_large", lambda weights: segmenter)
+    fastest, prune_channels = api.fastest, api.prune_channels
+    monkeypatch.setattr(api, "fastest", partial(fastest, runtime="pytorch", evaluations=1, remove="resolution"))
+    monkeypatch.setattr(api, "prune_channels", lambda net, batches, **_: prune_channels(net, batches))
+    exec(code_blocks("docs/any-task.md", "python")[recipe], {})
+    assert len([*Path().glob("fast-*/model.*")]) == 1
 
 
 def test_the_docs_network_of_choices_trains_and_is_searched():

@@ -116,6 +116,20 @@ def test_the_shipped_file_is_the_fastest_within_the_bound_and_loses_what_is_repo
     assert found["drop_high"] - found["drop"] == pytest.approx(1.96 * losses.std().item() / 320**0.5, rel=0.05)
     assert found["top1"] == pytest.approx(100 * hits(model, model).mean().item())
 
+    # The file itself is scored and predicts, as the runtime alone does.
+    paths = sorted(sample_folder("photos", per_class=3).glob("*/*"))
+    views = torch.stack([model.card.view.of_picture(open_picture(path))[..., :1] for path in paths])
+    logits = session.run(None, {"images": (views.permute(0, 3, 1, 2) / 255).contiguous().numpy()})[0]
+    wanted = {str(path.absolute()): model.card.classes[n] for path, n in zip(paths, logits.argmax(1), strict=True)}
+    for mode in ("predict", "evaluate"):
+        run_here("train_cifar.py", "--init", f"run/{found['file']}", f"--{mode}", "photos", "--out", mode)
+        assert {row["path"]: row["class"] for row in table(f"{mode}/predictions.csv")} == wanted
+    rows = table("evaluate/predictions.csv")
+    assert result("evaluate")["top1"] == pytest.approx(
+        100 * np.mean([row["class"] == row["true class"] for row in rows])
+    )
+    assert "give its model.pt" in refused("train_cifar.py", "--init", f"run/{found['file']}")
+
 
 def test_a_front_marks_its_winner_and_the_test_set_steers_nothing(start, clock, monkeypatch):
     flags = ("search_ga.py", *start, *FEW, *IN_PYTORCH, "--max-drop", 6, "--front", 3)
@@ -136,9 +150,12 @@ def test_a_front_marks_its_winner_and_the_test_set_steers_nothing(start, clock, 
     Path("run/result.json").unlink()
     monkeypatch.setattr(Screening, "compare", fail)
     monkeypatch.setattr(Workshop, "measure", fail)
+    others = [Path("run", row["file"]) for row in front if row["winner"] == "0"]
+    written = [path.stat().st_mtime_ns for path in others]
     monkeypatch.setattr("lib.tasks.ClassifierTask.test_drop", lambda *_: (0.0, 0.0, Drop(50.0, 1.0)))
     run_here("search_ga.py", *start[:2], "--resume", "--out", "run")
     assert result("run")["arch"] == found["arch"]
+    assert [path.stat().st_mtime_ns for path in others] == written
     assert "larger drop" in result("run")["warnings"][-1]
 
 

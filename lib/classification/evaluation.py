@@ -1,7 +1,7 @@
 """Accuracy over a split, with each image counted once however many ranks share the work."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,7 @@ class Accuracy:
     confusion: Tensor | None = None  # [true class, predicted class]
     metric: str = "top1"  # or `agreement`, where the labels are another model's answers
     copies: int = 0  # images that repeat another, and so do not narrow the interval
+    answers: Sequence[tuple[int, int, float]] = ()  # of each image: its place, its likeliest class, and how likely
 
     @property
     def score(self) -> float:
@@ -50,16 +51,25 @@ class Accuracy:
 @torch.no_grad()
 @true_float32()
 def evaluate(
-    model: Callable[[Tensor], Tensor], split: Split, batch_size: int = 128, confusion_classes: int = 0
+    model: Callable[[Tensor], Tensor],
+    split: Split,
+    batch_size: int = 128,
+    confusion_classes: int = 0,
+    keeps_answers: bool = False,
 ) -> Accuracy:
     """Measure the accuracy of an unwrapped model in eval mode, in float32. All ranks must call it.
 
     A model whose head is still partly random has no accuracy: it is NaN, with a warning.
     """
     sums = torch.zeros(4 + confusion_classes**2, dtype=torch.float64, device=split.device)
-    for images, labels in split.batches(batch_size, shard=True):
+    numbered = split.with_answers(torch.arange(len(split))) if keeps_answers else split  # unreadable ones are left out
+    answers: list[Any] = []
+    for images, labels in numbered.batches(batch_size, shard=True):
         logits = model(images).float()
         guess = logits.argmax(1)
+        if keeps_answers:
+            answers += zip(places := labels.tolist(), guess.tolist(), logits.softmax(1).amax(1).tolist(), strict=True)
+            labels = labels.new_tensor([*map(split.label, places)])
         top5 = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
         sums[0] += len(labels)
         sums[1] += F.cross_entropy(logits, labels, reduction="sum")
@@ -68,17 +78,18 @@ def evaluate(
         if confusion_classes:
             sums.index_add_(0, 4 + labels * confusion_classes + guess, sums.new_ones(len(labels)))
     sums = distributed.sum_over_ranks(sums).cpu()
+    answers = sorted(answer for share in distributed.gather(answers) for answer in share) if keeps_answers else []
     count, loss, first, first_five = sums[:4].tolist()
     if not count:
         raise UserError("none of the pictures to evaluate on could be read; check the files")
     if split.metric is None:
-        return Accuracy(int(count), loss / count, math.nan, math.nan)
+        return Accuracy(int(count), loss / count, math.nan, math.nan, answers=answers)
     if isinstance(model, Model) and model.card.untrained_head:
         warn("the head has new, random rows until it is trained, so there is no accuracy to report before that")
         return Accuracy(int(count), loss / count, math.nan, math.nan)
     confusion = sums[4:].long().view(confusion_classes, confusion_classes) if confusion_classes else None
     top1, top5, copies = 100 * first / count, 100 * first_five / count, len(split) - len(np.unique(split.ids))
-    return Accuracy(int(count), loss / count, top1, top5, confusion, split.metric, copies)
+    return Accuracy(int(count), loss / count, top1, top5, confusion, split.metric, copies, answers)
 
 
 def with_tta(model: Callable[[Tensor], Tensor], flips: bool = True) -> Callable[[Tensor], Tensor]:

@@ -9,6 +9,7 @@ from contextlib import redirect_stdout
 import pandas as pd
 
 from .. import distributed
+from ..data import Data
 from ..models import Predictor
 from ..runs import Run
 from ..utils import first_line, log, plots, write_csv
@@ -20,6 +21,17 @@ MAX_CLASSES, MAX_NAMED, MAX_NUMBERED = 2000, 40, 16
 def confusion_size(classes: Sequence[str]) -> int:
     """Return the side of the confusion matrix, or 0 if there are too many classes for one."""
     return len(classes) if len(classes) <= MAX_CLASSES else 0
+
+
+def write_answers(accuracy: Accuracy, data: Data, run: Run) -> None:
+    """Write predictions.csv, if the accuracy on the test images has kept their answers."""
+    if accuracy.answers and distributed.is_main():
+        rows = [
+            {"path": data.test.name(place), "class": data.classes[guess], "probability": probability}
+            | {"true class": data.classes[data.test.label(place)]}
+            for place, guess, probability in accuracy.answers
+        ]
+        write_csv(run.folder / "predictions.csv", rows)
 
 
 def write_confusion(accuracy: Accuracy, classes: Sequence[str], run: Run) -> None:

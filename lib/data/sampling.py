@@ -2,25 +2,30 @@
 
 import heapq
 import random
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from ..utils import batch_length, derive_seed, log, map_tensors, rebatch
 
 MOST_STREAMED = 100_000  # examples that are read of an iterator with no length, which may be endless
 
 
+def _some(indices: Sequence[int], count: int) -> list[int]:
+    return random.Random(derive_seed("loader")).sample(indices, min(count, len(indices)))
+
+
 def narrowed_loader(batches: Iterable[Any], count: int) -> Iterable[Any]:
-    """Return a DataLoader that reads only a seeded sample of the examples. Anything else is returned as it is."""
+    """Return a DataLoader or a Dataset that reads only a seeded sample of the examples, and anything else as it is."""
+    if isinstance(batches, Dataset) and isinstance(batches, Sized) and not isinstance(batches, IterableDataset):
+        return Subset(batches, _some(range(len(batches)), count))  # type: ignore[return-value]
     if type(batches) is not DataLoader or isinstance(batches.dataset, IterableDataset) or not batches.batch_size:
         return batches
     if not isinstance(batches.sampler, Sized):
         return batches
-    indices = sorted(set(batches.sampler))
-    chosen = random.Random(derive_seed("loader")).sample(indices, min(count, len(indices)))
+    chosen = _some(sorted(set(batches.sampler)), count)
     readers: dict[str, Any] = {"num_workers": batches.num_workers, "worker_init_fn": batches.worker_init_fn}
     return DataLoader(batches.dataset, batches.batch_size, sampler=chosen, collate_fn=batches.collate_fn, **readers)
 

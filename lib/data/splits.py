@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -78,6 +79,10 @@ class Split(ABC):
     @abstractmethod
     def read(self, batches: Sequence[Tensor], draw: ViewSampling | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield, for each tensor of indices, NCHW images (uint8, or floats in [0, 1]) and labels on the device."""
+
+    def name(self, index: int) -> str:
+        """Return an image's path, or its number if it has none."""
+        return str(index)
 
     def viewed(self, view: View) -> "Split":
         """Return the same pictures in another evaluation view."""
@@ -240,6 +245,10 @@ class StreamSplit(Split):
             source.view = view
         resizing = View(view.image_size, 1.0, view.interpolation, squash=True, aspect=view.aspect)
         return dataclasses.replace(self, source=source, size=view.image_size, view=resizing)
+
+    def name(self, index: int) -> str:
+        paths = getattr(self.source, "paths", None)
+        return str(index) if paths is None else os.fsdecode(paths[self.members[index]])
 
     def label(self, index: int) -> int:
         member = int(self.members[index])

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..models import Model, apply_nms
+from ..models import AnyModule, Model, apply_nms
 from ..utils import UserError, atomic, batch_length, generator, log, map_tensors, rebatch, tensors_in, warn
 from .exporter import Exporter
 from .graphs import quiet_exporter
@@ -50,19 +50,28 @@ class Export:
     facts: dict[str, Any] = field(default_factory=dict)  # `file_bytes`, and int8's `float_layers` and `held_out_drop`
 
 
-def _outputs(model: Model, images: Tensor) -> list[Tensor]:
-    return [output.float() for output in tensors_in(model(images))]
+def _outputs(runner: Model, batches: Sequence[Any]) -> list[Tensor]:
+    return [output.float() for batch in batches for output in tensors_in(runner(batch))]
+
+
+def _paired_outputs(runner: Model, batches: Sequence[Any], model: Model, wanted: Sequence[Tensor]) -> list[Tensor]:
+    """A file's outputs, in the order of the model's `wanted` ones."""
+    found, each = _outputs(runner, batches), len(wanted) // len(batches)
+    parts = (slice(first, first + each) for first in range(0, len(wanted), each))
+    return [output for part in parts for output in model.paired(found[part], wanted[part])]
 
 
 def _error(found: Sequence[Tensor], wanted: Sequence[Tensor], norm: float = torch.inf) -> float:
     """The worst output's. It is NaN if any is."""
     if [tensor.shape for tensor in found] != [tensor.shape for tensor in wanted]:
         return torch.inf
-    sizes = [((a - b).norm(norm), b.norm(norm).clamp_min(1e-30)) for a, b in zip(found, wanted, strict=True)]
-    return float(torch.stack([difference / scale for difference, scale in sizes]).max())
+    sizes = [
+        ((a - b).norm(norm), b.norm(norm).clamp_min(1e-30)) for a, b in zip(found, wanted, strict=True) if b.numel()
+    ]
+    return float(torch.stack([difference / scale for difference, scale in sizes]).max()) if sizes else 0.0
 
 
-def _tolerance(model: Model, images: Tensor, wanted: Sequence[Tensor]) -> float:
+def _tolerance(model: Model, images: Sequence[Any], wanted: Sequence[Tensor]) -> float:
     """A last bit can move a rounded activation to the next level, or give a merging token another partner, and that
     spreads. Such a model is held to a few times what a nudge of its weights does in PyTorch itself."""
     if not (model.card.edits.get("quantisers") or model.card.edits.get("tokens")):
@@ -77,9 +86,10 @@ def _tolerance(model: Model, images: Tensor, wanted: Sequence[Tensor]) -> float:
     return max(TOLERANCE, 4 * moved(NUDGE), 4 * moved(-NUDGE))  # one of the two crosses a level that is near
 
 
-def _first(batches: Sequence[Any], count: int) -> Any:
-    """One batch of so many images, on the CPU. If there are too few, they come again."""
-    return map_tensors(Tensor.cpu, next(rebatch([*islice(cycle(rebatch(batches[:count], 1)), count)], count)))
+def _first(batches: Sequence[Any], count: int, model: Model) -> list[Any]:
+    """So many images on the CPU, in batches that the model's files take. If there are too few, they come again."""
+    examples = [*islice(cycle(rebatch(batches[:count], 1)), count)]
+    return map_tensors(Tensor.cpu, list(rebatch(examples, 1 if model.returns_list else count)))
 
 
 def _with_held_out(calibration: Sequence[Any], spec: ExportSpec) -> tuple[Sequence[Any], ExportSpec]:
@@ -95,7 +105,7 @@ def _with_held_out(calibration: Sequence[Any], spec: ExportSpec) -> tuple[Sequen
 
 def _drop_from(model: Model, floats: Model, spec: ExportSpec) -> Callable[[Model], float]:
     """The points that a file loses against the model's file in `floats`: the worst of the spec's measures."""
-    batches = [map_tensors(Tensor.cpu, batch) for batch in spec.held_out]
+    batches = map_tensors(Tensor.cpu, list(rebatch(spec.held_out, 1) if model.returns_list else spec.held_out))
     wanted = [floats(batch) for batch in batches]
     accuracy = spec.held_out_accuracy(floats) if spec.held_out_accuracy else None
 
@@ -112,11 +122,11 @@ def _choose_float_layers(
     exporter: Exporter, kind: str, max_drop: float | None, drop_of: Callable[[Model], float] | None
 ) -> dict[str, Any]:
     """Return the `float_layers` of an int8 file, and under a bound its `held_out_drop`."""
-    layers, images = [*exporter.quantiser.layers], _first(exporter.calibration, TRIAL_IMAGES)
+    layers, images = [*exporter.quantiser.layers], _first(exporter.calibration, TRIAL_IMAGES, exporter.model)
     wanted = _outputs(exporter.model, images)
 
     def error(integer: Sequence[str]) -> float:
-        return _error(_outputs(exporter.convert(kind, integer).model, images), wanted, 2)
+        return _error(_paired_outputs(exporter.convert(kind, integer).model, images, exporter.model, wanted), wanted, 2)
 
     def drop(integer: Sequence[str]) -> float:
         assert drop_of
@@ -163,9 +173,11 @@ def write_exports(
     model, card, spec = copy.deepcopy(model).cpu().eval(), model.card, spec or ExportSpec()
     if any_int8(kinds):
         calibration, spec = _with_held_out(calibration, spec)
-    images = _first(batches, CHECKED_BATCH)
+    images = _first(batches, CHECKED_BATCH, model)
     if model.task == "detector":
-        images = F.interpolate(images, CHECKED_PICTURE, mode="bilinear")
+        images = [F.interpolate(images[0], CHECKED_PICTURE, mode="bilinear")]
+    elif isinstance(model, AnyModule):
+        images += map_tensors(Tensor.cpu, model.shapes())
     wanted = _outputs(model, images)
     if not all(output.isfinite().all() for output in wanted):
         raise UserError(f"{card.name} has outputs that are not finite, so it cannot be exported; check its training")
@@ -173,10 +185,6 @@ def write_exports(
         warn(f"all outputs of {card.name} are zero, so comparing its exports with them proves little")
     tolerance, exporter = _tolerance(model, images, wanted), Exporter(model, calibration, spec.weight_bits)
     drop_of = None
-
-    def run(kind: str, runner: Model) -> list[Tensor]:
-        with quiet_exporter(f"run the {kind} export of {card.name}"):
-            return _outputs(runner, images)
 
     for kind in (kind for kind in FILES if kind in {*kinds, *(RUNTIMES[asked].floats for asked in kinds)}):
         is_int8, facts, layers = any_int8([kind]), {}, None
@@ -187,7 +195,8 @@ def write_exports(
                 facts = {"float_layers": [name for name in exporter.quantiser.layers if name in spec.float_layers]}
             layers = exporter.quantiser.layers.keys() - {*facts["float_layers"]}
         converted, before_nms = exporter.convert(kind, layers), None
-        error = _error(found := run(kind, converted.model), wanted)
+        with quiet_exporter(f"run the {kind} export of {card.name}"):
+            error = _error(found := _paired_outputs(converted.model, images, model, wanted), wanted)
         judged, limit = (_error(found, wanted, 2), INT8_TOLERANCE) if is_int8 else (error, tolerance)
         if not judged <= limit:
             advice = "lower --max-drop" if is_int8 else "check the forward pass for random or Python-side work"
@@ -196,7 +205,7 @@ def write_exports(
             drop_of = _drop_from(model, converted.model, spec)  # the first file is in floats
         if spec.min_score is not None:
             converted, before_nms = exporter.convert(kind, layers, spec.min_score), converted.model
-            _check_nms(run(kind, converted.model), found, spec.min_score, FILES[kind])
+            _check_nms(_outputs(converted.model, images), found, spec.min_score, FILES[kind])
         for name, content in converted.files.items():
             with atomic(folder / name) as file:
                 file.write(content)

@@ -3,6 +3,7 @@
 import io
 import tempfile
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.export import ExportedProgram
 
-from ..models import Model
-from ..utils import batch_length, log
-from .graphs import metadata, quiet_exporter, to_onnx, to_program
+from ..models import AnyModule, Model
+from ..utils import UserError, batch_length, log
+from .graphs import metadata, quiet_exporter, to_onnx, to_onnx_by_torchscript, to_program
 from .runtimes import FILES, RUNTIMES, OnnxModel, OpenVinoModel, ProgramModel, import_openvino, openvino_core
 
 if TYPE_CHECKING:
@@ -42,7 +43,13 @@ class Exporter:
     @cached_property
     def onnx(self) -> bytes:
         """The ONNX file in floats."""
-        return to_onnx(self.model, self.program)
+        try:
+            return to_onnx(self.model, self.program)
+        except UserError:
+            if isinstance(self.model, AnyModule):
+                with suppress(UserError):
+                    return to_onnx_by_torchscript(self.model)
+            raise
 
     @cached_property
     def quantiser(self) -> "Quantiser":

@@ -8,18 +8,21 @@ import logging
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from dataclasses import asdict
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch.overrides import TorchFunctionMode
 
 from .. import __version__
 from ..layers import drop_masks
-from ..models import Model, set_layout
-from ..utils import UserError, first_line, is_out_of_memory, map_tensors
+from ..models import AnyModule, Model, set_layout
+from ..utils import UserError, batch_length, first_line, is_out_of_memory, map_tensors, tensors_in
 
 OPSET = 20  # the first with Gelu, which ONNX Runtime would otherwise run as five nodes
 TRACED_BATCH, TRACED_PICTURE = 2, (160, 224)  # the tracer takes a size of 1 for a constant, and equal sizes for one
@@ -54,29 +57,77 @@ def metadata(model: Model) -> dict[str, str]:
     return {key: json.dumps(value) for key, value in facts.items()}
 
 
-def to_program(model: Model) -> ExportedProgram:
-    """Trace a copy of the model by torch.export, on the CPU and in eval mode."""
+class _AttentionOnFourAxes(TorchFunctionMode):
+    """The ONNX exporter takes no other."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.scaled_dot_product_attention and tensors_in((args, kwargs))[0].ndim == 3:
+            args, kwargs = map_tensors(lambda tensor: tensor[None], (args, kwargs or {}))
+            return function(*args, **kwargs)[0]
+        return function(*args, **kwargs or {})
+
+
+def _for_tracing(model: Model) -> Model:
+    """A copy on the CPU, in eval mode, with no masks. It takes its inputs at its own size."""
     model = copy.deepcopy(model).cpu().eval().requires_grad_(False)
     drop_masks(model.net)
     set_layout(model, channels_last=False)
-    if model.task == "module":  # its network may fix the batch size
-        example = map_tensors(Tensor.cpu, model.example(TRACED_BATCH))
-        free = map_tensors(lambda tensor: {0: Dim.AUTO} if tensor.ndim else {}, example)
-    else:
+    if isinstance(model, AnyModule):
+        model.first_batch, model.other_shapes = map_tensors(Tensor.cpu, (model.example(TRACED_BATCH), model.shapes()))
+        model.rescale = None
+    return model
+
+
+def _free_axes(model: AnyModule) -> list[list[int]]:
+    """For each input, the axes beside the first whose sizes differ among the model's examples."""
+    columns = zip(*map(tensors_in, (model.first_batch, *model.other_shapes)), strict=True)
+    return [[axis for axis in range(1, own[0].ndim) if len({x.shape[axis] for x in own}) > 1] for own in columns]
+
+
+def takes_any_batch(program: ExportedProgram) -> bool:
+    """Return whether the first size of a program's input is free."""
+    inputs = (node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs)
+    return not is_concrete_int(next(inputs).meta["val"].shape[0])
+
+
+def _module_program(model: AnyModule) -> ExportedProgram:
+    """`len(x)` fixes the batch size in the usual tracer, but not in the strict one. If that fails, the size is 1."""
+
+    def trace(examples: int, strict: bool = False) -> ExportedProgram:
+        example, axes = model.example(examples), iter(_free_axes(model))
+        free = map_tensors(lambda x: dict.fromkeys([0] * (x.ndim > 0 and examples > 1) + next(axes), Dim.AUTO), example)
+        with nullcontext() if strict else _AttentionOnFourAxes():
+            return torch.export.export(model, (example,), dynamic_shapes=(free,), strict=strict)
+
+    if model.returns_list or batch_length(model.example(TRACED_BATCH)) == 1:
+        return trace(1)
+    if takes_any_batch(program := trace(TRACED_BATCH)):
+        return program
+    with suppress(Exception):  # the strict tracer understands less of Python
+        if takes_any_batch(program := trace(TRACED_BATCH, strict=True)):
+            return program
+    return trace(1)
+
+
+def to_program(model: Model) -> ExportedProgram:
+    """Trace a copy of the model by torch.export, on the CPU and in eval mode."""
+    model = _for_tracing(model)
+    with quiet_exporter(f"trace {model.card.name}"):
+        if isinstance(model, AnyModule):
+            return _module_program(model)
         size = TRACED_PICTURE if model.task == "detector" else model.card.view.shape
         example = torch.rand(TRACED_BATCH, model.card.channels, *size)
         free = dict.fromkeys((0, 2, 3) if model.task == "detector" else (0,), Dim.DYNAMIC)
-    with quiet_exporter(f"trace {model.card.name}"):
-        return torch.export.export(model, (example,), dynamic_shapes=(free,))
+        with _AttentionOnFourAxes():
+            return torch.export.export(model, (example,), dynamic_shapes=(free,))
 
 
 def _numbered(word: str, count: int) -> list[str]:
     return [word] if count == 1 else [f"{word}{number}" for number in range(count)]
 
 
-def to_onnx(model: Model, program: ExportedProgram | None = None) -> bytes:
-    """Return the content of an ONNX file of the model, with the weights inside. Its `program` spares a trace."""
-    program = program or to_program(model)
+def to_onnx(model: Model, program: ExportedProgram) -> bytes:
+    """Return the content of an ONNX file of the model's `program`, with the weights inside."""
     names: Any = {"input_names": ["images"], "output_names": OUTPUTS.get(model.task, ["output"])}
     if model.task == "module":
         ends = program.graph_signature
@@ -88,6 +139,25 @@ def to_onnx(model: Model, program: ExportedProgram | None = None) -> bytes:
         exported: Any = torch.onnx.export(program, opset_version=OPSET, dynamo=True, verbose=False, **names)
         _drop_idle_masks(exported.model)
         _name_layers((proto := exported.model_proto).graph)
+        return with_metadata(proto, model).SerializeToString()
+
+
+def to_onnx_by_torchscript(model: AnyModule) -> bytes:
+    """Return an ONNX file for one example, by the older exporter. That takes sizes which depend on the data, as those
+    of torchvision's detectors do."""
+    import onnx
+
+    traced: Any = _for_tracing(model)
+    example, axes, buffer = traced.example(1), _free_axes(traced), io.BytesIO()
+    inputs = _numbered("input", len(axes))
+    outputs = _numbered("output", len(tensors_in(traced(example))))
+    free = {name: own for name, own in zip(inputs, axes, strict=True) if own}
+    with quiet_exporter(f"export {model.card.name} to ONNX"):
+        names: Any = {"input_names": inputs, "output_names": outputs, "dynamic_axes": free}
+        torch.onnx.export(traced, (example,), buffer, opset_version=OPSET, dynamo=False, **names)  # type: ignore[arg-type]
+        proto = onnx.load_from_string(buffer.getvalue())
+        for value in proto.graph.output:
+            value.type.tensor_type.ClearField("shape")
         return with_metadata(proto, model).SerializeToString()
 
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from ..data import grey
 from ..models import Card, Model
-from ..utils import UserError, map_tensors, tensors_in
+from ..utils import UserError, batch_length, map_tensors, rebatch, tensors_in
+from .graphs import takes_any_batch
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def openvino_core() -> Any:
 
 def as_traced(images: Any, card: Card) -> Any:
     """Move a batch to the CPU. Images get the number of channels that a graph was traced with."""
-    if card.image_size and images.shape[1] != card.channels:
+    if card.classes and images.shape[1] != card.channels:
         images = grey(images) if card.channels == 1 else images.expand(-1, card.channels, -1, -1)
     return map_tensors(lambda tensor: tensor.cpu().contiguous(), images)
 
@@ -94,7 +95,24 @@ def _as_outputs(arrays: Sequence[Any], batch: Any) -> Any:
     return tensors[0] if len(tensors) == 1 else tensors
 
 
-class OnnxModel(Model):
+class FileModel(Model):
+    """A file in its runtime. One that `takes_one` example at a time is run for each."""
+
+    takes_one = False
+
+    def run(self, batch: Any) -> Any:
+        """Return the outputs for a batch that the file can take."""
+        raise NotImplementedError
+
+    def forward(self, images: Tensor) -> Any:
+        if not self.takes_one or batch_length(images) == 1:
+            return self.run(images)
+        columns = zip(*(tensors_in(self.run(example)) for example in rebatch([images], 1)), strict=True)
+        outputs = tuple(torch.cat(torch.atleast_1d(column)) for column in columns)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+
+class OnnxModel(FileModel):
     """An ONNX file in ONNX Runtime, with as many threads as PyTorch has."""
 
     def __init__(self, file: str | Path | bytes, card: Card) -> None:
@@ -105,13 +123,14 @@ class OnnxModel(Model):
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
         options.add_session_config_entry("session.force_spinning_stop", "1")  # or its idle threads slow the next model
         self.session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+        self.takes_one = self.session.get_inputs()[0].shape[:1] == [1]
 
-    def forward(self, images: Tensor) -> Any:
+    def run(self, images: Tensor) -> Any:
         outputs = self.session.run(None, onnx_feed(self.session.get_inputs(), images, self.card))
         return _as_outputs(outputs, images)
 
 
-class OpenVinoModel(Model):
+class OpenVinoModel(FileModel):
     """An .xml file and the .bin beside it in OpenVINO, with as many threads as PyTorch has."""
 
     def __init__(self, file: str | Path, card: Card) -> None:
@@ -119,20 +138,22 @@ class OpenVinoModel(Model):
         core = openvino_core()
         # Left to itself, it computes in bfloat16 where the processor has that.
         options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-        self.request = core.compile_model(core.read_model(file), "CPU", options).create_infer_request()
+        self.request = core.compile_model(graph := core.read_model(file), "CPU", options).create_infer_request()
+        self.takes_one = graph.inputs[0].partial_shape[0].is_static
 
-    def forward(self, images: Tensor) -> Any:
+    def run(self, images: Tensor) -> Any:
         inputs = [tensor.numpy() for tensor in tensors_in(as_traced(images, self.card))]
         return _as_outputs(self.request.infer(inputs, share_inputs=True).to_tuple(), images)
 
 
-class ProgramModel(Model):
+class ProgramModel(FileModel):
     """A torch.export program. Such a file can hold code, so open only your own."""
 
     def __init__(self, file: Any, card: Card) -> None:
         super().__init__(nn.Identity(), card)
-        self.run = torch.export.load(file).module().__call__  # not a child: it refuses `eval()`
+        self.call = (program := torch.export.load(file)).module().__call__  # not a child: it refuses `eval()`
+        self.takes_one = not takes_any_batch(program)
 
-    def forward(self, images: Tensor) -> Any:
-        outputs = self.run(as_traced(images, self.card))
+    def run(self, images: Tensor) -> Any:
+        outputs = self.call(as_traced(images, self.card))
         return outputs.to(tensors_in(images)[0].device) if isinstance(outputs, Tensor) else outputs

@@ -9,7 +9,8 @@ from .edits import SCOPED_EDITS, scopes_of
 from .kinds import is_inside, qualified
 
 ATTRIBUTE = "_netcarve_edits"
-BY_MODULE = ("widths", "blocks", "choices", "quantisers", "tokens")  # the edits whose keys are the names of modules
+# The edits whose keys are the names of modules.
+BY_MODULE = ("widths", "blocks", "choices", "quantisers", "tokens", "free_reshapes", "rescale")
 
 
 def carry_edits(net: nn.Module, edits: Mapping[str, Any]) -> None:

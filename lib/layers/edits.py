@@ -14,6 +14,8 @@ from .attention import open_attention
 from .choice import Choice
 from .kinds import BatchNorm, Layer, evaluating, is_inside, kind_of, shape_of, tensor_named
 from .quantisers import InputQuantiser
+from .rescaling import rescale_inputs
+from .reshapes import free_reshapes
 from .tokens import merge_tokens
 
 
@@ -82,6 +84,13 @@ def make_copyable(net: nn.Module) -> None:
             module.register_forward_hook(_detach_computed_weights)
 
 
+def follow_weights(net: nn.Module) -> None:
+    """Give each LayerNorm the width that its weight has been cut to."""
+    for norm in net.modules():
+        if isinstance(norm, nn.LayerNorm) and norm.weight is not None:
+            norm.normalized_shape = tuple(norm.weight.shape)
+
+
 def _narrow(net: nn.Module, edits: Mapping[str, Any]) -> None:
     """Cut the modules and tensors to their recorded sizes. The values are the caller's to load."""
     for name, widths in edits.get("widths", {}).items():
@@ -95,6 +104,7 @@ def _narrow(net: nn.Module, edits: Mapping[str, Any]) -> None:
     for name, sizes in edits.get("shapes", {}).items():
         tensor = tensor_named(net, name)
         tensor.data = tensor.data[tuple(slice(sizes.get(axis)) for axis in range(tensor.ndim))].clone()
+    follow_weights(net)
     for name, outputs in edits.get("blocks", {}).items():
         net.get_submodule(name)  # it must be there
         net.set_submodule(name, Skip(outputs))
@@ -134,13 +144,15 @@ def apply_edits(net: nn.Module, edits: Mapping[str, Any]) -> None:
         for name in scopes_of(edits, "open_attention"):
             open_attention(net.get_submodule(name))
         _narrow(net, edits)
+        free_reshapes(net, edits.get("free_reshapes", {}))
         merge_tokens(net, edits.get("tokens", {}))
+        rescale_inputs(net, edits.get("rescale", {}))
         for name in scopes_of(edits, "scaled_shortcuts"):  # after the widths: channels that meet a scale all stay
             _scale_shortcuts(net.get_submodule(name))
         for name, settings in edits.get("quantisers", {}).items():
             layer: Any = net.get_submodule(name)
             if not hasattr(layer, "input_quantiser"):
                 layer.register_forward_pre_hook(_quantise_input)
-            layer.input_quantiser = InputQuantiser(**settings).to(layer.weight.device)
+            layer.input_quantiser = InputQuantiser(**settings).to(next(layer.parameters()).device)
     except AttributeError as error:
         raise UserError(f"the file's pruned or quantised layers do not fit ({error}); check --model") from None

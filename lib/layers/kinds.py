@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-Layer = nn.Conv2d | nn.Linear  # the two that DeepSpeed configs and the activity reports know
+Layer = nn.Conv2d | nn.Linear  # the two that the activity reports know
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
@@ -155,3 +155,21 @@ def forward_hooks(modules: Iterable[nn.Module], hook: Callable[[Any, Any, Tensor
     finally:
         for handle in handles:
             handle.remove()
+
+
+@torch.enable_grad()
+def last_layers(model: nn.Module, batch: Any) -> list[nn.Module]:
+    """Return the trainable layers whose outputs no other layer reads, such as a detector's heads."""
+    made: dict[Any, nn.Module] = {}  # by autograd's node of an output
+    layers = [module for module in model.modules() if kind_of(module).inputs]
+    layers = [layer for layer in layers if all(weight.requires_grad for weight in own_weights(layer).values())]
+    with forward_hooks(layers, lambda layer, _, y: made.update({y.grad_fn: layer})), evaluating(model):
+        model(batch, raw=True)
+    made.pop(None, None)
+    read, nodes = set[Any]([None]), [earlier for node in made for earlier, _ in node.next_functions]
+    while nodes:
+        if (node := nodes.pop()) not in read:
+            read.add(node)
+            nodes += [earlier for earlier, _ in node.next_functions]
+    inner = {layer for node, layer in made.items() if node in read}
+    return [layer for layer in dict.fromkeys(made.values()) if layer not in inner]

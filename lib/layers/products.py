@@ -133,7 +133,12 @@ class _Interceptor(TorchFunctionMode):
             x, weight, bias = given.pop("input"), given.pop("weight"), given.pop("bias", None)
             product = Product(self.names.get(id(weight), ""), function, x, weight, bias, given)
             is_usual = weight.ndim == 2 if function is F.linear else x.ndim == weight.ndim
-            if product.name and is_usual and not (product.layout.transposed and product.layout.groups > 1):
+            if (
+                product.name
+                and is_usual
+                and x.numel()
+                and not (product.layout.transposed and product.layout.groups > 1)
+            ):
                 return self.handle(product)
         return function(*args, **kwargs or {})
 

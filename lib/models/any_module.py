@@ -1,72 +1,152 @@
-"""Any nn.Module with example inputs, as a Model that can be pruned, profiled and exported."""
+"""Any nn.Module with example inputs, as a Model that can be pruned, searched, profiled and exported."""
 
+import copy
 import inspect
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..layers import carried_edits
-from ..utils import UserError, batch_length, map_tensors, tensors_in
+from ..layers import BatchNorm, Rescale, Selections, carried_edits, evaluating, paired_rows
+from ..utils import UserError, batch_length, map_tensors, rebatch, tensors_in
 from .base import Card, Model
 
 LABEL_KEYS = ("label", "labels")
 SWITCH_TYPES = (bool, int, float, str, type(None))  # a DataLoader never makes these of a batch's labels
+FIRST_BATCH = 4  # examples
+
+
+def signature_of(net: nn.Module) -> inspect.Signature:
+    """Return the signature of the network's own `forward`, without `self`."""
+    return inspect.signature(type(net).forward.__get__(net))
+
+
+def arguments_of(net: nn.Module, inputs: Any) -> Any:
+    """Return a loader's item without its labels, as a tuple or a dict. A tuple fills only the required parameters."""
+    parameters = signature_of(net).parameters.values()
+    named = [own for own in parameters if own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD)]
+    required = [own.name for own in named if own.default is own.empty]
+    if isinstance(inputs, Mapping):
+        takes_any_key = any(own.kind is own.VAR_KEYWORD for own in parameters)
+        keys = [key for key in inputs if key in required or key not in LABEL_KEYS]
+        known = {key: inputs[key] for key in keys if takes_any_key or key in [own.name for own in named]}
+        if tensors_in(known) and {*required} <= known.keys():
+            return known
+        inputs = [inputs[key] for key in keys if tensors_in(inputs[key])]
+    if not isinstance(inputs, list | tuple):
+        return (inputs,)
+    takes_any_number = not named and any(own.kind is own.VAR_POSITIONAL for own in parameters)
+    count = len(inputs) if takes_any_number else max(1, len(required))
+    switches = takewhile(lambda value: isinstance(value, SWITCH_TYPES), inputs[count : len(named)])
+    return (*inputs[:count], *switches)
 
 
 class AnyModule(Model):
     """Its batches are the tensors among the network's inputs: one, or a tuple. It returns the outputs' tensors.
 
     `inputs` is a tensor, a tuple of arguments, or a dict of keyword arguments. Whatever in it is no tensor is given to
-    the network in every pass.
+    the network in every pass. A network that `takes_list` is given the first tensor as a list of its examples.
     """
 
-    def __init__(self, net: nn.Module, inputs: Any, name: str | None = None) -> None:
+    def __init__(self, net: nn.Module, inputs: Any, name: str | None = None, takes_list: bool = False) -> None:
         super().__init__(net, Card(name or type(net).__name__, [], 0, [0.0], [1.0], edits=carried_edits(net)))
         self.to(next(net.parameters(), self.mean).device)
-        self.template = map_tensors(lambda tensor: tensor[:0] if tensor.ndim else tensor, self._arguments(inputs))
-        self.first_batch = self.batch_of(inputs)
-
-    def _arguments(self, inputs: Any) -> Any:
-        """The inputs without a DataLoader's labels. A tuple's tensors fill only the required parameters."""
-        parameters = inspect.signature(self.net.forward).parameters.values()
-        named = [own for own in parameters if own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD)]
-        required = [own.name for own in named if own.default is own.empty]
-        if isinstance(inputs, Mapping):
-            return {key: value for key, value in inputs.items() if key in required or key not in LABEL_KEYS}
-        if not isinstance(inputs, list | tuple):
-            return (inputs,)
-        takes_any_number = not named and any(own.kind is own.VAR_POSITIONAL for own in parameters)
-        count = len(inputs) if takes_any_number else max(1, len(required))
-        switches = takewhile(lambda value: isinstance(value, SWITCH_TYPES), inputs[count : len(named)])
-        return (*inputs[:count], *switches)
+        self.template = map_tensors(lambda tensor: tensor[:0] if tensor.ndim else tensor, arguments_of(net, inputs))
+        self.first_batch, self.takes_list = self.batch_of(inputs), takes_list
+        self.output_template: Any = None  # the network's own output for one example
+        self.other_shapes: list[Any] = []  # an example of each shape that is unlike the first batch's
+        self.rescale: Rescale | None = None
+        self._files: list[Model] = []  # one that runs in the network's place, and is no child
 
     def batch_of(self, inputs: Any) -> Any:
-        """Return the network's inputs as a batch of this model, on its device."""
+        """Return the network's inputs as a batch of this model, on its device and in float32."""
+        arguments = arguments_of(self.net, inputs)
+        if isinstance(arguments, dict) and isinstance(self.template, dict):
+            arguments = [arguments.get(key) for key in self.template]
         tensors = tuple(
-            tensor.detach().to(self.mean.device, copy=True) for tensor in tensors_in(self._arguments(inputs))
+            x.detach().to(self.mean.device, torch.float32 if x.is_floating_point() else x.dtype, copy=True)
+            for x in tensors_in(arguments)
         )
         if not tensors or len(tensors) != len(tensors_in(self.template)):
             raise UserError("each batch must be a tensor, or a tuple or dict with as many tensors as the first has")
         return tensors[0] if len(tensors) == 1 else tensors
 
+    @torch.no_grad()
+    def get_to_know(self, batches: Sequence[Any], most_shapes: int = 8) -> None:
+        """Learn from real batches which shapes the inputs have, and what kind of outputs the network gives."""
+        by_shape = {_shapes(batch): batch for batch in reversed(batches)}
+        usual = Counter(_shapes(batch) for batch in batches for _ in range(batch_length(batch))).most_common(1)[0][0]
+        self.first_batch = next(rebatch([batch for batch in batches if _shapes(batch) == usual], FIRST_BATCH))
+        others = [next(rebatch([batch], 1)) for shapes, batch in sorted(by_shape.items()) if shapes != usual]
+        self.other_shapes = others[:: max(1, len(others) // most_shapes)]
+        if (pictures := tensors_in(self.first_batch)[0]).ndim == 4 and pictures.is_floating_point():
+            self.card = replace(self.card, image_size=min(pictures.shape[2:]))
+        selections = Selections()
+        with evaluating(self), selections.recording():
+            outputs = [self.call(self.example(count)) for count in (1, 2)]
+        self.selects, self.output_template = selections.has_selected, outputs[0]
+        self.returns_list = [isinstance(own, list | tuple) and len(own) for own in outputs] == [1, 2]
+
+    def resized(self, size: int, multiple: int) -> "AnyModule":
+        """Return the model that shrinks its pictures' shorter side to this size. It shares the network."""
+        model = copy.copy(self)
+        model.rescale, model.rescales = Rescale(size, multiple), True
+        model.card = replace(self.card, image_size=size)
+        model.record(rescale={"": model.rescale._asdict()})
+        return model
+
+    def with_network(self, net: nn.Module, edits: dict[str, Any]) -> "AnyModule":
+        """Return the model of another network, which has these edits and takes the same inputs."""
+        model = copy.deepcopy(self, {id(self.net): net})
+        model.card = replace(self.card, name=type(net).__name__, edits=edits)
+        return model
+
+    def through(self, file: Model) -> "AnyModule":
+        model = copy.copy(self)
+        model._files = [] if file is self else [file]
+        return model
+
     def sized(self, images: Any) -> Any:
-        return images
+        return self.rescale(images) if self.rescale else images
+
+    def raw_of(self, outputs: Any, images: Any) -> Any:
+        if not self.rescale:
+            return outputs
+        return self.rescale.undone(outputs, images)
+
+    def call(self, batch: Any) -> Any:
+        """Return the network's own output for a batch."""
+        tensors: list[Any] = tensors_in(batch)
+        given = iter([list(tensors[0].unbind()), *tensors[1:]] if self.takes_list else tensors)
+        inputs = map_tensors(lambda _: next(given), self.template)
+        return self.net(**inputs) if isinstance(inputs, dict) else self.net(*inputs)
 
     def forward(self, batch: Any, raw: bool = True) -> Any:
-        given = iter(tensors_in(batch))
-        inputs = map_tensors(lambda _: next(given), self.template)
-        outputs = tensors_in(self.net(**inputs) if isinstance(inputs, dict) else self.net(*inputs))
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        outputs = tensors_in((self._files[0] if self._files else self.call)(self.sized(batch)))
+        return self.raw_of(outputs[0] if len(outputs) == 1 else tuple(outputs), batch)
+
+    def train(self, mode: bool = True) -> "AnyModule":
+        """Only BatchNorm trains as such. In training mode a network may need targets, or give other outputs."""
+        super().train(False)
+        self.training = mode
+        for norm in (module for module in self.modules() if isinstance(module, BatchNorm)):
+            norm.train(mode)
+        return self
 
     def example(self, batch_size: int = 1, size: int | None = None) -> Any:
         """Return so many of the first batch's examples, if it consists of examples."""
         length = batch_length(self.first_batch)
         if any(tensor.shape[:1] != (length,) for tensor in tensors_in(self.first_batch)):
-            return self.first_batch
-        return map_tensors(lambda tensor: tensor[torch.arange(batch_size) % length], self.first_batch)
+            return self.sized(self.first_batch)
+        return self.sized(map_tensors(lambda tensor: tensor[torch.arange(batch_size) % length], self.first_batch))
+
+    def shapes(self) -> list[Any]:
+        """Return the `other_shapes` at the model's own size."""
+        return [*map(self.sized, self.other_shapes)]
 
     def random_example(self, batch_size: int) -> Any:
         return self.example(batch_size)
@@ -74,3 +154,25 @@ class AnyModule(Model):
     def check_output(self, raw: Any) -> None:
         if not any(tensor.is_floating_point() for tensor in tensors_in(raw)):
             raise UserError(f"{self.card.name} must return floating-point tensors, alone or in tuples, lists or dicts")
+
+    def paired(self, raw: Any, wanted: Any) -> Any:
+        """If it selects, each example's tensors are a table of detections, whose rows have no fixed order."""
+        ours, theirs = tensors_in(raw), tensors_in(wanted)
+        if not self.selects or len(ours) != len(theirs):
+            return raw
+        if self.returns_list:
+            width = len(tensors_in(self.output_template))
+            for first in range(0, len(ours), width):
+                table = slice(first, first + width)
+                if all(len({x.shape[:1] for x in own[table]} - {()}) == 1 for own in (ours, theirs)):
+                    ours[table] = paired_rows(ours[table], theirs[table])
+        elif theirs[0].ndim == 3:
+            places = [place for place, x in enumerate(theirs) if x.shape[:2] == theirs[0].shape[:2]]
+            tables = zip(*(zip(*(own[place] for place in places), strict=True) for own in (ours, theirs)), strict=True)
+            for place, rows in zip(places, zip(*(paired_rows(*pair) for pair in tables), strict=True), strict=True):
+                ours[place] = torch.stack(rows)
+        return ours
+
+
+def _shapes(batch: Any) -> tuple[torch.Size, ...]:
+    return tuple(tensor.shape[1:] for tensor in tensors_in(batch))

@@ -53,6 +53,11 @@ def row_major(tensor: Tensor) -> Tensor:
     return tensor.flatten().view_as(tensor)
 
 
+def _spread(outputs: Tensor) -> Tensor:
+    """Their variance. A single number, such as one box's score, has none, and its square serves."""
+    return (outputs.var(correction=0) if outputs.numel() > 1 else outputs.square().sum()).clamp_min(1e-20)
+
+
 class Model(nn.Module):
     """A network behind its normalisation. It takes NCHW images in [0, 1], RGB or of one channel.
 
@@ -61,6 +66,8 @@ class Model(nn.Module):
 
     task = "module"  # or the name of its task, such as classifier or detector
     rescales = False  # whether it brings images of another size to its own, so that it can share its original's
+    selects = False  # whether its pass keeps some rows by their scores, as top-k and NMS do
+    returns_list = False  # whether its output is a list with an entry for each example. Its files then take one
     mean: Tensor
     std: Tensor
 
@@ -102,7 +109,7 @@ class Model(nn.Module):
 
     def probe(self, raw: Any, rng: torch.Generator) -> Tensor:
         """Return a random projection of raw outputs. The mean square of its change is how far the outputs moved."""
-        outputs = [output for output in tensors_in(raw) if output.requires_grad]
+        outputs = [output for output in tensors_in(raw) if output.requires_grad and output.numel()]
         scales = [
             1 / (x.detach().std() * math.sqrt(x.numel() / len(x))).clamp_min(1e-12).nan_to_num(1)
             for x in map(torch.atleast_1d, outputs)
@@ -123,6 +130,14 @@ class Model(nn.Module):
         """Return the raw outputs from which the model, or its export, has made these for the images."""
         return outputs
 
+    def through(self, file: "Model") -> "Model":
+        """Return what a task scores in the place of this model's export."""
+        return file
+
+    def paired(self, raw: Any, wanted: Any) -> Any:
+        """Return raw outputs in the order of another model's."""
+        return raw
+
     def points_lost(self, outputs: Sequence[Any], wanted: Sequence[Any]) -> float:
         """Return what another model's outputs lose against this one's, `wanted`, with no labels. Both are by batch."""
         errors = [self.divergence(ours, theirs) for ours, theirs in zip(outputs, wanted, strict=True)]
@@ -132,15 +147,15 @@ class Model(nn.Module):
         """Return what a student with these raw outputs minimises, where this model's are `wanted`."""
         return self.divergence(raw, wanted)
 
-    def own_temperature(self, raw: Tensor) -> float:
-        """Return the temperature at which all of these outputs, and not a few, count in a `distillation_loss`."""
+    def own_temperature(self, outputs: Sequence[Any]) -> float:
+        """Return the temperature at which all of these batches of outputs, and not a few, count in the loss."""
         return 1.0
 
     def divergence(self, raw: Tensor, wanted: Tensor) -> Tensor:
         """Return how far raw outputs are from another model's: the squared error, as a share of their variance."""
-        pairs = zip(tensors_in(raw), tensors_in(wanted), strict=True)
+        pairs = zip(tensors_in(self.paired(raw, wanted)), tensors_in(wanted), strict=True)
         errors = [
-            F.mse_loss(ours.float(), theirs.float()) / theirs.float().var(correction=0).clamp_min(1e-20)
+            F.mse_loss(ours.float(), theirs.float()) / _spread(theirs.float())
             if ours.shape == theirs.shape
             else self.mean.new_ones(())  # such as a detector's list of boxes, which has another length
             for ours, theirs in pairs

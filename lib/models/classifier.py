@@ -143,8 +143,8 @@ class Classifier(Predictor):
     def distillation_loss(self, raw: Tensor, wanted: Tensor, temperature: float) -> Tensor:
         return temperature**2 * kl_divergence(raw, wanted, temperature)
 
-    def own_temperature(self, raw: Tensor) -> float:
-        return max(1.0, float(raw.var(1).mean().sqrt()))
+    def own_temperature(self, outputs: Sequence[Tensor]) -> float:
+        return max(1.0, float(torch.cat(list(outputs)).var(1).mean().sqrt()))
 
     def divergence(self, raw: Tensor, wanted: Tensor) -> Tensor:
         return kl_divergence(raw, wanted, TEMPERATURE)

@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
@@ -27,8 +27,9 @@ LEVER_STEP, LEVER_STEPS = 0.96, 64  # a lever is tried at the powers of this sha
 # A sketch's divergence on few pictures, as a share of which the finished model's is expected, and the files to try.
 GRID_LEVERS = {"resolution": (0.85, 3), "tokens": (0.85, 3)}
 OTHER_LEVERS = (0.6, 2)
+FAR_BEHIND_STEP = 0.75  # of the expected one, for a lever that gets a single try
 ROUND_SHARES = (0.5, 0.3, 0.2)  # of the evaluations. Each round ends in a file, which sets the next one's budget
-FIRST_LEAD = 0.1  # over the best lever, in the logarithm of the time
+LEAD, MOST_GROWTH = 0.05, 1.3  # of a round over the best file so far: added to its saving, and the factor on that
 SAVING_POWER = 1.3  # the divergence grows as about this power of that logarithm's fall
 AIMED_SHARE, ENOUGH_SHARE = 0.93, 0.85  # of the allowed divergence
 
@@ -73,7 +74,7 @@ class Contender:
     def curve(self) -> DropCurve:
         """What has been learnt so far of its drops."""
         comparisons = [*self.probes, *(file.comparison for file in self.files)]
-        return self._settled_curve or DropCurve(comparisons, self.bound)
+        return self._settled_curve or DropCurve(comparisons, self.bound, self.fitness.referee.drop_power)
 
     def settle(self) -> None:
         """Learn no more of the curve, so that the search has a fixed aim. A grid's lever that now misses it retries."""
@@ -84,7 +85,7 @@ class Contender:
 
     def drop(self, file: File) -> float:
         """Return a file's estimated drop against the start."""
-        return self.handicap + self.curve.points(file.comparison.divergence)
+        return self.handicap + self.curve.estimate(file.comparison)
 
     def within(self, *levers: str) -> list[File]:
         """Return the files that are within the bound, from the fastest on: all, or those of these levers."""
@@ -96,7 +97,7 @@ class Contender:
     def _measure(self, genes: Genes, lever: str, runtimes: Sequence[str] = ()) -> File:
         """Make a network's files, and return the fastest."""
         runtimes, distils = runtimes or self.runtimes, lever == SEARCH and self.fitness.distiller is not None
-        unpruned = max((file.speedup for file in self.within(WHOLE, INT8)), default=0.0)
+        unpruned = self.unpruned_speedup()
 
         def is_enough(speedup: float, comparison: Comparison | None) -> bool:
             return speedup <= unpruned if comparison is None else self.curve.allows(comparison)
@@ -150,8 +151,11 @@ class Contender:
         if math.log(int8.speedup / floats.speedup) > price and self.curve.allows(int8.comparison):
             self.runtimes, self.int8_divergence = [workshop.int8, workshop.floats], int8.comparison.divergence
 
-    def pull(self, lever: str) -> None:
-        """Find how far one lever goes within the bound: first by sketches, and then by a few files."""
+    def pull(self, lever: str, best_speedup: float = 0.0) -> None:
+        """Find how far one lever goes within the bound: first by sketches, and then by a few files.
+
+        A slow lever that is far behind the `best_speedup` so far gets one file.
+        """
         whole, (share, tries) = self.space.start_cost().macs, GRID_LEVERS.get(lever, OTHER_LEVERS)
         plan_at = cache(lambda step: self.space.alone(lever, Budget(int(whole * LEVER_STEP**step))))
 
@@ -163,17 +167,27 @@ class Contender:
 
         far = next((step for step in (8, 16, 32) if is_too_bold(step)), LEVER_STEPS)
         step = bisect.bisect_left(range(1, far), True, far // 2 * (far > 8), key=is_too_bold)
-        step, verdicts = step or int(lever in GRID_LEVERS), set[bool]()
-        while tries and step > 0 and len(verdicts) < 2 and (genes := plan_at(step)) is not None:
+        step, near, far = step or int(lever in GRID_LEVERS), 0, LEVER_STEPS  # the last two are within, and over
+        if lever not in GRID_LEVERS and LEVER_STEP**-step < math.sqrt(best_speedup / self.unpruned_speedup()):
+            step, tries = max(min(step, 1), round(FAR_BEHIND_STEP * step)), 1
+        while tries and near < step < far and (genes := plan_at(step)) is not None:
             file, most = self._measure(genes, lever), self.curve.most_divergence
-            verdicts.add(is_within := self.curve.allows(file.comparison))
+            is_within = self.curve.allows(file.comparison)
             if is_within and file.comparison.divergence > (ENOUGH_SHARE if lever in GRID_LEVERS else INT8_SHARE) * most:
                 break
-            aimed, direction = round(step * self._next_saving(file)), 1 if is_within else -1
-            step = step + direction if (aimed - step) * direction <= 0 else aimed
-            while 0 < step < LEVER_STEPS and plan_at(step) == genes:
-                step += direction
-            tries -= 1
+            alike = [own for own in range(max(1, step - 8), min(LEVER_STEPS, step + 9)) if plan_at(own) == genes]
+            near, far = (alike[-1], far) if is_within else (near, alike[0])
+            step, tries = min(far - 1, max(near + 1, round(step * self._next_saving(file)))), tries - 1
+
+    def unpruned_speedup(self) -> float:
+        """Return the speed-up of the whole network's fastest file within the bound."""
+        return max((file.speedup for file in self.within(WHOLE, INT8)), default=1e-9)
+
+    def alone(self, lever: str) -> list[File]:
+        """Return the files `within` the bound that use one lever, also if the search has come upon them."""
+        found = [file for file in self.within(SEARCH) if self.space.uses_only(lever, file.genes)]
+        files = self.within(lever) + ([] if self.fitness.distiller else [replace(own, lever=lever) for own in found])
+        return sorted(files, key=lambda file: -file.speedup)
 
     def _next_saving(self, file: File) -> float:
         """The factor on a file's saving, in the logarithm of its cost, that should bring it to the bound."""
@@ -196,8 +210,17 @@ class Contender:
         """Return by how much the logarithm of a network's predicted time is below the whole one's."""
         return math.log(self.latency.predicted_ms(self.space.largest()) / self.latency.predicted_ms(genes))
 
-    def round(self, saving: float, evaluations: int, start: Genes, limits: Budget, shown_in: Run) -> File:
+    def _futility(self) -> Callable[[Genes], bool]:
+        """A network that keeps no more of anything than one which is over the bound is over it too."""
+        judged = [file for file in self.files if file.lever == SEARCH or not self.fitness.distiller]
+        over = {file.genes for file in judged} - {file.genes for file in self.within()} - {self.space.largest()}
+        return lambda genes: any(self.space.keeps_no_more(genes, other) for other in over)
+
+    def round(
+        self, saving: float, evaluations: int, start: Genes, limits: Budget, shown_in: Run, is_bounded: bool = True
+    ) -> File | None:
         """Search under the budget of a `saving` and the user's `limits`, and return the best candidate's file."""
+        is_futile = self._futility() if is_bounded else lambda genes: False
         space, board, latency = self.space, self.board, self.latency
         most_ms = max(latency.predicted_ms(space.largest()) / math.exp(saving), latency.predicted_ms(space.smallest()))
         budget = replace(limits, latency=latency.lowered(most_ms))
@@ -206,21 +229,37 @@ class Contender:
         spec = replace(
             self.spec, evaluations=evaluations, population=population if evaluations > 2 * population else evaluations
         )
-        for candidates in evolve(moves, board.race, budget, spec, starts, board.candidates, rivals=False):
+        for candidates in evolve(moves, board.race, budget, spec, starts, board.candidates, False, is_futile):
             board.note_generation(candidates, "latency_ms", shown_in)
-        best = best_of([own for own in board.candidates if not budget.excess(space.cost(own.genes), own.genes)])
-        return self._measure(best.genes, SEARCH)
+        fitting = [own for own in board.candidates if not budget.excess(space.cost(own.genes), own.genes)]
+        hopeful = [own for own in fitting if not is_futile(own.genes)]
+        return self._measure(best_of(hopeful).genes, SEARCH) if hopeful else None
+
+    def _aim(self, least: float) -> tuple[Genes, float]:
+        """The file to start a round from, and the saving at which its best candidate should be at the bound.
+        That lies between the best file within it, or the `least` saving, and the search's mildest file over it."""
+        best = self.within()[0]
+        within, over = max(least, self.saving(best.genes)), [own for own in self.files if own not in self.within()]
+        over = [own for own in over if own.runtime == self.runtimes[0] and self.saving(own.genes) > within]
+        if missed := [own for own in over if own.lever == SEARCH]:
+            mildest = min(missed, key=lambda own: self.saving(own.genes))
+            low, high = (math.log(max(1e-12, own.comparison.divergence)) for own in (best, mildest))
+            share = (math.log(max(1e-12, AIMED_SHARE * self.curve.most_divergence)) - low) / max(high - low, 1e-9)
+            return mildest.genes, within + min(0.8, max(0.2, share)) * (self.saving(mildest.genes) - within)
+        if not within and over:
+            nearest = max(over, key=lambda own: self.saving(own.genes) * self._next_saving(own))
+            return nearest.genes, self.saving(nearest.genes) * self._next_saving(nearest) + LEAD
+        return best.genes, within * min(MOST_GROWTH, self._next_saving(best)) + LEAD
 
     def breed(self, limits: Budget, shown_in: Run) -> None:
         """Search all genes together, under a budget that moves until the best candidate is at the bound."""
-        reach = {file.genes: self.saving(file.genes) * self._next_saving(file) for file in self.files}
-        genes, total, done = max(reach, key=reach.__getitem__), sum(self.spec.sizes()), 0
-        saving = reach[genes] + FIRST_LEAD
+        total, done, least = sum(self.spec.sizes()), 0, 0.0
         for number in range(len(ROUND_SHARES)):
             if (evaluations := math.ceil(total * sum(ROUND_SHARES[: number + 1]) - 1e-9) - done) <= 0:
                 continue
+            genes, saving = self._aim(least)
             file, done = self.round(saving, evaluations, genes, limits, shown_in), done + evaluations
-            is_close = file.comparison.divergence > ENOUGH_SHARE * self.curve.most_divergence
-            if number and self.curve.allows(file.comparison) and (is_close or file.genes == self.space.smallest()):
-                break
-            genes, saving = file.genes, max(saving, self.saving(file.genes)) * self._next_saving(file)
+            if file and self.curve.allows(file.comparison):
+                is_close, least = file.comparison.divergence > ENOUGH_SHARE * self.curve.most_divergence, saving
+                if number and (is_close or file.genes == self.space.smallest()):
+                    break

@@ -7,23 +7,22 @@ such figures is flattered too. So all models of a search are pooled into one cur
 import math
 from collections.abc import Sequence
 
-from ..tasks import Comparison
+from ..tasks import Comparison, Referee
 
-POWER = 1.3  # the drop grows as this power of the divergence
 TELLING_BOUNDS = 3  # a model that loses more than so many times the bound says ever less about it
 ERROR_IN_COMMON = 0.7  # the models are judged on the same pictures, so pooling takes little off their errors
 EXPECTED_SHARE, EXPECTED_SPREAD = 0.75, 0.35  # a true drop, as a share of what the original's answers lead to expect
 MARGIN = 0.5  # standard errors that are added to an estimate
 
 
-def _slope(comparisons: Sequence[Comparison], bound: float) -> float:
+def _slope(comparisons: Sequence[Comparison], bound: float, power: float) -> float:
     totals = {"measured": [0.0, 0.0], "expected": [0.0, 0.0]}  # of the points, and of their errors
     scale = 0.0
     for own in comparisons:
         if (guess := own.expected or own.measured) is None or not 1e-9 < own.divergence < math.inf:
             continue
         weight = min(1.0, TELLING_BOUNDS * max(bound, 1e-6) / max(guess.points, 1e-9)) ** 2
-        scale += weight * own.divergence**POWER
+        scale += weight * own.divergence**power
         for kind, total in totals.items():
             if drop := getattr(own, kind):
                 total[:] = total[0] + weight * drop.points, total[1] + weight * ERROR_IN_COMMON * drop.error
@@ -43,17 +42,23 @@ def _slope(comparisons: Sequence[Comparison], bound: float) -> float:
 class DropCurve:
     """The points that a model loses at a divergence, erring a little on the high side."""
 
-    def __init__(self, comparisons: Sequence[Comparison], bound: float) -> None:
-        self.bound, self.slope = bound, max(1e-12, _slope(comparisons, bound))
+    def __init__(self, comparisons: Sequence[Comparison], bound: float, power: float = Referee.drop_power) -> None:
+        self.bound, self.power, self.slope = bound, power, max(1e-12, _slope(comparisons, bound, power))
 
     def points(self, divergence: float) -> float:
         """Return the estimated drop."""
-        return self.slope * divergence**POWER if divergence > 1e-9 else 0.0
+        return self.slope * divergence**self.power if divergence > 1e-9 else 0.0
+
+    def estimate(self, comparison: Comparison) -> float:
+        """Return a model's drop. Far over the bound, its own figure is better than the curve."""
+        own = comparison.measured or comparison.expected
+        is_far = own is not None and own.points - 2 * own.error > TELLING_BOUNDS * self.bound
+        return own.points if own and is_far else self.points(comparison.divergence)
 
     @property
     def most_divergence(self) -> float:
         """The divergence at which the bound is reached."""
-        return (max(0.0, self.bound) / self.slope) ** (1 / POWER)
+        return (max(0.0, self.bound) / self.slope) ** (1 / self.power)
 
     def allows(self, comparison: Comparison) -> bool:
         """Return whether a model is within the bound: by the curve, unless its own figure clearly says no."""

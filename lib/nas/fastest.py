@@ -1,12 +1,16 @@
 """The fastest file that loses at most so many points: choosing among the contenders' files, and writing the result."""
 
+import json
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from .. import distributed
 from ..export import ExportSpec
+from ..models import Model
 from ..profiling import NO_FASTER, Budget
 from ..runs import Result, Run, files_of_run
 from ..utils import Columns, UserError, atomic, format_count, format_table, log, plots, warn, write_csv
@@ -65,6 +69,7 @@ class Fastest:
     ) -> None:
         self.run, self.contenders, self.start = run, contenders, contenders[0]
         self.max_drop, self.limits, self.max_share = max_drop, limits, max_share
+        self.winning_model: Model | None = None
 
     def _allowed(self) -> list[Entry]:
         """The files within the bound and the limits, from the fastest on."""
@@ -84,17 +89,25 @@ class Fastest:
         return start if start in allowed and allowed[0].file.speedup < NO_FASTER else allowed[0]
 
     def _search(self) -> Contender:
-        """Other networks show their speed by their first lever. The best so far gets the genetic search."""
+        """Other networks show their speed by their resolution alone. The best so far gets the genetic search."""
+
+        def reach(contender: Contender) -> float:
+            return max((file.speedup for file in contender.within()), default=0)
+
         for contender in self.contenders:
             contender.begin()
-            for lever in contender.space.levers[: None if contender is self.start else 1]:
-                contender.pull(lever)
+            if "resolution" in contender.space.levers:
+                contender.pull("resolution")
+        for lever in (lever for lever in self.start.space.levers if lever != "resolution"):
+            self.start.pull(lever, max(map(reach, self.contenders)))
+        for contender in self.contenders:
             contender.settle()
-        best = max(self.contenders, key=lambda own: max((file.speedup for file in own.within()), default=0))
+        best = max(self.contenders, key=reach)
         for contender in self.contenders:
             if contender is not best:
                 contender.space.release()
-        best.breed(self.limits, self.run)
+        if best.space.smallest() != best.space.largest():
+            best.breed(self.limits, self.run)
         return best
 
     def _entries(self) -> list[Entry]:
@@ -114,7 +127,8 @@ class Fastest:
             if number > 1 and len(self._pareto()) >= count:
                 break
             boldest = max(best.files, key=lambda file: best.saving(file.genes)).genes
-            best.round(best.saving(boldest) + math.log(STEP), FRONT_EVALUATIONS, boldest, self.limits, self.run)
+            saving = best.saving(boldest) + math.log(STEP)
+            best.round(saving, FRONT_EVALUATIONS, boldest, self.limits, self.run, is_bounded=False)
 
     def _members(self, winner: Entry, count: int) -> list[Entry]:
         """The winner, and the files of the Pareto front that lie furthest apart in speed. The fastest is first."""
@@ -136,6 +150,7 @@ class Fastest:
         (contender, file), task = entry, entry.contender.fitness.task
         model = contender.fitness.final(file.genes, contender.run, distils=file.lever == SEARCH)
         write_subnet(contender.space, model, file.genes, folder)
+        self.winning_model = model if folder == self.run.folder else self.winning_model
         spec = ExportSpec(max_drop=None, float_layers=contender.float_layers)
         result = task.result(model, None if math.isnan(file.comparison.score) else file.comparison.score)
         result |= contender.workshop.ship(contender.space, task, model, folder, file.runtime, spec)
@@ -160,10 +175,16 @@ class Fastest:
         keys = ["file", "runtime", "image_size", "macs", "params", "latency_ms", "speedup", "val_drop"]
         keys += ["drop", "drop_low", "drop_high", metric, f"{metric}_low", f"{metric}_high", "test_images"]
         for number, member in enumerate(members, 1):
-            inner = self.run.fresh_inner(name := f"front-{number}")
-            if member == winner:
-                distributed.on_main(lambda: self._copy_winner(inner.folder))  # noqa: B023
-            own = inner.finish(result if member == winner else self._ship(member, inner.folder))
+            own, arch = (
+                self.run.finished(name := f"front-{number}") or {},
+                member.contender.space.describe(member.file.genes),
+            )
+            is_done = json.dumps([own.get("arch"), own.get("runtime")]) == json.dumps([arch, member.file.runtime])
+            if member == winner or not is_done:
+                inner = self.run.fresh_inner(name)
+                if member == winner:
+                    distributed.on_main(partial(self._copy_winner, inner.folder))
+                own = inner.finish(result if member == winner else self._ship(member, inner.folder))
             row = {"path": f"{name}/model.pt"} | {key: own[key] for key in keys}
             rows.append(row | {"file": f"{name}/{own['file']}", "winner": int(member == winner)})
         distributed.on_main(lambda: write_csv(self.run.folder / "front.csv", rows))
@@ -178,7 +199,7 @@ class Fastest:
         start = self.start
         levers = [WHOLE, *[INT8] * bool(start.workshop.int8), *start.space.levers]
         found: list[Entry | str] = [
-            Entry(start, files[0]) if (files := start.within(lever)) else lever for lever in levers
+            Entry(start, files[0]) if (files := start.alone(lever)) else lever for lever in levers
         ]
         return found + [
             Entry(other, files[0])
@@ -190,7 +211,8 @@ class Fastest:
         """`speedup` is the winner's, as it was timed when it was shipped."""
 
         def row(entry: Entry) -> Result:
-            return entry.row() | ({"speedup": speedup} if entry == winner else {})
+            is_winner = winner and entry == winner._replace(file=replace(winner.file, lever=entry.file.lever))
+            return entry.row() | ({"speedup": speedup} if is_winner else {})
 
         unpruned = Entry(self.start, (self.start.within(WHOLE, INT8) or self.start.files)[0])
         baselines = [
@@ -210,6 +232,9 @@ class Fastest:
         if result["network"] == self.start.name and result["lever"] == WHOLE:
             log("nothing within the bound is faster than the start, so the start is the answer")
         log(f"ship {self.run.home / result['file']}: {result['speedup']:.2f}x as fast as the start's float file")
+        if "test_images" not in result:
+            log(f"it loses {result['drop']:.3g} of the score, of {self.max_drop:g} allowed")
+            return
         pictures = f"{result['test_images']} test pictures"
         log(f"it loses {describe_drop(result)} points on the {pictures}, of {self.max_drop:g} allowed")
         if result["drop_low"] > self.max_drop:

@@ -7,7 +7,7 @@ from .. import distributed
 from ..genes import Genes
 from ..models import Model
 from ..runs import Result, Run
-from ..tasks import PictureTask, Task
+from ..tasks import Judge, PictureTask
 from ..utils import log
 from .candidates import Score
 from .genetic import GeneticSpec
@@ -19,7 +19,7 @@ SharedScores = Callable[[Sequence[Genes], int], Sequence[Score]]  # `Fitness.sco
 class Fitness(ABC):
     """What a Search needs to know of how networks get their weights."""
 
-    task: Task
+    task: Judge
     scored_together = 1  # candidates, by each rank between two saves
 
     @abstractmethod

@@ -60,8 +60,10 @@ class GeneticSpec:
 class _Breeder:
     """Proposes architectures that are affordable and new."""
 
-    def __init__(self, space: GeneSpace, budget: Budget, rng: random.Random) -> None:
-        self.space, self.budget, self.rng = space, budget, rng
+    def __init__(
+        self, space: GeneSpace, budget: Budget, rng: random.Random, is_futile: Callable[[Genes], bool]
+    ) -> None:
+        self.space, self.budget, self.rng, self.is_futile = space, budget, rng, is_futile
         self.seen: dict[Genes, None] = {}  # a set that keeps its order
         self.started: set[Genes] = set()
 
@@ -69,7 +71,7 @@ class _Breeder:
         return self.budget.excess(self.space.cost(genes), genes)
 
     def is_open(self, genes: Genes) -> bool:
-        return genes not in self.seen and not self.excess(genes)
+        return genes not in self.seen and not self.excess(genes) and not self.is_futile(genes)
 
     def within_budget(self, genes: Genes, by_depth: float = 0.0) -> Genes:
         """Take random steps towards the budget. A share `by_depth` of them drops a block, while that is possible."""
@@ -146,15 +148,16 @@ def evolve(
     starts: Sequence[Genes] = (),
     known: Sequence[Candidate] = (),
     rivals: bool = True,
+    is_futile: Callable[[Genes], bool] = lambda genes: False,
 ) -> Iterator[list[Candidate]]:
     """Search, and yield all candidates so far after each generation. It ends early if no affordable one is left.
 
     The first population is random, or the `starts` and their mutants. The `known` candidates of an earlier search are
-    not scored again. As `rivals`, they may also be parents.
+    not scored again. As `rivals`, they may also be parents. No candidate `is_futile`.
     """
     budget.require(space.cost(space.smallest()))
     candidates, first = list(known), known[-1].generation + 1 if known else 0
-    breeder = _Breeder(space, budget, random.Random(derive_seed(spec.seed, "search", first)))
+    breeder = _Breeder(space, budget, random.Random(derive_seed(spec.seed, "search", first)), is_futile)
     breeder.seen.update(dict.fromkeys(candidate.genes for candidate in known))
 
     picked: list[Genes] = []  # by the surrogate's last fit, and not scored yet

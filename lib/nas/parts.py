@@ -6,6 +6,7 @@ original. So such a supernet needs no training. Training adds updates to a few s
 """
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -21,9 +22,9 @@ from ..checkpoint import fingerprint
 from ..data import packed
 from ..genes import Genes
 from ..layers import recalibrate, refresh_statistics, tensor_named
-from ..models import Model
+from ..models import AnyModule, Model
 from ..profiling import Budget
-from ..tasks import Task
+from ..tasks import Judge
 from ..utils import UserError, rebatch
 from .allocations import Allocations
 from .space import Space
@@ -47,19 +48,22 @@ class PartSpace(pruning.Plans, Space):
         self.ranking_images: int | None = None  # of the examples, if not all
 
     @classmethod
-    def of_network(cls, model: Model, spec: pruning.PlanSpec, task: Task, images: int | None = None) -> "PartSpace":
+    def of_network(
+        cls, model: Model, spec: pruning.PlanSpec, task: Judge, images: int | None = None, may_be_empty: bool = False
+    ) -> "PartSpace":
         """Return the space of a network that is no supernet, with so many examples. All ranks must call it.
 
         By default a large network is ranked, and has its layers refitted, on fewer examples than its head.
         """
-        space = cls(*pruning.Plans.find(model, spec))
+        space = cls(*pruning.Plans.find(model, spec, may_be_empty))
         affordable = max(FEWEST_IMAGES, CALIBRATION_MACS // max(1, space.start_cost().macs))
         refit_images = images or max(FEWEST_IMAGES, min(task.calibration_count(model), affordable // 8))
         space.calibration_images = images = images or min(task.calibration_count(model), affordable)
         space.refit_images = refit_images
         space.ranking_images = min(refit_images, affordable // 2)
         space.calibrate(task, images)
-        space.examples = replace(space.examples, calibration=[*map(packed, space.examples.calibration)])
+        if not isinstance(model, AnyModule):
+            space.examples = replace(space.examples, calibration=[*map(packed, space.examples.calibration)])
         return space
 
     def note(self) -> dict[str, Any]:
@@ -91,13 +95,22 @@ class PartSpace(pruning.Plans, Space):
         space.supernet = supernet
         return space
 
+    def at_size(self, model: Model) -> "PartSpace":
+        """Return the space of the same parts, in a model that takes another size. All ranks must call it."""
+        self.prepare()
+        chooser = self.parts.chooser
+        parts = pruning.Parts(model, self.parts.groups, rankings=self.parts.rankings, kernel_block=chooser.kernel_block)
+        space = PartSpace(parts, pruning.Grid.find(model, ()), self.calibration_images)
+        space.examples, space.refit_images = self.examples, self.refit_images
+        return space
+
     def digest(self) -> str:
         return super().digest() + "".join(fingerprint(nn.ParameterList(own.values())) for own in self.updates.values())
 
     def defaults(self) -> dict[str, Any]:
         return {"population": 8, "children": 4, "generations": 8, "calibration_images": self.calibration_images}
 
-    def calibrate(self, task: Task, images: int) -> None:
+    def calibrate(self, task: Judge, images: int) -> None:
         self.examples = task.examples(images)
 
     def prepare(self) -> None:
@@ -135,10 +148,20 @@ class PartSpace(pruning.Plans, Space):
         aimed = [plan for plan in aimed if self.use(budget, plan) <= 1]
         return Allocations(self, budget), list(dict.fromkeys([*wished, *anchors, *aimed, *self.mixtures(budget)]))
 
+    def spending(self, budget: Budget, genes: Genes) -> Genes:
+        self.prepare()
+        return super().spending(budget, genes)
+
     def alone(self, lever: str, budget: Budget) -> Genes | None:
         if lever not in self.grid.kinds:
             self.prepare()
         return super().alone(lever, budget)
+
+    def keeps_no_more(self, genes: Genes, other: Genes) -> bool:
+        return all(map(operator.le, self.encode(genes), self.encode(other)))
+
+    def uses_only(self, lever: str, genes: Genes) -> bool:
+        return lever in self.levers and self.only([lever]).allows(genes)
 
     def baselines(self, budget: Budget) -> dict[str, Genes]:
         """All kinds of part together are what `prune.py channels` removes."""

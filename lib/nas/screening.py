@@ -14,7 +14,7 @@ from ..genes import Genes
 from ..models import Model
 from ..pruning import Masking
 from ..runs import Result, Run
-from ..tasks import Comparison, Referee, Task
+from ..tasks import Comparison, Judge, Referee
 from ..training import Distillation, DistillationSpec, TrainingSetup
 from ..utils import log, silence
 from .candidates import Score
@@ -38,7 +38,7 @@ class Distiller:
     training: TrainingSetup
     spec: DistillationSpec
 
-    def __call__(self, student: Model, referee: Referee, images: int, run: Run) -> Model:
+    def __call__(self, student: Model, referee: Referee, images: int, run: Run | None) -> Model:
         objective = Distillation(self.training.objective, referee.original, self.spec)
         objective.match_features(student, referee.batches[0])
 
@@ -46,7 +46,7 @@ class Distiller:
             return {"val_divergence": distributed.on_main(lambda: referee(model, images).divergence)}
 
         training = replace(self.training, objective=objective, validate=validate).with_loop(keep_start=True)
-        return training.stage(student, Masking(), run).model
+        return (training.stage(student, Masking(), run) if run else training.fit(student, Masking(), None)).model
 
 
 class Screening(Fitness):
@@ -58,14 +58,14 @@ class Screening(Fitness):
     def __init__(
         self,
         space: Space,
-        task: Task,
+        task: Judge,
         images: int | None = None,
         start: Model | None = None,
         distiller: Distiller | None = None,
     ) -> None:
         self.space, self.task, self.start, self.distiller = space, task, start or space.supernet, distiller
         affordable, card = SCORING_MACS // max(1, space.start_cost().macs), space.supernet.card
-        judged = min(MOST_JUDGED, 2 * affordable, MOST_JUDGED_PIXELS // (card.channels * card.image_size**2))
+        judged = min(MOST_JUDGED, 2 * affordable, MOST_JUDGED_PIXELS // max(1, card.channels * card.image_size**2))
         self.referee = task.referee(space.supernet, max(FEWEST_JUDGED, judged, images or 0))
         self.images = min(self.referee.examples, images or min(MOST_SCORED, max(FEWEST_SCORED, affordable)))
         self.rough_images = min(self.images, max(FEWEST_ROUGH, round(ROUGH_SHARE * self.images)))

@@ -1,5 +1,6 @@
 """A search within a budget: its rounds, its choice of a winner, and what it writes."""
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -134,16 +135,19 @@ class Search:
         keys += ["image_size", "speedup", "drop", "drop_low", "drop_high"] * bool(ship)
         rows, qualities = [], []
         for number, member in enumerate(members, 1):
-            is_winner = member is self.bests[-1]
-            model, result = (
-                winner if is_winner else self.fitness.make(member.genes, member.score, self.run, f"tuned-{number}")
-            )
-            inner = self.run.fresh_inner(f"front-{number}")
-            write_subnet(self.space, model, member.genes, inner.folder)
-            result = result | (ship(model, inner.folder) if ship else {})
-            if stopwatch and start_ms:
-                result |= {"latency_ms": start_ms * stopwatch.share(model), "start_latency_ms": start_ms}
-            inner.finish(result | {"arch": self.space.describe(member.genes)})
+            is_winner, name, arch = member is self.bests[-1], f"front-{number}", self.space.describe(member.genes)
+            result = self.run.finished(name) or {}
+            if json.dumps(result.get("arch")) != json.dumps(arch):
+                made = (
+                    winner if is_winner else self.fitness.make(member.genes, member.score, self.run, f"tuned-{number}")
+                )
+                (model, result), inner = made, self.run.fresh_inner(name)
+                write_subnet(self.space, model, member.genes, inner.folder)
+                result = result | (ship(model, inner.folder) if ship else {})
+                if stopwatch and start_ms:
+                    result |= {"latency_ms": start_ms * stopwatch.share(model), "start_latency_ms": start_ms}
+                inner.finish(result | {"arch": arch})
+            result = result | {self.val_key: math.nan} if result[self.val_key] is None else result
             row = {"path": f"front-{number}/model.pt"} | {key: result.get(key) for key in keys}
             rows.append(row | {"winner": int(is_winner)})
             qualities.append(

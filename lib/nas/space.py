@@ -18,7 +18,7 @@ from ..models import Cost, Model, Predictor, fresh_model, predictor_of, subnet_s
 from ..profiling import Budget, cost_of
 from ..pruning import Examples
 from ..runs import Run
-from ..tasks import PictureTask, Task
+from ..tasks import PictureTask
 from ..utils import UserError, format_list, is_user_code
 from .candidates import Score
 
@@ -117,7 +117,7 @@ class Space(GeneSpace):
         unwanted = ["children"] * ("population" in chosen) + ["generations"] * ("evaluations" in chosen)
         return {flag: value for flag, value in self.defaults().items() if flag not in unwanted}
 
-    def calibrate(self, task: Task, images: int) -> None:
+    def calibrate(self, task: Any, images: int) -> None:
         """Draw the training images that `extract` needs."""
         self.examples = Examples(task.data.calibration(images))
 
@@ -149,6 +149,10 @@ class Space(GeneSpace):
         """Return a network like this one that spends the budget, if the space has a way."""
         return genes
 
+    def keeps_no_more(self, genes: Genes, other: Genes) -> bool:
+        """Return whether a network is known to be a part of the other."""
+        return genes == other
+
     @property
     def levers(self) -> list[str]:
         """The kinds of gene that a search also tries `alone`."""
@@ -157,6 +161,10 @@ class Space(GeneSpace):
     def alone(self, lever: str, budget: Budget) -> Genes | None:
         """Return the network that meets a budget by one of the `levers`, if that can."""
         return None
+
+    def uses_only(self, lever: str, genes: Genes) -> bool:
+        """Return whether a network differs from the largest by this lever alone."""
+        return False
 
     def baselines(self, budget: Budget) -> dict[str, Genes]:
         """Return, by name, the simple ways to meet a budget that a search must not end behind."""

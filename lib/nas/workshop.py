@@ -14,8 +14,8 @@ from ..genes import Genes
 from ..models import Model
 from ..profiling import Stopwatch, TimingSpec
 from ..runs import Result, files_of_run
-from ..tasks import Comparison, Referee, Task
-from ..utils import UserError, log, rebatch, silence, warn, write_json
+from ..tasks import Comparison, Judge, Referee
+from ..utils import UserError, leading, log, rebatch, silence, warn, write_json
 from .space import Space
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ class Workshop:
     `start` is the task's model that speed-ups and drops are against. Its head may be replaced before the first file.
     """
 
-    def __init__(self, task: Task, start: Model, timing: TimingSpec) -> None:
+    def __init__(self, task: Judge, start: Model, timing: TimingSpec) -> None:
         require([runtime := timing.latency_runtime])
         self.task, self.start, self._exporters = task, start, dict[str, Exporter]()
         self.floats, self.int8 = RUNTIMES[runtime].floats or runtime, runtime if RUNTIMES[runtime].floats else None
@@ -60,8 +60,8 @@ class Workshop:
 
     @staticmethod
     def _calibration(space: Space, model: Model) -> list[Any]:
-        batches = list(rebatch(space.examples.calibration[:4], 16))
-        return [model.sized(batch) for batch in batches[: INT8_IMAGES // 16]]
+        batches = list(rebatch(leading(space.examples.calibration, 2 * INT8_IMAGES), 16))
+        return [model.sized(batch) for batch in leading(batches, INT8_IMAGES - 8)]
 
     def _speedup(self, model: Model, file: Model) -> float:
         before, after = self._both_ms(model, file)
@@ -137,7 +137,7 @@ class Workshop:
 
         return _on_main(work)
 
-    def ship(self, space: Space, task: Task, model: Model, folder: Path, runtime: str, spec: ExportSpec) -> Result:
+    def ship(self, space: Space, task: Judge, model: Model, folder: Path, runtime: str, spec: ExportSpec) -> Result:
         """Write a model's checked file, time it, and return its keys of result.json, with its drop on the test set."""
         metric = self.task.test_metric
 
@@ -159,8 +159,8 @@ class Workshop:
                 file, result = export.model, result | export.facts | {"file": export.path.name}
             start_ms, ms = self._both_ms(model, file)
             result |= {"speedup": start_ms / ms, "latency_ms": ms, "start_latency_ms": start_ms}
-            log("reading the test set")
-            before, after, drop = task.test_drop(self._start_answers, task.test_answers(file))
+            log("testing the file")
+            before, after, drop = task.test_drop(self._start_answers, task.test_answers(model.through(file)))
             if math.isfinite(before):
                 result |= {f"start_{metric}": before, f"file_{metric}": after} | drop.result()
             return result | {"image_size": model.card.image_size}

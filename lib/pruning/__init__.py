@@ -14,14 +14,16 @@ from .sparse.schedule_file import ScheduleFile, read_schedule_file
 from .sparse.tied import TiedWeights
 from .structured.gate_phases import GatePhases
 from .structured.gates import ChannelGates
-from .structured.grid import Grid
+from .structured.grid import Grid, has_like_outputs, smaller_models
 from .structured.groups import PARTS
 from .structured.head_refit import outputs_after_refit
 from .structured.importance import IMPORTANCE, importance_function
 from .structured.parts import Parts, PartSpec, Plan
 from .structured.plans import LEVERS, Plans, PlanSpec
 from .structured.ranking import ImportanceInputs, Ranking
-from .structured.repairs import Examples, held_out_count, hold_out_examples, output_changes, require_examples
+from .structured.repairs import (
+    Examples, distinct_examples, held_out_count, hold_out_examples, output_changes, require_examples,
+)
 from .structured.sensitivity import scan_sensitivity, write_sensitivity
 from .structured.surgery import ChannelGroup, surviving_entries
 from .unstructured.admm import ADMM, Projection, admm_schedule

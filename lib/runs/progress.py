@@ -52,6 +52,8 @@ def describe_outcome(result: Mapping[str, Any]) -> str:
     parts, key = [], scored_key(result)
     if key and result[key] is not None:
         parts.append(f"{key} {describe_score(result, key)}")
+        if result.get("runtime", "").endswith("int8") and result.get(f"file_{key}") is not None:
+            parts[-1] += f" in floats and {result[f'file_{key}']:.2f} in int8"
         if (start := result.get(f"start_{key}")) is not None:
             parts[-1] += f", from {start:{'.3g' if 0 < abs(start) < 1 else '.2f'}} at the start"
     for key, unit, write in (("macs", "MACs", format_count), ("latency_ms", "ms", "{:.3g}".format)):

@@ -109,7 +109,8 @@ class Run:
     """A claimed run folder. `out` None makes a new one under runs/SCRIPT. A run with a `parent` lies inside that.
 
     A run that `makes_model` trains or changes one, and only such a run may replace one that did. An `aside`, such as a
-    prediction, moves no link. `script_file` is the file that runs. A resume is refused if the `data` have changed.
+    prediction, moves no link, and nor does a run that is not `linked`. `script_file` is the file that runs. A resume is
+    refused if the `data` have changed.
     """
 
     def __init__(
@@ -123,10 +124,11 @@ class Run:
         parent: "Run | None" = None,
         aside: bool = False,
         makes_model: bool = True,
+        linked: bool = True,
         script_file: str | Path | None = None,
         data: DataRecord | None = None,
     ) -> None:
-        self.script, self.resume, self.parent, self.aside = script, resume, parent, aside
+        self.script, self.resume, self.parent, self.aside = script, resume, parent, aside or not linked
         self.settings, self.makes_model = dict(settings), makes_model and not (aside or settings.get("bench"))
         self._is_point = False  # of a sweep
         self.own_metrics: Result = {}  # what the loop knows of the result: its optimiser, and a script's own metrics

@@ -113,10 +113,13 @@ def stand_in_data(spec: DataSpec, start: Start, name: str, class_count: int | No
     return Data("memory", split, None, split, classes, channels, mean, std, True, Unreadable(), view)
 
 
-def trained_classifier(spec: PictureSpec, start: Start, device: torch.device, data: Data | None = None) -> Predictor:
+def trained_classifier(
+    spec: PictureSpec, start: Start, device: torch.device, data: Data | None = None, file: Model | None = None
+) -> Any:
     """Return the classifier of the starting weights with its own head, in eval mode. The spec may change its view.
 
-    With `data`, which must have been loaded for these weights, the model must know all its classes.
+    With `data`, which must have been loaded for these weights, the model must know all its classes. An export's `file`
+    is checked alike, and is the model itself.
     """
     weights = start.weights
     if weights is None:
@@ -129,6 +132,10 @@ def trained_classifier(spec: PictureSpec, start: Start, device: torch.device, da
     if unknown := unmatched(data.classes, known):
         advice = suggest(unknown[0], known) or f"; its own are {format_list(known)}"
         raise UserError(f"{weights.source} does not know the classes {format_list(unknown)}{advice}")
+    if file:
+        if data.view != file.card.view or spec.mean or spec.std:
+            raise UserError(f"{weights.source} takes its own view and normalisation; leave out the flags that set them")
+        return file.to(device)
     model = starting_model(model_spec_for(spec, start, data), data, weights)
     if model.card.untrained_head:
         raise UserError(f"{weights.source} has no trained head for these {len(data.classes)} classes; train one first")

@@ -27,6 +27,7 @@ from ..data import (
     packed,
     unmatched,
 )
+from ..export import FileModel
 from ..models import Model, ModelSpec, Predictor, load_arch, starting_model
 from ..profiling import count, describe_cost
 from ..runs import Result
@@ -365,7 +366,8 @@ class PictureReferee(Referee):
 def picture_result(model: Model, data: Data, test: Scores, validation: Result) -> Result:
     """Log and return the keys that the result.json of every such task has. All ranks must call it, last of all."""
     left_out = {"seen_test_images": data.seen_test_images, "unreadable_images": len(data.unreadable.everywhere())}
-    result = test.result() | validation | left_out | count(model, model.example())
+    cost = {} if isinstance(model, FileModel) else count(model, model.example())
+    result = test.result() | validation | left_out | cost
     key = scored_key(result) or ""
-    log(f"test {key} {describe_score(result, key)}, {describe_cost(result)}")
+    log(f"test {key} {describe_score(result, key)}" + (f", {describe_cost(cost)}" if cost else ""))
     return result

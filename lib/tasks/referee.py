@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import distributed
 from ..models import Model
 from ..pruning import outputs_after_refit
-from ..utils import UserError, batch_length, tensors_in, true_float32
+from ..utils import UserError, batch_length, leading, true_float32
 
 R = TypeVar("R", bound="Referee")
 Z = 1.96
@@ -65,6 +65,8 @@ class Referee:
     trained on. A subclass adds the task's own figures.
     """
 
+    drop_power = 1.3  # a drop grows as about this power of the divergence
+
     def __init__(self, original: Model, examples: int, read: Callable[[], Sequence[Any]]) -> None:
         self.original, self.examples, self._read = original, examples, read
         self._wanted: list[Any] = []
@@ -84,7 +86,7 @@ class Referee:
 
     def first(self, examples: int | None) -> Sequence[Any]:
         """Return the leading batches that hold so many examples, or all."""
-        return self.batches[: examples and math.ceil(examples / batch_length(self.batches[0]))]
+        return leading(self.batches, examples)
 
     def wanted(self, batches: int) -> list[Any]:
         """Return the original's raw outputs for so many of the batches."""
@@ -110,11 +112,11 @@ class Referee:
             outputs = outputs_after_refit(model, batches, wanted)
         else:
             outputs = [model.eval()(batch, raw=True) for batch in batches]
-        temperature = self.original.own_temperature(torch.cat([tensors_in(raw)[0] for raw in wanted]))
+        temperature = self.original.own_temperature(wanted)
         total = sum(
             float(self.original.distillation_loss(ours, theirs, temperature)) * batch_length(batch)
             for ours, theirs, batch in zip(outputs, wanted, batches, strict=True)
         )
         divergence = max(0.0, total) / sum(map(batch_length, batches)) / temperature**2
-        figures = self.figures(outputs, None if examples else file or model)
+        figures = self.figures(outputs, None if examples else model.through(file or model))
         return Comparison(divergence if math.isfinite(total) else math.inf, **figures)

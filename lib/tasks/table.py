@@ -1,8 +1,9 @@
 """The table of tasks. To add one, subclass PictureTask and give it a line in TASKS."""
 
 from collections.abc import Collection
+from dataclasses import asdict
 
-from ..models import read_weights, refuse_detector, starting_weights
+from ..models import Model, Weights, read_weights, refuse_detector, starting_weights
 from ..utils import UserError
 from .classifier import ClassifierTask
 from .detector import DetectorTask
@@ -26,3 +27,11 @@ def read_start(spec: StartSpec, tasks: Collection[str] = ("classifier",)) -> Sta
     if name not in tasks:
         raise UserError(f"{spec.init} is for the task {name}, and this run needs one for {', '.join(tasks)}")
     return Start(spec, name, TASKS[name], weights, read_weights(spec.teacher) if spec.teacher else None)
+
+
+def start_of_export(spec: StartSpec, file: Model, tasks: Collection[str]) -> Start:
+    """Return the start of a run that only scores or runs an export."""
+    weights = Weights(spec.init or "", {}, asdict(file.card))
+    if weights.task not in tasks:
+        raise UserError(f"{spec.init} is for the task {weights.task}, and this run needs one for {', '.join(tasks)}")
+    return Start(spec, weights.task, TASKS[weights.task], weights)

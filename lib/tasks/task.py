@@ -99,7 +99,50 @@ class TaskData(DataRecord, Protocol):
     def describe(self) -> str: ...
 
 
-class Task(ABC):
+class Judge(ABC):
+    """What a search of a trained network needs of its task: examples to repair on, and scores."""
+
+    @property
+    @abstractmethod
+    def test_metric(self) -> str:
+        """The key of the test score in result.json, such as top1."""
+
+    @property
+    @abstractmethod
+    def val_metric(self) -> str:
+        """The name of the validation score: the same, or `agreement` after `compare_with`."""
+
+    @abstractmethod
+    def examples(self, count: int, seed: int = 0) -> Examples:
+        """Return up to `count` unaugmented training images to repair a network on, and others that judge the repair."""
+
+    @abstractmethod
+    def result(self, model: Any, val_score: float | None, folder: Path | None = None) -> Result:
+        """Log and return the keys of a finished model's result.json. A `folder` gets any files of its test."""
+
+    @abstractmethod
+    def referee(self, original: Any, images: int) -> Referee:
+        """Return the judge of this original's smaller models, on at most so many validation pictures."""
+
+    @abstractmethod
+    def test_answers(self, model: Any) -> Any:
+        """Return what a model, or its file, makes of the test set. This rank works alone."""
+
+    @abstractmethod
+    def test_drop(self, before: Any, after: Any) -> tuple[float, float, Drop]:
+        """Return the `test_metric` of two models' `test_answers`, and what the second loses."""
+
+    @property
+    def val_key(self) -> str:
+        """The key of the validation score in an epoch's row."""
+        return f"val_{self.val_metric}"
+
+    def calibration_count(self, model: Model) -> int:
+        """Return the default of --calibration-images, which is lower for a large network."""
+        return min(CALIBRATION_IMAGES, max(128, CALIBRATION_MACS // max(1, cost_of(model).macs)))
+
+
+class Task(Judge):
     """How one kind of model loads its data, what it minimises, and how it is scored. All ranks must call its methods.
 
     A task is made from its `Spec`, which has its flags, from a Start and from a device. That loads its `data`.
@@ -131,16 +174,6 @@ class Task(ABC):
     def objective(self, criterion: Any) -> Objective:
         """Return what training minimises: the criterion, with any terms that the task's flags add."""
 
-    @property
-    @abstractmethod
-    def test_metric(self) -> str:
-        """The key of the test score in result.json, such as top1."""
-
-    @property
-    @abstractmethod
-    def val_metric(self) -> str:
-        """The name of the validation score: the same, or `agreement` after `compare_with`."""
-
     @abstractmethod
     def validate(self, model: Any) -> Row:
         """Return an epoch's metrics, with val_METRIC among them. This is the `evaluate` of `train`."""
@@ -153,37 +186,16 @@ class Task(ABC):
     def held_out_score(self, model: Any) -> float:
         """Return the `val_metric` on the validation set."""
 
-    @abstractmethod
-    def result(self, model: Any, val_score: float | None, folder: Path | None = None) -> Result:
-        """Log and return the keys of a finished model's result.json. A `folder` gets any files of its test."""
-
-    @abstractmethod
-    def referee(self, original: Any, images: int) -> Referee:
-        """Return the judge of this original's smaller models, on at most so many validation pictures."""
-
-    @abstractmethod
-    def test_answers(self, model: Model) -> Any:
-        """Return what a model, or its file, makes of the test set. This rank works alone."""
-
-    @abstractmethod
-    def test_drop(self, before: Any, after: Any) -> tuple[float, float, Drop]:
-        """Return the `test_metric` of two models' `test_answers`, and what the second loses."""
-
-    def compare_with(self, original: Any) -> None:  # noqa: B027
+    def compare_with(self, original: Any) -> None:
         """If the original has learnt from the validation pictures, validate by agreement with it from now on."""
 
-    def fit_head(self, model: Any) -> None:  # noqa: B027
+    def fit_head(self, model: Any) -> None:
         """Fit a new head to the backbone's features with no training, if the task has a way."""
 
     def fit_heads(self, model: Any) -> Model:
         """`fit_head`, and return the model, or else a copy whose head has learnt from the validation pictures too."""
         self.fit_head(model)
         return model
-
-    @property
-    def val_key(self) -> str:
-        """The key of the validation score in an epoch's row."""
-        return f"val_{self.val_metric}"
 
     @property
     def is_error(self) -> bool:
@@ -225,12 +237,7 @@ class Task(ABC):
         freezes = keeps_statistics and not chosen and name == "lamb"
         return {"optimizer": name, "lr": lr} | ({"freeze_batchnorm": True} if freezes else {})
 
-    def calibration_count(self, model: Model) -> int:
-        """Return the default of --calibration-images, which is lower for a large network."""
-        return min(CALIBRATION_IMAGES, max(128, CALIBRATION_MACS // max(1, cost_of(model).macs)))
-
     def examples(self, count: int, seed: int = 0) -> Examples:
-        """Return up to `count` unaugmented training images to repair a network on, and others that judge the repair."""
         total, size = len(self.data.train), self.calibration_batch_size
         count = min(count, total - held_out_count(total))
         require_examples(count)

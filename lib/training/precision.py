@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ..layers import evaluating
 from ..models import Model
-from ..utils import UserError
+from ..utils import UserError, batch_length, examples_of, rebatch
 
 MACS_FOR_BF16 = 1e9  # in one process's forward pass. Below that, the casts can cost a CPU more than they save
 PARAMETERS_FOR_BF16 = 10**7
@@ -20,18 +20,19 @@ def has_native_bf16() -> bool:
 @torch.enable_grad()  # without it, the fused paths of attention hide their products from the counter
 def is_worth_bf16(model: nn.Module, images: Tensor) -> bool:
     """Return whether this CPU trains the model faster in bfloat16, on batches like this one."""
-    if not has_native_bf16() or not isinstance(model, Model):
+    if not has_native_bf16() or not isinstance(model, Model) or model.selects:
         return False
     with evaluating(model), FlopCounterMode(display=False) as counter:
-        model(images[[0, 0]], raw=True)
+        model(next(rebatch([examples_of(images, slice(1))] * 2, 2)), raw=True)
     flops_per_image = counter.get_total_flops() / 2
-    return len(images) * flops_per_image / 2 >= MACS_FOR_BF16
+    return batch_length(images) * flops_per_image / 2 >= MACS_FOR_BF16
 
 
 def rough_precision(model: Model) -> torch.autocast:
     """Return the context for passes whose last digits do not matter: bfloat16, where a CPU is far faster in that."""
     is_large = sum(parameter.numel() for parameter in model.parameters()) >= PARAMETERS_FOR_BF16
-    return torch.autocast("cpu", torch.bfloat16, enabled=model.mean.is_cpu and is_large and has_native_bf16())
+    is_faster = model.mean.is_cpu and is_large and has_native_bf16()
+    return torch.autocast("cpu", torch.bfloat16, enabled=is_faster and not model.selects)
 
 
 def gpu_precision() -> str:

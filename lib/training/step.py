@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -13,7 +14,7 @@ from torch.optim import Optimizer
 from .. import distributed
 from ..models import Model
 from ..schedulers import Schedule
-from ..utils import UserError, flag, log, same_as_flag, seed_torch, values
+from ..utils import UserError, batch_length, examples_of, flag, log, map_tensors, same_as_flag, seed_torch, values
 from .depthwise import quick_depthwise_gradients
 from .optimizers import load_optimizer_state
 from .precision import autocast_type, gpu_precision, is_worth_bf16
@@ -118,7 +119,7 @@ class Stepper:
     def _choose_precision(self, images: Tensor) -> str:
         if self.device.type == "cuda":
             return gpu_precision()
-        part = images[: max(1, len(images) // self.spec.accumulate)]
+        part = examples_of(images, slice(max(1, batch_length(images) // self.spec.accumulate)))
         return "bf16" if distributed.on_main(lambda: is_worth_bf16(self.model, part)) else "fp32"
 
     def __call__(self, batch: Batch, step: int) -> dict[str, Tensor]:
@@ -161,12 +162,14 @@ class Stepper:
 
     def _backward(self, batch: Batch, step: int) -> dict[str, Tensor]:
         images, targets = batch
-        parts = self.spec.accumulate
+        parts, count = self.spec.accumulate, batch_length(images)
         metrics: dict[str, Tensor] = {}
         for part in range(parts):
-            rows = slice(len(images) * part // parts, len(images) * (part + 1) // parts)
-            weight = (rows.stop - rows.start) / len(images)
-            losses = self.objective(self.forward, (images[rows], targets[rows]), step)
+            rows = slice(count * part // parts, count * (part + 1) // parts)
+            weight = (rows.stop - rows.start) / count
+            losses = self.objective(
+                self.forward, (map_tensors(itemgetter(rows), images) if parts > 1 else images, targets[rows]), step
+            )
             for index in range(self.objective.passes):
                 last = part == parts - 1 and index == self.objective.passes - 1
                 wait = isinstance(self.parallel, DistributedDataParallel) and not last

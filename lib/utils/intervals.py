@@ -23,7 +23,9 @@ def mean_interval(mean: float, deviation: float, count: int) -> tuple[float, flo
 
 def scored_key(result: Mapping[str, Any]) -> str | None:
     """Return the key of a result's test score, such as `top1`: the first that has an interval."""
-    return next((key for key in result if f"{key}_low" in result and not key.startswith(("val_", "test_"))), None)
+    return next(
+        (key for key in result if f"{key}_low" in result and not key.startswith(("val_", "test_", "drop"))), None
+    )
 
 
 def describe_accuracy(percent: float | None, count: int, interval: tuple[float, float] | None = None) -> str:

@@ -35,6 +35,7 @@ WRITTEN_BY = {
     ),
 }
 WRITTEN_SINCE = {"search_ga.py": r"(start|held-out)\.pt|(baselines|files)\.csv|model\.((int8\.)?(onnx|xml|bin)|pt2)"}
+WRITTEN_SINCE["fastest.py"] = WRITTEN_SINCE["search_ga.py"]
 OUTPUT_FOLDERS = ("tb", "sizes", "epochs", "predictions", "drawn")
 INNER_RUNS = re.compile(
     r"(source|round|phase|tuned|front|model|seed)-\d+|winner|pretrain|rewind|admm"

@@ -1,6 +1,8 @@
 """Tensors inside tuples, lists and dicts, and batches that are one tensor or a tuple of them."""
 
+import copy
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -41,8 +43,8 @@ def examples_of(batch: Any, rows: slice) -> Any:
     return map_tensors(lambda tensor: tensor[rows], batch) if batch_length(batch) > 1 else batch
 
 
-def rebatch(batches: Sequence[Any], size: int) -> Iterator[Any]:
-    """Yield the same examples in batches of nearly equal length, at most `size`. Only like shapes are joined."""
+def alike_examples(batches: Sequence[Any], size: int) -> Iterator[list[Any]]:
+    """Yield the batches' examples in lists of nearly equal length, at most `size`. Those in a list have one shape."""
     alike: dict[Any, list[Any]] = {}
     for number, batch in enumerate(batches):
         tensors, length = tensors_in(batch), batch_length(batch)
@@ -52,9 +54,35 @@ def rebatch(batches: Sequence[Any], size: int) -> Iterator[Any]:
     for examples in alike.values():
         parts = -(-len(examples) // size)
         for part in range(parts):
-            chosen = examples[len(examples) * part // parts : len(examples) * (part + 1) // parts]
-            joined = [
-                torch.cat(column) if len(column) > 1 else column[0]
-                for column in zip(*map(tensors_in, chosen), strict=True)
-            ]
-            yield joined[0] if isinstance(chosen[0], Tensor) else tuple(joined)
+            yield examples[len(examples) * part // parts : len(examples) * (part + 1) // parts]
+
+
+def rebatch(batches: Sequence[Any], size: int) -> Iterator[Any]:
+    """Yield the same examples in batches of nearly equal length, at most `size`. Only like shapes are joined."""
+    for chosen in alike_examples(batches, size):
+        columns = zip(*map(tensors_in, chosen), strict=True)
+        joined = [torch.cat(column) if len(column) > 1 else column[0] for column in columns]
+        yield joined[0] if isinstance(chosen[0], Tensor) else tuple(joined)
+
+
+def leading(batches: Sequence[Any], examples: float | None) -> list[Any]:
+    """Return the fewest first batches that hold so many examples, or all."""
+    totals = itertools.accumulate(map(batch_length, batches), initial=0)
+    return [batch for batch, before in zip(batches, totals, strict=False) if examples is None or before < examples]
+
+
+def refilled(nest: Any, tensors: Sequence[Tensor]) -> Any:
+    """Return a copy of any nest, of its own classes, with these in the places of its tensors."""
+    return copy.deepcopy(nest, {id(old): new for old, new in zip(tensors_in(nest), tensors, strict=True)})
+
+
+def names_in(nest: Any, name: str) -> list[str]:
+    """Return a name for each of a nest's tensors, such as `output.boxes` or `output[1]`."""
+    if isinstance(nest, Tensor):
+        return [name]
+    if dataclasses.is_dataclass(nest) and not isinstance(nest, Mapping):
+        nest = vars(nest)
+    if isinstance(nest, Mapping):
+        return [own for key, part in nest.items() for own in names_in(part, f"{name}.{key}")]
+    parts = enumerate(nest) if isinstance(nest, list | tuple) else ()
+    return [own for place, part in parts for own in names_in(part, f"{name}[{place}]")]

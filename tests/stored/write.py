@@ -30,7 +30,7 @@ RUNS = {
     "search": ("search_ga.py", *SEARCH, "--max-latency-ms", "300%", "--latency-samples", 3),
     "transfer": ("search_ga.py", *SEARCH, "--fitness", "finetune", "--epochs", 1),
     "parts": ("train_supernet.py", "--space", "model", *FROM, *FEW),
-    "front": ("search_ga.py", *SEARCH, "--supernet", "parts", "--front", 2),
+    "front": ("search_ga.py", *SEARCH, "--supernet", "parts", "--front", 2, "--latency-runtime", "pytorch"),
     "init": ("prune.py", "init", *FROM, "--init", "supernet", "--prune-shortcuts", "--lottery-rounds", 1),
     "gradual": ("prune.py", "gradual", *FROM, "--optimizer", "adamw", "--sparsity", 0.5),
     "rigl": ("prune.py", "sparse", *FROM, "--method", "rigl", "--update-every", 1, "--sparsity", 0.5),
@@ -54,7 +54,7 @@ RUNS = {
         0.02,
     ),
 }
-MODELS_ALONE = ("narrow", "vit")
+MODELS_ALONE = ("narrow", "vit", "merged")
 KEPT = (".pt", ".yaml", ".json")
 
 
@@ -73,6 +73,8 @@ def main():
     in_process("prune.py", "channels", "--init", "wide", *FACES, *cut, "--out", "narrow")
     vit = ("--model", "timm:test_vit", "--image-size", 32, "--pretrain-epochs", 0, *DATA, *FEW, "--epochs", 0)
     in_process("prune.py", "channels", *vit, "--max-params", "15%", "--out", "vit")
+    grid = ("--remove", "resolution", "tokens", "--max-macs", "20%", "--evaluations", 2, "--latency-runtime", "pytorch")
+    in_process("search_ga.py", "--init", "vit", *DATA[:-2], *FEW, *grid, "--out", "merged")
     for name, words in RUNS.items():
         in_process(*words, "--out", name)
     torch.save({name: stored_outputs(name) for name in (*RUNS, *MODELS_ALONE)}, "outputs.pt")

@@ -27,6 +27,15 @@ def operands(node: NodeProto) -> Sequence[str]:
     return node.input if node.op_type in ("Add", "Mul", "Concat") else node.input[:1]
 
 
+def read_in_branches(graph: Any) -> set[str]:
+    """Return the names of all values that the graphs inside a graph's If and Loop nodes use."""
+    names = set()
+    for branch in (own.g for node in graph.node for own in node.attribute if own.HasField("g")):
+        names |= {name for node in branch.node for name in node.input} | {value.name for value in branch.output}
+        names |= read_in_branches(branch)
+    return names
+
+
 class Graph:
     """The nodes of an ONNX file in the order that they run, and its constants as arrays."""
 
@@ -35,7 +44,7 @@ class Graph:
         graph = self.shell.graph
         self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
         graph.ClearField("initializer")
-        self.outputs = {value.name for value in graph.output}
+        self.outputs = {value.name for value in graph.output} | read_in_branches(graph)  # which keep their names
         inferred = onnx.shape_inference.infer_shapes(self.to_proto(graph.node, self.constants)).graph
         self.ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in inferred.value_info}
         self.nodes = [self._pooling(node) or copy.deepcopy(node) for node in graph.node]
@@ -109,7 +118,8 @@ class Graph:
         reached: set[str] = set()
         for node in self.nodes:
             name, given = node.output[0], {*operands(node)} - self.constants.keys()
-            is_between = node.op_type in (*BETWEEN, *HARD_GATES) and given and given <= possible
+            is_finite = node.op_type != "Pad" or np.isfinite(self.constants.get(node.input[-1], 0)).all()
+            is_between = node.op_type in (*BETWEEN, *HARD_GATES) and given and given <= possible and is_finite
             if is_between or (name in self.layers and node.op_type == "Conv"):
                 possible.add(name)
                 reached |= {name} if name in layers or (is_between and given & reached) else set()

@@ -54,10 +54,12 @@ def calibrate(graph: Graph, batches: Sequence[Any], card: Card) -> dict[str, See
     runner = OnnxModel(proto.SerializeToString(), card)
 
     each = sum(tensor.numel() for tensor in tensors_in(batches[0])) // batch_length(batches[0])
-    parts = list(rebatch(batches, max(1, FED_NUMBERS // each)))
+    parts = list(rebatch(batches, 1 if runner.takes_one else max(1, FED_NUMBERS // each)))
     rows, progress = defaultdict(list), Progress(len(parts), unit="batch")
     for part in parts:
         for name, x in zip(names, torch.atleast_2d(tensors_in(runner(part))), strict=True):
+            if not x.numel():  # a detector may have no boxes for its second stage
+                continue
             x = x.reshape(len(x), -1, x.shape[-1]).mT if name in channels_last else x.reshape(*x.shape[:2], -1)
             rows[name].append(torch.stack([x.amin(2), x.amax(2), x.mean(2)]).cpu().numpy())
         progress.tick("calibrating")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, helper
 
-from .graph import attribute
+from .graph import attribute, read_in_branches
 
 
 class Writer:
@@ -54,6 +54,7 @@ class Writer:
 def shorten_names(graph: Any) -> None:
     """Rename a graph's inner values. Their long names are a tenth of a small file."""
     short = {value.name: value.name for value in (*graph.input, *graph.output)} | {"": ""}
+    short |= {name: name for name in read_in_branches(graph)}
     for tensor in graph.initializer:
         tensor.name = short.setdefault(tensor.name, f"w{len(short)}")
     for node in graph.node:

@@ -67,7 +67,7 @@ class Compression(Method):
         step, starting = self.step + self.ahead, False
         for index, pruner in enumerate(self.plan.pruners):
             if step >= pruner.offset and not self.started[index]:
-                pruner.start(self.masters[f"{pruner.layer}.weight"])
+                pruner.start(self.masters[pruner.weight])
                 self.started[index] = starting = True
         if starting or self.adam:
             self.masks = self._masks()

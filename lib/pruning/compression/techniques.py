@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...layers import BatchNorm, Layer, quantise, shape_of
+from ...layers import BatchNorm, kind_of, own_weights, qualified, quantise, shape_of
 from ...models import Model
 from ...utils import UserError, format_list, log, warn
 from ..structured.moments import following_norms
@@ -17,7 +17,7 @@ from ..structured.surgery import ChannelGroup
 from ..unstructured.allocation import top_k_mask
 from .deepspeed import PRUNING, TechniqueRule
 
-KINDS: dict[str, Any] = {"row_pruning": nn.Linear, "channel_pruning": nn.Conv2d}
+KINDS: dict[str, Any] = {"row_pruning": nn.Linear, "channel_pruning": nn.Conv1d | nn.Conv2d | nn.Conv3d}
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class WeightQuantiser:
 class LayerPruner:
     """Keeps the best of a layer's weights, or with a `group`, of its outputs, in every tensor that belongs to them."""
 
-    layer: str
+    weight: str  # its name
     offset: int
     method: str
     dense_ratio: float
@@ -87,7 +87,7 @@ class LayerPruner:
     def spread(self, units: Tensor, net: nn.Module) -> dict[str, Tensor]:
         """For each tensor that it prunes, the units' values in a shape that broadcasts to it."""
         if self.group is None:
-            return {f"{self.layer}.weight": units.view(net.get_parameter(f"{self.layer}.weight").shape)}
+            return {self.weight: units.view(net.get_parameter(self.weight).shape)}
         spread = {}
         for dim, tables in enumerate((self.group.outputs, self.group.inputs)):
             for name, table in tables.items():
@@ -98,21 +98,28 @@ class LayerPruner:
         return spread
 
 
-def _search(pattern: str, net: nn.Module, kinds: Any) -> list[str]:
-    return [n for n, m in net.named_modules() if isinstance(m, kinds) and (pattern == "*" or re.search(pattern, n))]
+def _takes(technique: str, module: nn.Module) -> bool:
+    """Weights are those of the table of layers. An input is rounded only where a layer has just the one."""
+    if technique in KINDS:
+        return isinstance(module, KINDS[technique])
+    if technique == "related":
+        return isinstance(module, KINDS["channel_pruning"] | nn.Linear | BatchNorm)
+    return bool(kind_of(module).inputs if technique == "activation_quantization" else own_weights(module))
+
+
+def _search(pattern: str, net: nn.Module, technique: str) -> list[str]:
+    return [n for n, m in net.named_modules() if _takes(technique, m) and (pattern == "*" or re.search(pattern, n))]
 
 
 def matches(rule: TechniqueRule, net: nn.Module) -> Iterator[tuple[str, list[str]]]:
     """Yield each layer that the rule is for, with its related ones."""
-    kinds, where = KINDS.get(rule.technique, Layer), f"{rule.technique}.{rule.name}"
+    where = f"{rule.technique}.{rule.name}"
     for index, pattern in enumerate(rule.modules):
-        found = _search(pattern, net, kinds)
+        found = _search(pattern, net, rule.technique)
         if not found:
-            layers = format_list(_search("*", net, kinds)) or "the layers"
+            layers = format_list(_search("*", net, rule.technique)) or "the layers"
             raise UserError(f"{where}: {pattern!r} matches none of {layers}")
-        searched = (
-            {other: _search(other, net, Layer | BatchNorm) for other in rule.related[index]} if rule.related else {}
-        )
+        searched = {other: _search(other, net, "related") for other in rule.related[index]} if rule.related else {}
         if absent := [other for other, names in searched.items() if not names]:  # DeepSpeed passes over these too
             warn(f"{where}: the related pattern {absent[0]!r} matches no layer")
         related = [names for names in searched.values() if names]
@@ -164,19 +171,21 @@ def plan_compression(rules: Sequence[TechniqueRule], model: Model) -> Plan:
             if (rule.technique, name) in seen:
                 raise UserError(f"{rule.technique} matches {name} twice; make its patterns exclude each other")
             seen.add((rule.technique, name))
-            weight = model.net.get_parameter(f"{name}.weight")
+            weights = {qualified(name, key): own for key, own in own_weights(model.net.get_submodule(name)).items()}
             if rule.technique in KINDS and name in getattr(model, "heads", ()):
                 log(f"{rule.technique} leaves {name} whole, since its outputs are the classes")
             elif rule.technique in PRUNING:
                 group = _group(name, related, model, norms.get(name)) if rule.technique in KINDS else None
-                scores = weight.new_zeros(group.size if group else weight.numel())
-                made.pruners.append(LayerPruner(name, **rule.settings, group=group, scores=scores))
+                for key, weight in weights.items():
+                    scores = weight.new_zeros(group.size if group else weight.numel())
+                    made.pruners.append(LayerPruner(key, **rule.settings, group=group, scores=scores))
             elif rule.technique == "activation_quantization":
                 made.inputs[name] = rule.settings
             else:
-                groups = math.gcd(rule.settings["groups"], weight.numel())
-                uneven += [f"{name} has {groups}"] if groups != rule.settings["groups"] else []
-                made.weights[f"{name}.weight"] = replace(WeightQuantiser(**rule.settings), groups=groups)
+                for key, weight in weights.items():
+                    groups = math.gcd(rule.settings["groups"], weight.numel())
+                    uneven += [f"{name} has {groups}"] if groups != rule.settings["groups"] else []
+                    made.weights[key] = replace(WeightQuantiser(**rule.settings), groups=groups)
     if uneven:
         log(f"quantize_groups does not divide every weight, so {format_list(uneven)}")
     return made

@@ -53,6 +53,14 @@ def varying_axes(labels: Tensor) -> list[int]:
     return [axis for axis, size in enumerate(labels.shape) if size > 1]
 
 
+def einsum_letters(equation: str, operands: int) -> tuple[list[str], str] | None:
+    """Return the letters of each operand's axes and of the output's, if the equation names each axis once."""
+    given, _, made = equation.replace(" ", "").partition("->")
+    letters = given.split(",")
+    is_plain = all(own.isalpha() and len({*own}) == len(own) for own in (*letters, made))
+    return (letters, made) if is_plain and len(letters) == operands else None
+
+
 def _compact(labels: Tensor) -> Tensor:
     for axis in varying_axes(labels):
         first = labels.narrow(axis, 0, 1)
@@ -154,6 +162,22 @@ class ChannelTies:
             return None
         first = max(known, key=lambda pair: (pair[1].ndim, pair[1].numel()))
         return self.combined(first[1], [pair for pair in mixed if pair[0] is not first[0]])
+
+    def contracted(self, given: Sequence[str], made: str, operands: Sequence[tuple[Tensor, Labels]]) -> Labels:
+        """Return the labels of an einsum with these letters. It mixes along the axes that its output lacks."""
+        aligned: list[tuple[Tensor, Labels]] = []
+        for letters, (x, labels) in zip(given, operands, strict=True):
+            shape = [x.shape[letters.index(letter)] if letter in letters else 1 for letter in made]
+            if labels is not None:
+                summed = [axis for axis, letter in enumerate(letters) if letter not in made]
+                order = [letters.index(letter) for letter in made if letter in letters]
+                sizes = [labels.shape[letters.index(letter)] if letter in letters else 1 for letter in made]
+                labels = self.mix(labels, summed).permute(*order, *summed).reshape(sizes)
+            aligned.append((torch.empty(shape, device="meta"), labels))
+        first = next((pair for pair in aligned if pair[1] is not None), None)
+        if first is None or first[1] is None:
+            return None
+        return self.combined(first[1], [pair for pair in aligned if pair is not first])
 
     def mixed(self, name: str, args: Any, kwargs: Any, labels: Tensor, output: Tensor) -> Labels:
         """Return the labels after an operation of MIXES, or a normalisation over the last axes."""

@@ -18,10 +18,12 @@ from torch import Tensor, nn
 
 from ...genes import Genes, GeneSpace
 from ...layers import TokenMerge, evaluating, forward_hooks, merge_tokens, weights_of
-from ...models import Model, Predictor, resized
+from ...models import AnyModule, Model, Predictor, resized
+from ...profiling import cost_of
 from ...utils import generator, is_hardware_error, log, tensors_in, true_float32
 
 SIZE_STEPS, SMALLEST_SHARE = 14, 0.28  # 224 pixels go down to 64, in steps of 16
+LARGEST_STRIDE = 32
 PERCENTS = (50, 60, 70, 80, 90, 100)  # of its tokens that a block may keep
 # A merge takes time of its own, so a few large ones are best. Those at these depths are used up first, by row.
 MERGE_DEPTHS = ((0.75, 0.5, 0.25), (0.625, 0.375, 0.125))
@@ -96,22 +98,43 @@ def _token_blocks(model: Model) -> TokenBlocks:
     return blocks if not is_fixed[blocks.fixed :].any() and _may_merge(model, blocks) else TokenBlocks()
 
 
-def _smaller_models(model: Model) -> dict[int, Model]:
-    """By size, at those of a ladder that work. Its steps are whole patches. Outputs that are grids allow no other."""
-    if not isinstance(model, Predictor):
-        return {}
-    size, found = model.card.image_size, dict[int, Model]()
+def _resized(model: Model, size: int, patch: int) -> Model:
+    if isinstance(model, AnyModule):
+        return model.resized(size, patch if patch > 4 else math.gcd(size, LARGEST_STRIDE))
+    assert isinstance(model, Predictor)
+    return resized(model, size)
+
+
+def _patch_size(model: Model) -> int:
     stem = next((module for module in model.net.modules() if isinstance(module, nn.Conv2d)), None)
-    patch = stem.stride[0] if stem and stem.stride == stem.kernel_size else 1
+    return stem.stride[0] if stem and stem.stride == stem.kernel_size else 1
+
+
+@torch.no_grad()
+def smaller_models(model: Model) -> dict[int, Model]:
+    """Return the model at each size of a ladder that works and costs less. Its steps are whole patches."""
+    size, patch, found = model.card.image_size, _patch_size(model), dict[int, Model]()
+    if not size or not isinstance(model, Predictor | AnyModule):
+        return {}
     step = patch if patch > 4 else max(patch, 2 ** round(math.log2(max(2, size / SIZE_STEPS))))
     step *= max(1, round(size / SIZE_STEPS / step))
+    macs = cost_of(model).macs if isinstance(model, AnyModule) else None  # its network may resize its input itself
     for smaller in range(math.ceil(SMALLEST_SHARE * size / step) * step, size, step):
         try:
-            found[smaller] = resized(model, smaller)
+            own = _resized(model, smaller, patch)
+            found |= {smaller: own} if macs is None or cost_of(own).macs < macs else {}
         except Exception as error:  # a network's own code can fail in any way
             if is_hardware_error(error):
                 raise
     return found
+
+
+@torch.no_grad()
+def has_like_outputs(model: Model, original: Model) -> bool:
+    """Return whether the outputs have the original's shapes. Those that are coarse grids follow the input's size."""
+    example = original.example()
+    ours, theirs = ([x.shape for x in tensors_in(own.eval()(example, raw=True))] for own in (model, original))
+    return ours == theirs
 
 
 class Grid(GeneSpace):
@@ -129,7 +152,9 @@ class Grid(GeneSpace):
         """Return those of these kinds of gene that the model has."""
         with evaluating(model):
             blocks = _token_blocks(model) if "tokens" in kinds else TokenBlocks()
-        smaller = _smaller_models(model) if "resolution" in kinds else {}
+        smaller = smaller_models(model) if "resolution" in kinds else {}
+        if isinstance(model, AnyModule):
+            smaller = {size: own for size, own in smaller.items() if has_like_outputs(own, model)}
         if smaller:
             log(f"the input may shrink to {', '.join(map(str, reversed(smaller)))} pixels")
         if blocks.names:
@@ -159,8 +184,7 @@ class Grid(GeneSpace):
     def model_at(self, size: int) -> Model:
         """Return the whole model at a size. It shares the original's tensors, so change only a copy."""
         if size not in self._models:
-            assert isinstance(self.model, Predictor)
-            self._models[size] = resized(self.model, size)
+            self._models[size] = _resized(self.model, size, _patch_size(self.model))
         return self._models[size]
 
     def merges(self, genes: Genes) -> dict[str, TokenMerge]:

@@ -4,8 +4,7 @@ Channels that can only go together form a group, as in Fang et al. (2023). Dropp
 (2023). Each part that the walk proposes must pass a trial surgery.
 """
 
-import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -14,16 +13,16 @@ import torch
 from torch import Tensor
 
 from ... import distributed
-from ...layers import is_inside, kind_of, own_weights, weights_of, without_quantisers
+from ...layers import is_inside, kind_of, own_weights, without_quantisers
 from ...models import Model
 from ...utils import UserError, batch_length, format_list, generator, log
 from ..unstructured.selection import matching
+from .attributes import named_attributes, used_attributes
 from .channel_ties import FIXED
 from .surgery import ChannelGroup, SurgeryCheck
 from .walk import Walk
 
 PARTS = ("channels", "heads", "blocks")
-PER_HEAD = re.compile(r"head_?(dim|size|width)|dim_?head|per_head|window|kernel")  # attributes that no cut changes
 Reasons = dict[str, str]  # by layer: why it stays whole
 
 
@@ -38,23 +37,6 @@ def _loose_tensors(walk: Walk, sets: Tensor, is_made: Tensor) -> dict[tuple[str,
             if len(across) > 1 and ((across == across.amax(1, keepdim=True)) | (across == FIXED)).all():
                 found["tensors", name, axis] = across.amax(1)
                 break
-    return found
-
-
-def _counting_attributes(walk: Walk, holds: Callable[[Tensor], bool], group: ChannelGroup) -> dict[str, dict[str, int]]:
-    """The attributes, such as `num_heads`, whose values a module gives when it reshapes the group's channels."""
-    places = {1, *(table.shape[1] for table in (*group.outputs.values(), *group.inputs.values()))}
-    found: dict[str, dict[str, int]] = {}
-    for labels, name, sizes in walk.sizes:
-        for key, value in vars(walk.net.get_submodule(name)).items() if holds(labels) else ():
-            counts_heads = group.kind == "heads" and key.endswith("heads")
-            if (
-                type(value) is int
-                and (value in sizes or counts_heads)
-                and not PER_HEAD.search(key)
-                and value / group.size in places
-            ):
-                found.setdefault(name, {})[key] = value // group.size
     return found
 
 
@@ -97,7 +79,8 @@ def _tied_groups(walk: Walk, examples: int) -> list[ChannelGroup]:
         macs = [macs // examples for labels, _, macs in walk.attention if holds(labels)]
         group = ChannelGroup(name, size, **tables, kind="heads" if macs else "channels", attention_macs=sum(macs))
         if group.inputs:
-            groups.append(replace(group, attributes=_counting_attributes(walk, holds, group)))
+            norms = [norm for norm, labels in walk.normalised.items() if holds(labels)]
+            groups.append(replace(group, attributes=used_attributes(walk, holds, group), norms=norms))
     return groups
 
 
@@ -127,10 +110,7 @@ def _blocks(walk: Walk, groups: Sequence[ChannelGroup], examples: int) -> list[C
         macs -= sum(group.attention_macs for group in groups if is_inside(group.name, name))
         return ChannelGroup(name, 1, {}, {}, "blocks", attention_macs=macs, returns=outputs)
 
-    has_weights = {name for name in walk.blocks if weights_of(walk.net.get_submodule(name))}
-    return [
-        block(name, outputs) for name, outputs in walk.blocks.items() if walk.calls[name] == 1 and name in has_weights
-    ]
+    return [block(name, outputs) for name, outputs in walk.blocks.items() if walk.calls[name] == 1]
 
 
 def _passing(groups: Sequence[ChannelGroup], check: SurgeryCheck) -> list[ChannelGroup]:
@@ -140,6 +120,29 @@ def _passing(groups: Sequence[ChannelGroup], check: SurgeryCheck) -> list[Channe
         return list(groups)
     half = len(groups) // 2
     return _passing(groups[:half], check) + _passing(groups[half:], check) if half else []
+
+
+def _safe_groups(
+    walk: Walk, groups: Sequence[ChannelGroup], named: dict[str, Any], check: SurgeryCheck
+) -> list[ChannelGroup]:
+    """Return each group in the first of its forms that passes: with the `named` attributes or without, and as a last
+    resort for heads, with free reshapes."""
+
+    def with_named(group: ChannelGroup) -> ChannelGroup:
+        modules = {*named[group.name], *group.attributes}
+        merged = {name: named[group.name].get(name, {}) | group.attributes.get(name, {}) for name in sorted(modules)}
+        return replace(group, attributes=merged)
+
+    def with_free_reshapes(group: ChannelGroup) -> ChannelGroup:
+        own = walk.makers[group.name]
+        modules = [name for labels, name, sizes in walk.sizes if sizes and torch.isin(labels, own).any()]
+        return replace(group, reshapes=list(dict.fromkeys(modules)))
+
+    safe = _passing([*map(with_named, groups)], check)
+    left = [group for group in groups if group.name not in {own.name for own in safe}]
+    safe += _passing([group for group in left if with_named(group).attributes != group.attributes], check)
+    left = [group for group in left if group.name not in {own.name for own in safe} and group.kind == "heads"]
+    return safe + _passing([*map(with_free_reshapes, left)], check)
 
 
 def _find_parts(
@@ -156,16 +159,18 @@ def _find_parts(
     spared = dict.fromkeys(matching(weighted, exclude), "--exclude names them")
     frozen = [name for name, weights in weighted.items() if not all(weight.requires_grad for weight in weights)]
     spared |= dict.fromkeys(frozen, "they are frozen")
-    wanted = []
-    for group in _tied_groups(walk, batch_length(example)):
+    wanted, tied = [], _tied_groups(walk, batch_length(example))
+    for group in tied:
         layers = (group.name, *group.outputs)
         reason = next((spared[name] for name in layers if name in spared), None)
         reason = reason or next((f"the frozen {name} reads them" for name in group.inputs if name in frozen), None)
         reason = reason or (None if group.kind in kinds else f"{group.kind} are not to be removed")
+        if group.norms and len(group.inputs) > 1:  # a refit of one reader can make up for the norm's other statistics
+            reason = reason or f"`layer_norm` in {walk.describe(group.norms[0])} mixes them"
         wanted += [] if reason else [group]
         reasons |= dict.fromkeys(layers, reason or _failed_trial(walk, group))
-    check = SurgeryCheck(model)
-    parts = [group for kind in PARTS for group in _passing([g for g in wanted if g.kind == kind], check)]
+    check, named = SurgeryCheck(model), named_attributes(walk, tied)
+    parts = [own for kind in PARTS for own in _safe_groups(walk, [g for g in wanted if g.kind == kind], named, check)]
     cut = {name for group in parts for name in (group.name, *group.outputs)}
     if "blocks" in kinds:
         blocks = _blocks(walk, parts, batch_length(example))

@@ -17,10 +17,10 @@ from torch import Tensor
 from ... import distributed
 from ...genes import Genes, GeneSpace
 from ...layers import is_inside, refresh_statistics
-from ...models import Cost, Model
+from ...models import Cost, Model, Predictor
 from ...profiling import Budget, weight_uses
 from ...runs import Run
-from ...utils import UserError, batch_length, flag, log, rebatch
+from ...utils import UserError, batch_length, flag, leading, log, rebatch
 from .channels import remove_channels
 from .costs import CostFormula
 from .grid import Grid
@@ -48,7 +48,7 @@ MIXTURES = (
 )
 LAYERS_IN_A_MERGE = 4  # which is about what it takes in time
 MOMENT_IMAGES, SKETCH_IMAGES, STATISTICS_BATCHES = 192, 128, 4
-REFIT_MEMORY = 1_100_000_000  # bytes, where the examples are limited: a search holds its pictures and moments too
+REFIT_MEMORY = 900_000_000  # bytes, where the examples are limited: a search holds its pictures and moments too
 SMALL_NETWORK = Cost(3 * 10**8, 2 * 10**6)
 P = TypeVar("P", bound="Plans")
 
@@ -80,7 +80,7 @@ class Plans(GeneSpace):
         self._measured: dict[str, Any] = {}  # of the original on the examples; copies of the plans share it
 
     @staticmethod
-    def find(model: Model, spec: PlanSpec) -> tuple[Parts, Grid]:
+    def find(model: Model, spec: PlanSpec, may_be_empty: bool = False) -> tuple[Parts, Grid]:
         """Return the parts, which are not ranked yet, and the grid. All ranks must call it."""
         kinds = spec.remove or LEVERS
         grid, parts = Grid.find(model, kinds), Parts(model, [])
@@ -88,17 +88,17 @@ class Plans(GeneSpace):
             if wanted := [kind for kind in kinds if kind in PARTS]:
                 parts = Parts.find(model, replace(spec, remove=wanted))
         except UserError as error:
-            if not grid.kinds or spec.exclude:
+            if not (grid.kinds or may_be_empty) or spec.exclude:
                 raise
             log(str(error))
-        if not (parts.groups or grid.kinds):
+        if not (parts.groups or grid.kinds or may_be_empty):
             raise UserError(f"{model.card.name} cannot take less {' or '.join(kinds)}; change --remove")
         return parts, grid
 
     def first_examples(self, count: int | None) -> list[Any]:
         """Return the leading batches of the calibration that hold about so many examples, or all."""
         batches = self.examples.calibration
-        return list(batches[: count and max(1, round(count / batch_length(batches[0])))])
+        return leading(batches, count and max(1, count - batch_length(batches[0]) / 2))
 
     def rank(self, batches: Sequence[Any], run: Run | None = None) -> None:
         """Rank the parts on these examples. All ranks must call it."""
@@ -272,6 +272,8 @@ class Plans(GeneSpace):
         self._measured.pop("repair", None)
 
     def _original_outputs(self) -> Tensor | None:
+        if not isinstance(self.parts.model, Predictor):
+            return None
         if "features" not in self._measured:
             self._measured["features"] = read_head(self.parts.model, self.examples.calibration).features
         features = self._measured["features"]

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from ... import distributed
 from ...layers import (
     Product,
+    Selections,
     apply_masks,
     channels_as_columns,
     evaluating,
@@ -102,6 +103,7 @@ class Refit:
         self.shifts: dict[str, Tensor] = {}  # that the following BatchNorm has taken up
         self.wanted: dict[str, deque[_Wanted]] = defaultdict(deque)
         self.shortcuts: dict[str, Tensor] = {}
+        self.selections = Selections(original.selects)
 
     def examples_in_a_pass(self, batches: Sequence[Any], memory: int) -> int:
         """As many as fit into so many bytes."""
@@ -123,7 +125,8 @@ class Refit:
                 if name in self.names and residual.shortcut in modules:
                     keep = partial(lambda name, _, args: self.shortcuts.update({name: args[0]}), name)
                     hooks.enter_context(modules[residual.shortcut].register_forward_pre_hook(keep, prepend=True))
-            model(batch, raw=True)
+            with self.selections.recording() if model is self.original else self.selections.repeating():
+                model(batch, raw=True)
         self.shortcuts.clear()
 
     def shortcut(self, name: str, index: Tensor) -> Tensor | None:

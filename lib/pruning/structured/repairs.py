@@ -1,6 +1,7 @@
 """Letting a repair compete with no repair, on examples that it has not seen."""
 
 import hashlib
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from ... import distributed
 from ...data import Split
 from ...layers import evaluating
 from ...models import Model
-from ...utils import UserError, batch_length, log, rebatch, tensors_in, true_float32
+from ...utils import UserError, alike_examples, batch_length, derive_seed, log, rebatch, tensors_in, true_float32
 
 FEWEST_EXAMPLES, MOST_HELD_OUT = 4, 64  # the first is for a repair, and again for judging it
 
@@ -42,9 +43,17 @@ def _digest(example: Any) -> bytes:
     return hashlib.sha256(b"".join(part.tobytes() for part in parts)).digest()
 
 
+def distinct_examples(batches: Sequence[Any]) -> list[Any]:
+    """Return the examples without their copies. Unlike shapes come in batches of their own, so those are shuffled."""
+    examples = list({_digest(example): example for example in rebatch(batches, 1)}.values())
+    if len(list(alike_examples(examples, len(examples)))) > 1:
+        random.Random(derive_seed("shapes")).shuffle(examples)
+    return examples
+
+
 def hold_out_examples(batches: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """Split examples, which are in random order, into batches to repair on and batches to judge on. Copies go."""
-    examples = list({_digest(example): example for example in rebatch(batches, 1)}.values())
+    examples = distinct_examples(batches)
     count, size = len(examples) - held_out_count(len(examples)), max(map(batch_length, batches))
     require_examples(count)
     return list(rebatch(examples[:count], size)), list(rebatch(examples[count:], size))

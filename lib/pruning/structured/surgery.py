@@ -4,15 +4,19 @@ import copy
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...layers import (
     BatchNorm,
+    Selections,
     apply_edits,
     evaluating,
+    follow_weights,
     groups_of,
     is_inside,
     kind_of,
@@ -49,6 +53,8 @@ class ChannelGroup:
     attributes: dict[str, dict[str, int]] = field(default_factory=dict)  # by module: what a channel adds to each
     attention_macs: int = 0  # of the products of activations that go with it
     returns: int = 0  # the length of the tuple that a block returns, if it does
+    norms: Sequence[str] = ()  # the LayerNorms over these channels
+    reshapes: Sequence[str] = ()  # the modules that reshape them to a width which no attribute holds
 
     def cuts(self, net: nn.Module, side: str | None = None) -> Iterator[tuple[str, int, Tensor]]:
         """Yield the name, axis and table of each tensor that has these channels, or only of its `inputs`."""
@@ -106,10 +112,16 @@ def _drop_blocks(model: Model, groups: Sequence[ChannelGroup], kept: Kept) -> No
     blocks = {group.name: group.returns for group in _narrowed(groups, kept) if group.kind == "blocks"}
     if blocks:
         apply_edits(model.net, {"blocks": blocks, "tokens": model.card.edits.get("tokens", {})})
-        for key in {"widths", "shapes", "quantisers"} & model.card.edits.keys():
+        for key in {"widths", "shapes", "quantisers", "free_reshapes"} & model.card.edits.keys():
             entries = model.card.edits[key].items()
             model.record(**{key: {name: e for name, e in entries if not any(is_inside(name, b) for b in blocks)}})
         model.record(blocks=model.card.edits.get("blocks", {}) | blocks)
+
+
+def _norm_of_some(places: Tensor, norm: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    places = places.to(output.device)
+    weight, bias = (None if own is None else own[places] for own in (norm.weight, norm.bias))
+    return output.index_copy(-1, places, F.layer_norm(inputs[0][..., places], places.shape, weight, bias, norm.eps))
 
 
 @torch.no_grad()
@@ -119,6 +131,10 @@ def mask_channels(model: Model, groups: Sequence[ChannelGroup], kept: Kept) -> M
     for (name, axis), stays in surviving_entries(model.net, groups, kept, "inputs").items():
         weight = tensor_named(model.net, name)
         weight.index_fill_(axis, (~stays).nonzero()[:, 0].to(weight.device), 0)
+    entries = surviving_entries(model.net, groups, kept)
+    for norm in {norm for group in _narrowed(groups, kept) for norm in group.norms}:
+        places = entries[qualified(norm, "weight"), 0].nonzero()[:, 0]
+        model.net.get_submodule(norm).register_forward_hook(partial(_norm_of_some, places))
     _drop_blocks(model, groups, kept)
     return model
 
@@ -143,6 +159,10 @@ def pack_channels(model: Model, groups: Sequence[ChannelGroup], kept: Kept) -> M
         vars(net.get_submodule(name)).update(changed)
         widths[name] = widths.get(name, {}) | changed
     model.record(widths=widths, shapes=shapes)
+    follow_weights(net)
+    if reshapes := {name: True for group in _narrowed(groups, kept) for name in group.reshapes}:
+        apply_edits(net, {"free_reshapes": reshapes})
+        model.record(free_reshapes=model.card.edits.get("free_reshapes", {}) | reshapes)
     _drop_blocks(model, groups, kept)
     set_layout(model, model.channels_last)
     return model
@@ -190,10 +210,14 @@ class SurgeryCheck:
     @torch.no_grad()
     @true_float32()
     def __call__(self, groups: Sequence[ChannelGroup], kept: Kept) -> bool:
-        packed = pack_channels(self.model, groups, kept)
-        if not (found := self._outputs(packed, self.example)):
+        packed, masked = pack_channels(self.model, groups, kept), mask_channels(self.model, groups, kept)
+        selections = Selections(self.model.selects)
+        with selections.recording():
+            found = self._outputs(packed, self.example)
+        if not found:
             return False
-        wanted = self._outputs(mask_channels(self.model, groups, kept), self.example)
+        with selections.repeating():
+            wanted = self._outputs(masked, self.example)
         if [x.shape for x in found] != [x.shape for x in wanted] or (
             self.trains and not self._outputs(packed, self.example, True)
         ):

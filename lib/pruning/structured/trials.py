@@ -15,7 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from ... import distributed
-from ...layers import Product, channels_as_columns, evaluating, intercepting_products, kind_of
+from ...layers import (
+    Product,
+    channels_as_columns,
+    evaluating,
+    forward_hooks,
+    intercepting_products,
+    kind_of,
+    last_layers,
+)
 from ...models import Model
 from ...utils import Progress, batch_length, generator, rebatch, silence, tensors_in
 from .moments import activation_bytes, own_share
@@ -51,12 +59,18 @@ class _Backward:
         """Yields after each batch."""
         parts = list(rebatch(batches, max(2, GRAPH_BYTES // activation_bytes(self.model, batches)[1])))
         progress = Progress(len(parts), unit="batch")
+        # No gradient passes a selection, so the heads that it reads count as outputs too.
+        heads, scores = last_layers(self.model, self.model.example()) if self.model.selects else [], list[Tensor]()
         for number, batch in enumerate(map(own_share, parts)):
             self.examples = batch_length(batch)
             with torch.enable_grad(), evaluating(self.model):
-                with intercepting_products(self.model.net, handle):
+                scores.clear()
+                noting = forward_hooks(heads, lambda _, __, y: scores.append(y))
+                with intercepting_products(self.model.net, handle), noting:
                     raw = self.model(batch, raw=True)
-                probe = self.model.probe(raw, generator("probe", number, distributed.rank()))
+                probe = self.model.probe(
+                    (raw, scores) if scores else raw, generator("probe", number, distributed.rank())
+                )
                 torch.autograd.grad(probe, self.anchor, allow_unused=True)
             yield
             progress.tick(text)

@@ -4,7 +4,8 @@ Its time and memory are those of the pass. It may misread an operation that it d
 also pass a trial surgery.
 """
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,9 +28,10 @@ from ...layers import (
     opened_attention,
     own_weights,
     shape_of,
+    weights_of,
 )
 from ...utils import tensors_in
-from .channel_ties import ATTENTION, MIXES, MOVES, ChannelTies, Labels, varying_axes
+from .channel_ties import ATTENTION, MIXES, MOVES, ChannelTies, Labels, einsum_letters, varying_axes
 
 SUMS = ("add", "add_", "__add__", "__iadd__", "__radd__")
 UNCHANGED = ("contiguous", "clone", "to", "float", "type_as", "dropout", "dropout2d", "stochastic_depth")
@@ -77,6 +79,8 @@ class Walk(TorchFunctionMode):
         self.makers: dict[str, Tensor] = {}  # by module: the channels that it makes
         self.sizes: list[tuple[Tensor, str, set[int]]] = []  # channels that a module reshapes, with the sizes it gives
         self.attention: list[tuple[Labels, str, int]] = []  # products of activations: channels, module and MACs
+        self.normalised: dict[str, Tensor] = {}  # by LayerNorm: the channels that it could normalise fewer of
+        self.parts: dict[str, list[Tensor]] = defaultdict(list)  # by module: the channels of each part that it chunks
         self.blocks: dict[str, int] = {}  # residual blocks, each with the length of the tuple that it returns, or 0
         self.residuals: dict[str, Residual] = {}  # by layer
         self.rectified: dict[str, tuple[Tensor, Tensor]] = {}  # by layer: its scale and shift in the input of a ReLU
@@ -157,6 +161,7 @@ class Walk(TorchFunctionMode):
                 and source.live
                 and source in self._value(first).terms
                 and is_innermost
+                and weights_of(module)
             ):
                 self.blocks[name] = 0 if output is first else len(output)
         self._paused = 0
@@ -267,6 +272,17 @@ class Walk(TorchFunctionMode):
             return [labels]
         if all(labels is None for _, labels in pairs):
             return [None] * len(outputs)
+        if name == "einsum" and isinstance(args[0], str) and (letters := einsum_letters(args[0], len(pairs))):
+            labels = ties.contracted(*letters, pairs)
+            if len(operands) == 2 and all(operand.live for operand in operands):
+                sizes = dict(zip("".join(letters[0]), [*pairs[0][0].shape, *pairs[1][0].shape], strict=True))
+                self.attention.append((labels, module, 0 if self._in_training else math.prod(sizes.values())))
+            return [labels]
+        if function is F.layer_norm and self._may_narrow(module, operands):
+            self.normalised[module] = channels = ties.along(*pairs[0], -1)
+            for scale in pairs[1:]:
+                ties.tie(channels, ties.along(*scale, 0))
+            return [pairs[0][1]]
         if function is F.linear and pairs[1][1] is not None and pairs[1][0].ndim == 2:
             ties.fix(pairs[0][1])
             rows = ties.along(*pairs[1], 0)
@@ -278,7 +294,10 @@ class Walk(TorchFunctionMode):
                 self.sizes.append((own[0], module, _whole_numbers((args[1:], kwargs))))
                 if name in ("__getitem__", "narrow", "split", "channel_shuffle") and len(varying_axes(own[0])) == 1:
                     ties.blame(own[0])
-            return ties.moved(function, args, kwargs, own)
+            moved = ties.moved(function, args, kwargs, own)
+            if name == "chunk" and moved[0] is not None:
+                self.parts[module].append(moved[0].flatten())
+            return moved
         if pairs[0][1] is not None and (name in NORMS or (name in MIXES and len(operands) == 1)):
             return [ties.mixed(name, args, kwargs, pairs[0][1], output)] * len(outputs)
         live = [operand for operand in operands if operand.live] or operands
@@ -298,6 +317,14 @@ class Walk(TorchFunctionMode):
         ):
             return None
         return [ties.combined(labels, others)]
+
+    def _may_narrow(self, module: str, operands: list[_Value]) -> bool:
+        """Whether this is a LayerNorm with a weight, over the channels of its module's own input."""
+        norm, (x, *scales) = self.net.get_submodule(module), operands
+        if not isinstance(norm, nn.LayerNorm) or self._running[-1][1] != x or x.labels is None:
+            return False
+        are_vectors = scales and all(own.labels is not None and own.tensor.ndim == 1 for own in scales)
+        return bool(are_vectors) and varying_axes(x.labels) == [x.tensor.ndim - 1]
 
     def _note_residual(self, branch: _Value, shortcut: _Value, total: Tensor) -> tuple[str, Tensor, Tensor] | None:
         """If the branch is a layer's output, scaled and shifted channel by channel. Its tensor may now hold the sum."""

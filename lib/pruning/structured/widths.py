@@ -34,9 +34,14 @@ class WidthChooser:
     """Chooses each group's width: its own, or a multiple of `multiple` below it. A block's is 1, or 0 if it goes."""
 
     def __init__(
-        self, groups: Sequence[ChannelGroup], costs: CostFormula, multiple: int | None = None, min_density: float = 0.0, kernel_block: int = 1,
+        self,
+        groups: Sequence[ChannelGroup],
+        costs: CostFormula,
+        multiple: int | None = None,
+        min_density: float = 0.0,
+        kernel_block: int = 1,
     ) -> None:
-        self.groups, self.costs = groups, costs
+        self.groups, self.costs, self.kernel_block = groups, costs, kernel_block
         self.full = torch.tensor([group.size for group in groups], dtype=torch.long)
         self.step = torch.tensor([_step(group, multiple, kernel_block) for group in groups], dtype=torch.long)
         self.is_block = torch.tensor([group.kind == "blocks" for group in groups], dtype=torch.bool)

@@ -1,0 +1,57 @@
+"""The calls that write and read files."""
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ..checkpoint import save_model
+from ..export import FILES, ExportSpec, any_int8, export_model
+from ..layers import carried_edits
+from ..models import Card, Model, restore
+from ..utils import log, model_file, read_checkpoint
+from .inputs import prepare
+from .networks import Net, apart_from_the_caller, finish, plain_copy
+from .shrinking import listed, require_known
+
+SHAPE_EXAMPLES = 64  # that show which sizes a file in floats must take
+
+
+@apart_from_the_caller()
+def export(
+    net: nn.Module,
+    batches: Iterable[Any],
+    folder: str | Path,
+    formats: Collection[str] = ("onnx",),
+    *,
+    max_examples: int = 640,
+    max_drop: float = 1.0,
+) -> dict[str, Path]:
+    """Write the network in formats of `lib.export.FILES`, and return the files. Each is run and checked first.
+
+    int8 keeps layers in floats until its squared error on held-out examples is at most `max_drop` percent of the
+    outputs' variance.
+    """
+    require_known(formats := listed(formats) or [], FILES, "there is no format")
+    model, examples = prepare(net, batches, max_examples if any_int8(formats) else min(max_examples, SHAPE_EXAMPLES))
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    exports = export_model(model, formats, Path(folder), examples, examples, ExportSpec(max_drop=max_drop))
+    return {file.kind: file.path for file in exports}
+
+
+def save(net: nn.Module, path: str | Path) -> None:
+    """Write the network's weights, masks and changes of structure. The file holds no code."""
+    net = plain_copy(net)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    save_model(Model(net, Card(type(net).__name__, [], 0, [0.0], [1.0], edits=carried_edits(net))), path)
+
+
+@apart_from_the_caller()
+def load(path: str | Path, net: Net) -> Net:
+    """Return the network of a model file, in eval mode. `net` is a fresh instance of it, as it was before pruning."""
+    model = restore(read_checkpoint(model_file(path), "model"), plain_copy(net))
+    if model.card.classes:
+        log(f"this network takes images normalised by {model.card.mean} and {model.card.std}; load_model adds that")
+    finish(model.net, model.card.edits)
+    return model.net

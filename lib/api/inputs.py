@@ -1,0 +1,130 @@
+"""Reading a user's inputs, in whatever form they come. A trial shows what an item is: a batch, a list or an example."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from ..data import narrowed_loader, sample_examples
+from ..layers import carried_edits, fold_weights, input_spread, release_zeros
+from ..models import AnyModule, refuse_random_outputs
+from ..utils import UserError, first_line, is_hardware_error, map_tensors, rebatch, tensors_in, warn
+from .networks import plain_copy, thaw
+
+# Of real inputs over those of training. A missing normalisation gives about 1/4, and pixels from 0 to 255 over 50.
+USUAL_SPREAD = 2.5
+MOST_BYTES = 2**31  # of the examples that are kept
+JOINED = 8  # examples in a batch, where they came one at a time
+
+
+def _as_batch(item: Any) -> list[Any]:
+    return [item]
+
+
+def _as_example(item: Any) -> list[Any]:
+    parts = tuple(filter(tensors_in, item)) if isinstance(item, list | tuple) else item
+    return [map_tensors(lambda tensor: tensor[None], parts)]
+
+
+def _as_list(item: Any) -> list[Any]:
+    """A list of pictures, alone or as the first argument."""
+    listed = item[0] if isinstance(item[0], list | tuple) else item
+    if isinstance(listed, Tensor) or len({picture.ndim for picture in listed}) != 1:
+        raise TypeError("no list of pictures")
+    return [picture[None] for picture in listed]
+
+
+class Reading(NamedTuple):
+    """One way to understand the items of `batches`."""
+
+    split: Callable[[Any], list[Any]]  # an item into batches of the network's inputs
+    takes_list: bool = False  # whether the network wants each batch as a list
+
+
+READINGS = (Reading(_as_batch), Reading(_as_list, takes_list=True), Reading(_as_list), Reading(_as_example))
+
+
+def _items(batches: Any, count: int) -> Iterable[Any]:
+    """A tensor, a dict, or a pair of pictures and their labels, is one item."""
+    if isinstance(batches, list | tuple) and all(isinstance(part, Tensor) for part in batches):
+        is_pair = len(batches) == 2 and len({(part.ndim, part.dtype) for part in batches}) == 2
+        return [batches] if is_pair else batches
+    if not (hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")):
+        raise UserError(f"`batches` is a {type(batches).__name__}; give a list, a DataLoader or a Dataset")
+    return [batches] if isinstance(batches, Tensor | Mapping) else narrowed_loader(batches, count)
+
+
+def _working_copy(net: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
+    """A copy in float32, and the edits that it has."""
+    net = plain_copy(net).float()
+    release_zeros(net)
+    edits = carried_edits(net) | ({"folded_weights": True} if fold_weights(net) else {})
+    thaw(net)
+    return net, edits
+
+
+@torch.no_grad()
+def as_model(net: nn.Module, item: Any, is_example: bool = False) -> tuple[AnyModule, Reading]:
+    """Return a copy of the network as a Model, in float32 and in eval mode, and the first Reading that it can take."""
+    if not tensors_in(item):
+        raise UserError(f"`batches` has a {type(item).__name__} with no tensor; give inputs as the network takes them")
+    (net, edits), errors = _working_copy(net), []
+    for reading in reversed(READINGS) if is_example else READINGS:
+        try:
+            model = AnyModule(net, reading.split(item)[0], takes_list=reading.takes_list).eval()
+            outputs = model(model.example(2))
+        except Exception as error:  # a network's own code can fail in any way
+            if is_hardware_error(error):
+                raise
+            errors.append(first_line(error))
+            continue
+        model.check_output(outputs)
+        model.record(**edits)
+        return model, reading
+    shapes = ", ".join(f"{list(x.shape)} of {str(x.dtype).removeprefix('torch.')}" for x in tensors_in(item)[:4])
+    advice = "give batches as its forward takes them, with any labels last"
+    raise UserError(f"the network fails on a batch of {shapes} ({errors[0]}); {advice}")
+
+
+def _checked(batches: Iterable[Any]) -> Iterator[Any]:
+    for batch in batches:
+        if any((x.isnan() | x.isposinf()).any() for x in tensors_in(batch) if x.is_floating_point()):
+            raise UserError("`batches` has an input that is NaN or infinite; leave it out, or mend its preprocessing")
+        yield batch
+
+
+def prepare(net: nn.Module, batches: Any, max_examples: int) -> tuple[AnyModule, list[Any]]:
+    """Return the network `as_model`, and a sample of all the examples, in random order."""
+    stream = iter(source := _items(batches, max_examples))
+    if (first := next(stream, None)) is None:
+        raise UserError("`batches` is empty; give at least one batch of the network's inputs")
+    model, reading = as_model(net, first, is_example=isinstance(batches, Dataset))
+    own = (model.batch_of(inputs) for item in itertools.chain([first], stream) for inputs in reading.split(item))
+    count = min(max_examples, MOST_BYTES // sum(x.nbytes for x in tensors_in(model.example())))
+    examples = sample_examples(_checked(own), max(1, count), is_stream=not isinstance(source, Sized))
+    if reading.split is not _as_batch:
+        examples = list(rebatch(examples, JOINED))
+    model.get_to_know(examples)
+    refuse_random_outputs(model)
+    if not 1 / USUAL_SPREAD < (spread := input_spread(model, examples[0])) < USUAL_SPREAD:
+        advice = "if they are not normalised as in training, the result will be poor"
+        warn(f"by its first BatchNorm, the inputs vary {spread:.2g} times as much as the network is used to; {advice}")
+    return model, examples
+
+
+@torch.no_grad()
+def beside(model: AnyModule, net: nn.Module) -> AnyModule:
+    """Return a copy of another network as a Model. It must take the model's inputs, and give outputs like its own."""
+    net, edits = _working_copy(net)
+    other = model.with_network(net.to(model.mean.device), edits).eval()
+    try:
+        ours, theirs = ([x.shape for x in tensors_in(own(model.example()))] for own in (other, model))
+    except (RuntimeError, AssertionError, TypeError, ValueError) as error:
+        raise UserError(f"the smaller network fails on the original's inputs ({first_line(error)})") from error
+    if len(ours) != len(theirs) or (ours != theirs and not model.selects):
+        shapes = (", ".join(str(list(shape)) for shape in own) for own in (ours, theirs))
+        raise UserError("the two networks' outputs must have the same shapes, and they have {} and {}".format(*shapes))
+    return other

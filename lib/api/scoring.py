@@ -1,0 +1,62 @@
+"""Giving a user's `score` something that is called as their network is, be it a model or a file."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..models import AnyModule, signature_of
+from ..utils import UserError, rebatch, refilled, tensors_in
+
+
+class AsNetwork(nn.Module):
+    """Takes the arguments that the model's network takes, and returns what that returns."""
+
+    def __init__(self, model: AnyModule, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.dtype = model, dtype
+
+    def _tensors(self, args: Any, kwargs: Any) -> list[Tensor]:
+        bound, template = signature_of(self.model.net).bind(*args, **kwargs), self.model.template
+        if isinstance(template, dict):
+            return tensors_in([(bound.arguments | kwargs).get(key) for key in template])
+        return tensors_in((bound.args, bound.kwargs))
+
+    def _batches(self, args: Any, kwargs: Any) -> list[Any]:
+        model, tensors = self.model, self._tensors(args, kwargs)
+        tensors = [x.to(model.mean.device, torch.float32 if x.is_floating_point() else x.dtype) for x in tensors]
+        if isinstance(model.first_batch, Tensor) and tensors and tensors[0].ndim < model.first_batch.ndim:
+            return [picture[None] for picture in tensors]
+        if not len(tensors) == len(tensors_in((args, kwargs))) == len(tensors_in(model.template)):
+            raise UserError("`score` gives the network other tensors than `batches` has; give both the same arguments")
+        batch = tensors[0] if len(tensors) == 1 else tuple(tensors)
+        return list(rebatch([batch], 1)) if model.returns_list else [batch]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        model = self.model
+        rows = [tensors_in(model(batch)) for batch in self._batches(args, kwargs)]
+        rows = [[x.to(self.dtype) if x.is_floating_point() else x for x in row] for row in rows]
+        if model.returns_list:
+            return [refilled(model.output_template, row)[0] for row in rows]
+        columns = zip(*rows, strict=True)
+        return refilled(model.output_template, [torch.cat(own) if len(own) > 1 else own[0] for own in columns])
+
+
+def scoring(score: Callable[[Any], float], net: nn.Module) -> Callable[[AnyModule], float]:
+    """Return the user's `score` as a function of a model that was made of this network."""
+    dtype = next((own.dtype for own in net.parameters() if own.is_floating_point()), torch.float32)
+
+    @torch.no_grad()
+    def score_of(model: AnyModule) -> float:
+        returned = score(AsNetwork(model.eval(), dtype))
+        try:
+            points = float(returned)
+        except (TypeError, ValueError, RuntimeError):
+            raise UserError(f"`score` must return one number, not a {type(returned).__name__}") from None
+        if not math.isfinite(points):
+            raise UserError(f"`score` has returned {points}; return its worst value where a network finds nothing")
+        return points
+
+    return score_of

@@ -1,0 +1,145 @@
+"""The calls that return a smaller network, or one that has learnt from its original."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from .. import pruning
+from ..data import BatchSpec, ExampleBatches
+from ..export import RUNTIMES
+from ..models import Model
+from ..nas import Distiller
+from ..profiling import Budget, BudgetSpec, Stopwatch, TimingSpec
+from ..schedulers import ScheduleSpec, build_schedule
+from ..tasks import Referee
+from ..training import DistillationSpec, LoopSpec, OptimizerSpec, TrainingSetup, Unlabelled, build_optimizer
+from ..utils import UserError, batch_length, log, suggest_or_list, values
+from .inputs import beside, prepare
+from .networks import Net, apart_from_the_caller, like_the_original
+
+DISTILLATION = DistillationSpec(label_weight=0.0, temperature=1.0, feature_weight=1.0)
+BATCH_SIZE, MOST_RATE, RATE_PER_ROOT_STEP = 16, 4e-3, 2e-4
+
+
+def listed(names: str | Collection[str] | None) -> list[str] | None:
+    """Return one name or several as a list."""
+    return [names] if isinstance(names, str) else list(names) if names else None
+
+
+def require_known(names: Collection[str] | None, known: Collection[str], complaint: str) -> None:
+    """Raise a UserError for the first name that is not known."""
+    for name in (name for name in names or () if name not in known):
+        raise UserError(f"{complaint} {name!r}{suggest_or_list(name, known)}")
+
+
+def _result(pruned: Model, model: Model, held_out: Sequence[Any], original: Net) -> Net:
+    """The pruned model's network, which says how far its outputs moved."""
+    change = math.sqrt(pruning.output_changes([pruned], model, held_out)[0])
+    examples = sum(map(batch_length, held_out))
+    log(f"on {examples} held-out examples, the outputs move by {change:.1%} of their standard deviation")
+    net = like_the_original(pruned, original)
+    vars(net)["output_change"] = change
+    return net
+
+
+@apart_from_the_caller()
+def prune_channels(
+    net: Net,
+    batches: Iterable[Any],
+    max_macs: int | str | None = None,
+    max_params: int | str | None = None,
+    *,
+    max_latency_ms: float | str | None = None,
+    runtime: str = "pytorch",
+    remove: Collection[str] | None = None,
+    importance: str | Callable[..., Any] = "error",
+    exclude: Sequence[str] | None = None,
+    width_multiple: int | None = None,
+    max_examples: int = 1024,
+) -> Net:
+    """Return a network of the same class with fewer channels, heads and blocks, refitted to the original's outputs.
+
+    A budget is a number, or text such as "300k" or "50%", and MACs are per example. The default is half the MACs.
+    `max_latency_ms` is for one example in the `runtime`. `importance` is as in `prune.py channels`, or such a function.
+    `exclude` has names or shell patterns of layers that keep their outputs. The result's `output_change` is the root
+    mean square of the outputs' change on held-out examples, as a share of their standard deviation.
+    """
+    require_known(listed(remove), pruning.PARTS, "cannot remove")
+    require_known([runtime], RUNTIMES, "there is no runtime")
+    macs, params = (None if size is None else values.budget(str(size)) for size in (max_macs, max_params))
+    latency = None if max_latency_ms is None else values.duration(str(max_latency_ms))
+    limits = BudgetSpec(macs, params, latency) or BudgetSpec(max_macs="50%")
+    rank = pruning.importance_function(importance)
+    model, sample = prepare(net, batches, max_examples)
+    examples = pruning.Examples(*pruning.hold_out_examples(sample))
+
+    spec = pruning.PartSpec(listed(exclude), listed(remove), width_multiple, 0.0, latency, runtime)
+    parts = pruning.Parts.find(model, spec, rank)
+    budget = Budget.of(limits, parts.cost(parts.largest()))
+    budget.require(parts.cost(parts.smallest()))
+    parts = parts.ranked(model, examples, rank)
+    if latency:
+        budget = budget.timed(limits, parts, Stopwatch(model, TimingSpec(latency_runtime=runtime)))
+    return _result(parts.apply(parts.choose(budget), examples), model, examples.held_out, net)
+
+
+@apart_from_the_caller()
+def sparsify(
+    net: Net,
+    batches: Iterable[Any],
+    sparsity: float = 0.7,
+    *,
+    pattern: str = "weight",
+    exclude: Sequence[str] | None = None,
+    max_examples: int = 1024,
+) -> Net:
+    """Return a network in which this share of the weights is zero, and the rest is refitted to the original's outputs.
+
+    `pattern` is as in `prune.py oneshot`. An N:M pattern such as "2:4" fixes the sparsity itself. The zeros hold in
+    any training loop, and the result has an `output_change`, as that of `prune_channels` has.
+    """
+    if not 0 <= sparsity < 1:
+        raise UserError(f"sparsity is the share of the weights to remove, from 0 to below 1, not {sparsity}")
+    spec = pruning.SparsitySpec(listed(exclude), pattern=values.pattern(pattern))
+    model, examples = prepare(net, batches, max_examples)
+    calibration, held_out = pruning.hold_out_examples(examples)
+    names, target = pruning.sparsity_target(model, spec, sparsity)
+    return _result(pruning.prune_oneshot(model, names, target, calibration, held_out), model, held_out, net)
+
+
+def distiller(examples: Sequence[Any], epochs: int, lr: float | None = None, batch_size: int = BATCH_SIZE) -> Distiller:
+    """Say how any module learns from its original: by LAMB, whose step is a share of each tensor's size."""
+    if min(epochs, batch_size) < 1 or (lr is not None and not lr > 0):
+        raise UserError("epochs, batch_size and lr must be above 0")
+    batches = ExampleBatches(examples, BatchSpec(batch_size=batch_size))
+    rate = lr or min(MOST_RATE, RATE_PER_ROOT_STEP * math.sqrt(epochs * len(batches)))
+    make_optimizer = partial(build_optimizer, spec=OptimizerSpec("lamb", rate, weight_decay=0.0))
+    schedule = build_schedule(ScheduleSpec(epochs, warmup_epochs=0.05 * epochs), len(batches))
+    loop = LoopSpec(epochs=epochs, freeze_batchnorm=True)
+    return Distiller(TrainingSetup(batches, Unlabelled(), make_optimizer, schedule, loop), DISTILLATION)
+
+
+@apart_from_the_caller()
+def distill(
+    small: Net,
+    net: nn.Module,
+    batches: Iterable[Any],
+    epochs: int = 5,
+    *,
+    lr: float | None = None,
+    batch_size: int = BATCH_SIZE,
+    max_examples: int = 100_000,
+) -> Net:
+    """Return a copy of `small` that has learnt to give the outputs of `net`. It needs no labels.
+
+    Each epoch competes with `small` itself on held-out examples. The result has an `output_change`.
+    """
+    teacher, examples = prepare(net, batches, max_examples)
+    student = beside(teacher, small)
+    training, held_out = pruning.hold_out_examples(examples)
+    referee = Referee(teacher, sum(map(batch_length, held_out)), lambda: held_out)
+    taught = distiller(training, epochs, lr, batch_size)(student, referee, referee.examples, None)
+    return _result(taught, teacher, held_out, small)

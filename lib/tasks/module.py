@@ -1,0 +1,98 @@
+"""Any module, which is judged by a user's own score, or else by how far its outputs move from the original's."""
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..models import AnyModule, Model
+from ..profiling import count
+from ..pruning import Examples, distinct_examples, hold_out_examples
+from ..runs import Result
+from ..utils import UserError, batch_length, leading, rebatch, true_float32
+from .referee import Drop, Referee
+from .task import Judge
+
+VALIDATION_SHARE, TEST_SHARE, FEWEST_EXAMPLES = 0.3, 0.15, 16
+REFEREE_BATCH = 8
+Scoring = Callable[[Any], float]  # of an AnyModule; higher is better
+
+
+def _output_drop(original: Model, outputs: Sequence[Any], wanted: Sequence[Any]) -> Drop:
+    """A point is a squared error of one percent of the outputs' variance."""
+    errors = [100 * original.divergence(ours, theirs).cpu() for ours, theirs in zip(outputs, wanted, strict=True)]
+    return Drop.of(torch.stack(errors).nan_to_num(1e6, 1e6))
+
+
+class ModuleReferee(Referee):
+    """It asks for the user's score only when a model is compared on all examples."""
+
+    def __init__(self, task: "ModuleTask", original: Model, batches: Sequence[Any]) -> None:
+        super().__init__(original, sum(map(batch_length, batches)), lambda: batches)
+        self.task, self.drop_power = task, self.drop_power if task.scoring else 1.0
+
+    def figures(self, outputs: Sequence[Any], runner: Model | None) -> dict[str, Any]:
+        if not self.task.scoring:
+            drop = _output_drop(self.original, outputs, self.wanted(len(outputs)))
+            return {"score": 100 - drop.points, "measured": drop}
+        if runner is None:
+            return {}
+        score = self.task.scoring(runner)
+        return {"score": score, "measured": Drop(self.task.score_of(self.original) - score, 0.0)}
+
+
+class ModuleTask(Judge):
+    """The `batches` are split into calibration, validation and, with no score, a test."""
+
+    def __init__(self, original: AnyModule, batches: Sequence[Any], scoring: Scoring | None = None) -> None:
+        self.original, self.scoring, self._scores = original, scoring, dict[Model, float]()
+        examples = distinct_examples(batches)
+        if len(examples) < FEWEST_EXAMPLES:
+            raise UserError(f"a search needs at least {FEWEST_EXAMPLES} different examples; give a few hundred")
+        tested = 0 if scoring else math.ceil(TEST_SHARE * len(examples))
+        judged, size = (
+            tested + math.ceil(VALIDATION_SHARE * len(examples)),
+            1 if original.returns_list else REFEREE_BATCH,
+        )
+        self.test = list(rebatch(examples[:tested], size))
+        self.val = list(rebatch(examples[tested:judged], size))
+        self.train = list(rebatch(examples[judged:], REFEREE_BATCH))
+
+    @property
+    def test_metric(self) -> str:
+        return "score" if self.scoring else "agreement"
+
+    @property
+    def val_metric(self) -> str:
+        return self.test_metric
+
+    def score_of(self, model: Model) -> float:
+        """Return the user's score of a model that stays as it is. It is asked for once."""
+        assert self.scoring
+        if model not in self._scores:
+            self._scores[model] = self.scoring(model)
+        return self._scores[model]
+
+    def examples(self, count: int, seed: int = 0) -> Examples:
+        calibration, held_out = hold_out_examples(self.train)
+        return Examples(leading(calibration, count), held_out)
+
+    def referee(self, original: Model, images: int) -> Referee:
+        return ModuleReferee(self, original, leading(self.val, images))
+
+    @torch.no_grad()
+    @true_float32()
+    def test_answers(self, model: Model) -> Any:
+        return self.score_of(model) if self.scoring else [model.eval()(batch, raw=True) for batch in self.test]
+
+    def test_drop(self, before: Any, after: Any) -> tuple[float, float, Drop]:
+        if self.scoring:
+            return before, after, Drop(before - after, 0.0)
+        drop = _output_drop(self.original, after, before)
+        return 100.0, 100 - drop.points, drop
+
+    def result(self, model: Model, val_score: float | None, folder: Path | None = None) -> Result:
+        tested = {"test_images": sum(map(batch_length, self.test))} if self.test else {}
+        return count(model, model.example()) | tested | {self.val_key: val_score}
