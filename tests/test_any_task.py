@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lib import api
 from lib.layers import Selections
-from lib.profiling import count
+from lib.profiling import count, latency
 from lib.utils import UserError, tensors_in
 
 
@@ -260,10 +260,11 @@ def test_distilling_brings_the_outputs_nearer_on_new_pictures():
 
 
 @torch.no_grad()
-def test_the_fastest_segmenter_keeps_its_bound_and_takes_the_originals_pictures():
+def test_the_fastest_segmenter_keeps_its_bound_and_takes_the_originals_pictures(monkeypatch):
+    monkeypatch.setattr(latency, "latencies_ms", lambda models, batches, *_, **__: [batch.numel() for batch in batches])
     net, new = dense_network(), smooth_pictures(32)
-    found = api.fastest(net, smooth_pictures(64).split(8), "out", 1, runtime="onnx", remove="resolution", evaluations=2)
-    assert found.speedup > 1.5
+    found = api.fastest(net, smooth_pictures(64).split(8), "out", 1, runtime="onnx", remove="resolution", evaluations=1)
+    assert found.speedup == pytest.approx((64 / found.image_size) ** 2)
     assert found.image_size < 64
     error = 100 * (found.model(new) - net(new)).square().mean() / net(new).var()
     assert error < 1
@@ -276,7 +277,8 @@ def test_the_fastest_segmenter_keeps_its_bound_and_takes_the_originals_pictures(
 
 
 @torch.no_grad()
-def test_a_score_judges_sizes_whose_grids_differ():
+def test_a_score_judges_sizes_whose_grids_differ(monkeypatch):
+    monkeypatch.setattr(latency, "latencies_ms", lambda models, batches, *_, **__: [batch.numel() for batch in batches])
     net, pictures, grids = dense_network(nn.AvgPool2d(8)), smooth_pictures(32), []
     wanted = net(pictures).mean((2, 3))
 

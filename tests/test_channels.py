@@ -202,7 +202,7 @@ def test_refitting_keeps_more_than_new_statistics_do_and_a_scan_covers_each_grou
 def test_a_latency_budget_ends_in_a_narrower_network(lenet_run, monkeypatch):
     monkeypatch.setattr(
         "lib.profiling.latency.latencies_ms",
-        lambda models, images, *_, **__: [count(m, images)["macs"] for m in models],
+        lambda models, *_, **__: [count(m, m.example())["macs"] for m in models],
     )
     metrics = prune("channels", "--init", lenet_run, *TINY, "--epochs", 0, "--max-latency-ms", "70%")
     assert 0.6 * metrics["start_macs"] < metrics["macs"] <= metrics["max_latency_ms"]

@@ -84,7 +84,7 @@ def tiny_hub_model(name):
     torch.manual_seed(0)
     if "dinov2" in name:
         return zoo_networks.transformers_model("dinov2", "", patch_size=8, image_size=32, **SMALL_VIT)
-    backbone = transformers.ResNetConfig(3, 8, [16], [1], out_features=["stage1"])
+    backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1], out_features=["stage1"])
     sizes = {"d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "encoder_layers": 1, "decoder_layers": 1}
     net = zoo_networks.transformers_model(
         "detr", "ForObjectDetection", backbone_config=backbone, num_queries=4, **sizes

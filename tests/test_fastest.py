@@ -179,8 +179,13 @@ def test_with_no_labels_the_winner_is_distilled_from_the_starts_answers(start, c
     assert 0 < plain["drop"] <= 100 - plain["agreement"]
 
 
-def test_a_new_head_learns_from_all_pictures_and_a_faster_backbone_wins(start, clock, lenet_run):
+def test_a_new_head_learns_from_all_pictures_and_a_faster_backbone_wins(start, lenet_run, monkeypatch):
     """The start has a head for ten classes, and the folder has other names."""
+
+    def milliseconds(models, *_, **__):
+        return [cost_of(model).macs / (1e8 if model.card.name == "lenet5" else 1e5) for model in models]
+
+    monkeypatch.setattr("lib.profiling.latency.latencies_ms", milliseconds)
     for folder in sample_folder("photos", per_class=40, classes=(1, 7, 8)).iterdir():
         folder.rename(folder.with_name(f"my {folder.name}"))
     shutil.copytree(lenet_run, "rival")

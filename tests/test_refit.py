@@ -14,11 +14,11 @@ from lib.layers import apply_masks, intercepting_products, masks_of
 from lib.layers.products import channels_as_columns
 from lib.models import AnyModule, Card, Classifier, to_device
 from lib.models.classifier import kl_divergence
-from lib.pruning import Refit, Selection, SparsityTarget
+from lib.pruning import Selection, SparsityTarget
 from lib.pruning.structured.channels import remove_channels
 from lib.pruning.structured.groups import find_parts
 from lib.pruning.structured.moments import Moments, following_norms
-from lib.pruning.structured.refit import refit
+from lib.pruning.structured.refit import Refit, refit
 from lib.pruning.structured.trials import Trial, scale_losses, try_out
 
 

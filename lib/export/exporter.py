@@ -46,7 +46,7 @@ class Exporter:
         try:
             return to_onnx(self.model, self.program)
         except UserError:
-            if isinstance(self.model, AnyModule):
+            if isinstance(self.model, AnyModule) and self.model.selects:  # in others it would only fix an `if`
                 with suppress(UserError):
                     return to_onnx_by_torchscript(self.model)
             raise

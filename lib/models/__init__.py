@@ -1,6 +1,6 @@
 """The networks, their starting weights, and the Classifier and Detector that put normalisation in front of them."""
 
-from .any_module import AnyModule, arguments_of, signature_of
+from .any_module import AnyModule, signature_of
 from .architecture import EXPANSION, Arch, Block, Cost, arch_from_json, arch_to_json, cost
 from .base import Card, Model
 from .catalogue import BUILT_IN, PROVIDERS, build, build_detector, load_into, mismatches, restore, torchvision_name

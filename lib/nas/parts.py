@@ -53,14 +53,14 @@ class PartSpace(pruning.Plans, Space):
     ) -> "PartSpace":
         """Return the space of a network that is no supernet, with so many examples. All ranks must call it.
 
-        By default a large network is ranked, and has its layers refitted, on fewer examples than its head.
+        A large network is ranked, and has its layers refitted, on fewer examples than its head.
         """
         space = cls(*pruning.Plans.find(model, spec, may_be_empty))
         affordable = max(FEWEST_IMAGES, CALIBRATION_MACS // max(1, space.start_cost().macs))
-        refit_images = images or max(FEWEST_IMAGES, min(task.calibration_count(model), affordable // 8))
-        space.calibration_images = images = images or min(task.calibration_count(model), affordable)
-        space.refit_images = refit_images
-        space.ranking_images = min(refit_images, affordable // 2)
+        usual = min(task.calibration_count(model), affordable)
+        space.calibration_images = images = images or usual
+        space.refit_images = min(images, max(FEWEST_IMAGES, images * min(usual, affordable // 8) // usual))
+        space.ranking_images = min(space.refit_images, affordable // 2)
         space.calibrate(task, images)
         if not isinstance(model, AnyModule):
             space.examples = replace(space.examples, calibration=[*map(packed, space.examples.calibration)])

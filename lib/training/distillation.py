@@ -154,7 +154,7 @@ class Distillation:
             wanted = taught[self.teacher][0]
             teacher_loss = self.teacher.distillation_loss(outputs, wanted, spec.temperature) / self.passes
             loss, metrics = loss + spec.teacher_weight * teacher_loss, metrics | {"teacher_loss": teacher_loss}
-            if features:
+            if self.matches:
                 error = self._feature_loss(features, taught) / self.passes
                 loss, metrics = loss + spec.feature_weight * error, metrics | {"feature_loss": error}
             yield loss, metrics

@@ -73,7 +73,7 @@ def main():
     in_process("prune.py", "channels", "--init", "wide", *FACES, *cut, "--out", "narrow")
     vit = ("--model", "timm:test_vit", "--image-size", 32, "--pretrain-epochs", 0, *DATA, *FEW, "--epochs", 0)
     in_process("prune.py", "channels", *vit, "--max-params", "15%", "--out", "vit")
-    grid = ("--remove", "resolution", "tokens", "--max-macs", "20%", "--evaluations", 2, "--latency-runtime", "pytorch")
+    grid = ("--remove", "resolution", "tokens", "--max-macs", "40%", "--evaluations", 2, "--latency-runtime", "pytorch")
     in_process("search_ga.py", "--init", "vit", *DATA[:-2], *FEW, *grid, "--out", "merged")
     for name, words in RUNS.items():
         in_process(*words, "--out", name)

@@ -130,7 +130,7 @@ def smaller_models(model: Model) -> dict[int, Model]:
 
 
 @torch.no_grad()
-def has_like_outputs(model: Model, original: Model) -> bool:
+def _has_like_outputs(model: Model, original: Model) -> bool:
     """Return whether the outputs have the original's shapes. Those that are coarse grids follow the input's size."""
     example = original.example()
     ours, theirs = ([x.shape for x in tensors_in(own.eval()(example, raw=True))] for own in (model, original))
@@ -154,7 +154,7 @@ class Grid(GeneSpace):
             blocks = _token_blocks(model) if "tokens" in kinds else TokenBlocks()
         smaller = smaller_models(model) if "resolution" in kinds else {}
         if isinstance(model, AnyModule):
-            smaller = {size: own for size, own in smaller.items() if has_like_outputs(own, model)}
+            smaller = {size: own for size, own in smaller.items() if _has_like_outputs(own, model)}
         if smaller:
             log(f"the input may shrink to {', '.join(map(str, reversed(smaller)))} pixels")
         if blocks.names:
