@@ -127,10 +127,22 @@ def flags() -> cli.Parser:
 
     add = cli.flag_adder(parser.add_argument_group("fine-tuning and transfer"))
     add("--space", values.space, None, "search space (default: the one that the starting weights are from)")
-    add("--halving", count, 3, "the best 1/N of the candidates train N times as long; 1 trains all in full", common=False)
+    add(
+        "--halving",
+        count,
+        3,
+        "the best 1/N of the candidates train N times as long; 1 trains all in full",
+        common=False,
+    )
     add("--rounds", count, 1, "searches to run, each from the winner of the one before")
     add("--source-dataset", values.dataset, None, "data set that each round's winner is trained on")
-    add("--source-image-size", values.pixels, None, "image size of the source data (default: its own, or 224)", common=False)
+    add(
+        "--source-image-size",
+        values.pixels,
+        None,
+        "image size of the source data (default: its own, or 224)",
+        common=False,
+    )
     add("--source-batch-size", count, 256, "images per update on the source data, over all processes", common=False)
     add("--source-epochs", count, 10, "epochs on the source data in each round", common=False)
     add("--source-lr", values.positive, 0.01, "peak learning rate on the source data", common=False)
@@ -317,7 +329,7 @@ def search_within_drop(args: cli.Args, task: Task, space: nas.Space) -> Result:
         theirs = screening(args, rival, rival_space, distiller(args, rival, rival_space.supernet), inner)
         measure = partial(nas.handicap, rival, theirs.space.supernet, task, fitness.space.supernet)
         handicap = contenders[0].board.recorded(source, measure)
-        log(f"{source} may be taken to lose {handicap:.2f} points against the start")
+        log(f"{source} may be taken to lose {max(0, handicap):.2f} points against the start")
         inner.close()
         if handicap < args.max_drop:
             contenders.append(contender(theirs, run=inner, name=source, handicap=handicap))

@@ -133,7 +133,7 @@ ZOO: dict[str, tuple[Callable[[], nn.Module], int]] = {
         96,
     ),
     "ssdlite": (partial(torchvision_detector, "ssdlite320_mobilenet_v3_large", detections_per_img=20), 96),
-    **{name: (partial(yolo, name), 64) for name in ("yolov8n", "yolo11n") if importlib.util.find_spec("ultralytics")},
+    **{name: (partial(yolo, name), 64) for name in ["yolov8n"] if importlib.util.find_spec("ultralytics")},
     "U-Net": (UNet, 32),
     **{name: (partial(case, name), 28) for name in OWN.split()},
 }

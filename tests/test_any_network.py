@@ -189,7 +189,9 @@ def test_remove_chooses_the_kinds_and_a_latency_budget_prefers_blocks(monkeypatc
     assert {row["channels"] for row in table("run/widths.csv")} == {"0", "10", "16", "32", "64"}
 
     def mostly_overhead(models, *_, **__):
-        return [count(m, m.example())["macs"] / 1e7 + sum(isinstance(x, nn.Conv2d) for x in m.modules()) for m in models]
+        return [
+            count(m, m.example())["macs"] / 1e7 + sum(isinstance(x, nn.Conv2d) for x in m.modules()) for m in models
+        ]
 
     monkeypatch.setattr("lib.profiling.latency.latencies_ms", mostly_overhead)
     assert len(prune(*flags, "--max-latency-ms", "63%")["removed_blocks"]) == 4

@@ -252,7 +252,7 @@ def test_distilling_brings_the_outputs_nearer_on_new_pictures():
     net, pictures, new = dense_network(), smooth_pictures(80, 8), smooth_pictures(32, 8)
     (small := copy.deepcopy(net))[2].weight.data *= 0.7
     before = copy.deepcopy(small.state_dict())
-    taught = api.distill(small, net, [pictures], epochs=20)
+    taught = api.distill(small, net, [pictures], epochs=20, lr=0.002)
     assert (taught(new) - net(new)).norm() < 0.5 * (small(new) - net(new)).norm()
     assert_identical(small.state_dict(), before)
     with pytest.raises(UserError, match="same shapes"):

@@ -141,7 +141,11 @@ def test_the_hubs_architecture_is_honoured(fake_hub):
         ["red", "blue"][wanted.indices],
         pytest.approx(wanted.values.item()),
     )
-    for words in (("train_cifar.py", "--model", "resnet50"), ("train_supernet.py",), ("search_ga.py", "--fitness", "finetune")):
+    for words in (
+        ("train_cifar.py", "--model", "resnet50"),
+        ("train_supernet.py",),
+        ("search_ga.py", "--fitness", "finetune"),
+    ):
         assert "is a timm:resnetaa50, which cannot be loaded as" in refused(*words, "--init", "hf:some/net")
 
 

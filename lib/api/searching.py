@@ -86,7 +86,7 @@ def fastest(
     del examples
     if score and 0 <= (start := task.score_of(model)) <= max_drop > 0:
         raise UserError(f"the network scores {start:.3g}, so max_drop={max_drop:g} allows anything; use the same units")
-    distils = distiller(task.train, epochs) if epochs else None
+    distils = distiller(model, task.train, epochs) if epochs else None
     workshop = nas.Workshop(task, model, TimingSpec(latency_runtime=runtime))
     plan_spec = pruning.PlanSpec(listed(exclude), levers, kernel_block=channel_block())
     genetic_spec = nas.GeneticSpec(POPULATION, children=CHILDREN, evaluations=evaluations)

@@ -15,13 +15,21 @@ from ..nas import Distiller
 from ..profiling import Budget, BudgetSpec, Stopwatch, TimingSpec
 from ..schedulers import ScheduleSpec, build_schedule
 from ..tasks import Referee
-from ..training import DistillationSpec, LoopSpec, OptimizerSpec, TrainingSetup, Unlabelled, build_optimizer
+from ..training import (
+    DistillationSpec,
+    LoopSpec,
+    OptimizerSpec,
+    TrainingSetup,
+    Unlabelled,
+    build_optimizer,
+    suitable_optimizer,
+)
 from ..utils import UserError, batch_length, log, suggest_or_list, values
 from .inputs import beside, prepare
 from .networks import Net, apart_from_the_caller, like_the_original
 
 DISTILLATION = DistillationSpec(label_weight=0.0, temperature=1.0, feature_weight=1.0)
-BATCH_SIZE, MOST_RATE, RATE_PER_ROOT_STEP = 16, 4e-3, 2e-4
+BATCH_SIZE = 16
 
 
 def listed(names: str | Collection[str] | None) -> list[str] | None:
@@ -110,12 +118,14 @@ def sparsify(
     return _result(pruning.prune_oneshot(model, names, target, calibration, held_out), model, held_out, net)
 
 
-def distiller(examples: Sequence[Any], epochs: int, lr: float | None = None, batch_size: int = BATCH_SIZE) -> Distiller:
+def distiller(
+    model: Model, examples: Sequence[Any], epochs: int, lr: float | None = None, batch_size: int = BATCH_SIZE
+) -> Distiller:
     """Say how any module learns from its original: by LAMB, whose step is a share of each tensor's size."""
     if min(epochs, batch_size) < 1 or (lr is not None and not lr > 0):
         raise UserError("epochs, batch_size and lr must be above 0")
     batches = ExampleBatches(examples, BatchSpec(batch_size=batch_size))
-    rate = lr or min(MOST_RATE, RATE_PER_ROOT_STEP * math.sqrt(epochs * len(batches)))
+    rate = lr or suitable_optimizer(model, len(batches.examples), epochs * len(batches), True, 0.0, "lamb")[1]
     make_optimizer = partial(build_optimizer, spec=OptimizerSpec("lamb", rate, weight_decay=0.0))
     schedule = build_schedule(ScheduleSpec(epochs, warmup_epochs=0.05 * epochs), len(batches))
     loop = LoopSpec(epochs=epochs, freeze_batchnorm=True)
@@ -141,5 +151,5 @@ def distill(
     student = beside(teacher, small)
     training, held_out = pruning.hold_out_examples(examples)
     referee = Referee(teacher, sum(map(batch_length, held_out)), lambda: held_out)
-    taught = distiller(training, epochs, lr, batch_size)(student, referee, referee.examples, None)
+    taught = distiller(student, training, epochs, lr, batch_size)(student, referee, referee.examples, None)
     return _result(taught, teacher, held_out, small)

@@ -60,7 +60,8 @@ class Contender:
         samples: int = 8,
     ) -> None:
         self.fitness, self.space, self.workshop, self.run, self.spec = fitness, fitness.space, workshop, run, spec
-        self.name, self.handicap, self.bound = name, handicap, max_drop - handicap
+        self.name, self.handicap = name, max(0.0, handicap)  # a lead may be luck, so none is spent
+        self.bound = max_drop - self.handicap
         self.board = Scoreboard(run, self.space, fitness, fitness.evaluations(spec, None) + 4 * len(self.space.levers))
         self.latency_samples = samples
         self.probes: list[Comparison] = []

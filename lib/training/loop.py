@@ -230,7 +230,8 @@ def train(
                 if state.step % spec.log_every == 0:
                     logger.read()
                     so_far = training_metrics(state.sums, batches.batch_size)
-                    progress.report(f"loss {so_far.get('train_loss', math.nan):.4f}")
+                    loss = so_far.get("train_loss", so_far.get("train_teacher_loss", math.nan))
+                    progress.report(f"loss {loss:.4f}")
                 if state.step == end or state.step % per_epoch == 0:
                     break
                 overdue = time.monotonic() - saved_at > 60 * spec.save_minutes
