@@ -14,8 +14,8 @@ BUDGETS = ("70%", "50%", "35%", "25%")
 
 @benchmark
 def main(folder: Path, epochs: int = 2) -> None:
-    flags = ("--space", "model", "--train-macs", *BUDGETS, "--epochs", epochs * len(BUDGETS))
-    flags += ("--remove", "channels", "heads", "blocks")  # which is what a pruning can
+    parts = ("--space", "model", "--remove", "channels", "heads", "blocks")  # which are what a pruning has
+    flags = (*parts, "--train-macs", *BUDGETS, "--epochs", epochs * len(BUDGETS))
     supernet, seconds = run_script("train_supernet.py", *PUBLISHED, *flags, keep=folder / "supernet"), 0.0
     for budget in BUDGETS:
         search = ("--supernet", folder / "supernet", "--max-macs", budget, "--evaluations", 8)
