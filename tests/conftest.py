@@ -16,6 +16,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 shortcuts.take()
 LONGEST_FILES = ("test_cuda.py", "test_any_network.py", "test_export.py", "test_part_search.py", "test_cluster.py")
+LONGEST_FILES += ("test_any_task.py", "test_docs.py", "test_train_retinaface.py", "test_resume.py")
 
 
 def pytest_collection_modifyitems(items):
