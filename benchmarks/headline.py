@@ -23,25 +23,23 @@ from lib.export.runtimes import OpenVinoModel
 from lib.models import Model
 from lib.utils import plots
 
-STYLES = {"the original": "kx", "one lever, in int8": "C0o", "netcarve's winner": "C2*", "peers, in OpenVINO": "C3^"}
-ORIGINAL, LEVER, WINNER, PEER = STYLES
+MARKERS = {"the original": "x", "one lever, in int8": "o", "netcarve's winner": "*", "peers, in OpenVINO": "^"}
+ORIGINAL, LEVER, WINNER, PEER = MARKERS
 PEER_EPOCHS = 2
 
 
 def plot(table: pd.DataFrame, title: str, path: Path) -> None:
     with plots.figure(path, size=(8, 4.4)) as axes:
-        for series, style in STYLES.items():
-            points = table[table["series"] == series]
-            axes.plot(points["ms"], points["top1"], style, markersize=15 if "*" in style else 8, label=series)
-        for number, row in enumerate(table.sort_values("ms").to_dict("records")):
-            place = {"xytext": (0, -15 if number % 2 else 9), "textcoords": "offset points", "ha": "center"}
-            axes.annotate(row["name"], (row["ms"], row["top1"]), fontsize=8, **place)
+        for number, row in enumerate(table.to_dict("records")):
+            marker, label = MARKERS[row["series"]], f"{row['series']}: {row['name']}"
+            size, layer = (16, 2) if marker == "*" else (7, 3)
+            axes.plot(row["ms"], row["top1"], f"C{number % 10}{marker}", markersize=size, zorder=layer, label=label)
         axes.set(xlabel="latency of one picture on one thread (ms)", ylabel="top-1 (%)", xscale="log", title=title)
         for set_formatter in (axes.xaxis.set_major_formatter, axes.xaxis.set_minor_formatter):
             set_formatter("{x:g}")
         axes.margins(0.12)
         axes.grid(alpha=0.3, which="both")
-        axes.legend(loc="lower right")
+        axes.legend(loc="lower left", fontsize=8, labelspacing=0.8)
 
 
 def finished(run: Path, *flags: object) -> dict[str, Any]:
