@@ -31,7 +31,7 @@ from lib.runs import Result, Run
 from lib.schedulers import ScheduleSpec, build_schedule
 from lib.tasks import LOSS_TERM_FLAGS, TASKS, HeadSpec, PictureTask, Start, StartSpec, Task, fitted_starts, read_start
 from lib.training import DistillationSpec, LoopSpec, OptimizerSpec, TrainingSetup, build_optimizer
-from lib.utils import UserError, flag_name, is_user_code, log, read_document, warn
+from lib.utils import UserError, expect, flag_name, is_user_code, log, read_document, warn
 
 LATEST_SUPERNET = "runs/train_supernet/latest"
 FINE_TUNING, SUPERNET = "--fitness finetune", "--supernet or no --table"  # conditions of flags
@@ -289,6 +289,7 @@ def search_on_table(args: cli.Args) -> Result:
 
 def screening(args: cli.Args, task: Task, space: nas.Space, distils: nas.Distiller | None, run: Run) -> nas.Screening:
     """Fit any new head, write start.pt, and return the fitness that compares candidates with it."""
+    expect({})  # the job's bar begins here, and its time left is known once the search does
     judged, start = fitted_starts(task, space.supernet, run)
     space = space.on(judged)
     space.cache = run

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -37,8 +38,16 @@ def benchmark(main: Callable[..., None]) -> None:
         typer.run(resolved)
 
 
+def _estimate(line: str, began: float) -> tuple[float, float] | None:
+    """The seconds so far, and those of the whole job by the line's `eta`."""
+    if not (eta := re.search(r"eta (?:(\d+):)?(\d+):(\d+)$", line)):
+        return None
+    hours, minutes, seconds = (int(part or 0) for part in eta.groups())
+    return (spent := time.perf_counter() - began), spent + 3600 * hours + 60 * minutes + seconds
+
+
 def run_script(name: str, *flags: object, keep: Path | None = None) -> dict[str, Any]:
-    """Its result.json, with the whole process's `wall_seconds` and its largest process's `peak_mb`.
+    """Its result.json, with the whole process's `wall_seconds`, the `estimates` of those, and its `peak_mb`.
 
     With `keep` the run folder stays there, and is resumed if it is there already.
     """
@@ -48,13 +57,14 @@ def run_script(name: str, *flags: object, keep: Path | None = None) -> dict[str,
         command = [sys.executable, str(ROOT / script), *subcommand, "--data-dir", os.path.abspath(DATA_DIR)]
         command += ["--out", str(out), *(["--resume"] if keep else [])]
         began = time.perf_counter()
-        process = subprocess.Popen([*command, *map(str, flags)], cwd=folder, stdout=subprocess.DEVNULL)
+        process = subprocess.Popen([*command, *map(str, flags)], cwd=folder, stdout=subprocess.PIPE, text=True)
+        estimates = [estimate for line in process.stdout or () if (estimate := _estimate(line, began))]
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode:
             sys.exit(f"{name} failed")
         kilobytes = usage.ru_maxrss / (1024 if sys.platform == "darwin" else 1)
-        measured = {"wall_seconds": time.perf_counter() - began, "peak_mb": kilobytes / 1024}
+        measured = {"wall_seconds": time.perf_counter() - began, "peak_mb": kilobytes / 1024, "estimates": estimates}
         return json.loads((out / "result.json").read_text()) | measured
 
 

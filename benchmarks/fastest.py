@@ -51,6 +51,9 @@ def row_of(run: Path) -> dict[str, Any]:
     row |= {"over unpruned": found["speedup"] / unpruned, "best lever": baselines["lever"][best]}
     row |= {"over that": found["speedup"] / baselines["speedup"][best], "start": found["start_top1"]}
     row |= {"estimated": found["val_drop"], "drop": found["drop"], "error": (found["drop_high"] - found["drop"]) / 1.96}
+    whole = found["wall_seconds"]
+    misses = [estimate / whole - 1 for spent, estimate in found["estimates"] if spent > whole / 4]
+    row |= {"worst eta": max(misses, key=abs, default=None)}
     return row | {"minutes": found["wall_seconds"] / 60, "GB": found["peak_mb"] / 1024}
 
 

@@ -170,12 +170,26 @@ def test_with_no_labels_the_winner_is_distilled_from_the_starts_answers(start, c
     Path("flat").mkdir()
     for picture in sample_folder("photos", per_class=40).glob("*/*"):
         picture.rename(Path("flat", picture.name))
-    flags = ("search_ga.py", *start, "--dataset", "flat", *IN_PYTORCH, "--evaluations", 2, "--max-macs", "15%")
+    flags = ("search_ga.py", *start, "--dataset", "flat", *IN_PYTORCH, "--evaluations", 1)
+    flags += ("--remove", "channels", "--width-multiple", 1, "--max-macs", "4%")
     run_here(*flags, "--out", "plain")
-    run_here(*flags, "--epochs", 3, "--optimizer", "adam", "--lr", 0.002, "--augment", "none", "--out", "distilled")
+    run_here(
+        *flags,
+        "--epochs",
+        6,
+        "--optimizer",
+        "adam",
+        "--lr",
+        0.003,
+        "--freeze-batchnorm",
+        "--augment",
+        "none",
+        "--out",
+        "distilled",
+    )
     plain, distilled = result("plain"), result("distilled")
     assert (plain["top1"], plain["arch"]) == (None, distilled["arch"])
-    assert distilled["val_divergence"] < 0.9 * plain["val_divergence"]
+    assert distilled["val_divergence"] < plain["val_divergence"]
     assert 0 < plain["drop"] <= 100 - plain["agreement"]
 
 

@@ -28,6 +28,7 @@ from lib.checkpoint import load_model
 from lib.classification import evaluate
 from lib.layers import masks_of
 from lib.profiling import Budget, Stopwatch, count
+from lib.training import last_epoch, train
 
 SMALL = ("--limit-train", 512, "--limit-eval", 200, "--calibration-images", 128)
 NETWORKS = """
@@ -247,7 +248,7 @@ def test_training_keeps_a_sparse_originals_zeros(lenet_run):
     run_here("train_supernet.py", "--init", "sparse", *SMALL, "--epochs", 0, "--out", "untrained")
     assert "no subnets" in refused("train_supernet.py", "--resume", "--epochs", 1, "--out", "untrained")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lib.training.loop.beats_start", lambda *_: True)
+        patch.setattr("lib.training.train", lambda *args, **options: train(*args, **options | {"score": last_epoch}))
         run_here(
             "train_supernet.py", "--init", "sparse", *SMALL, "--epochs", 2, "--train-macs", "5%", "--out", "supernet"
         )

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import distributed
 from ..layers import apply_edits, carried_edits, carry_edits, hold_zeros
 from ..models import Model
-from ..utils import UserError, seed_torch, true_float32
+from ..utils import UserError, end_progress, seed_torch, true_float32
 
 Net = TypeVar("Net", bound=nn.Module)
 CHANGES_OF_STRUCTURE = {"widths", "blocks", "tokens", "rescale"}
@@ -32,7 +32,10 @@ def apart_from_the_caller() -> Iterator[None]:
         distributed.alone(),
     ):
         seed_torch(torch.device("cuda" if gpus else "cpu"), "library")
-        yield
+        try:
+            yield
+        finally:
+            end_progress()
 
 
 def _inside(module: nn.Module) -> nn.Module:

@@ -8,12 +8,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, NoReturn
 
 from .. import distributed
 from ..distributed import peers
 from ..runs import DataRecord, Run, drop_empty_replacement, resuming
-from ..utils import UserError, cannot_write, first_line, is_out_of_memory, log
+from ..utils import UserError, cannot_write, end_progress, first_line, is_out_of_memory, log
 from .args import Args
 from .parser import Parser
 
@@ -70,7 +71,9 @@ def launch(parser: Parser, main: Callable[[Args], object], argv: Sequence[str] |
         log(f"restarted by torchrun; resuming {folder}")
         argv = ["--resume", "--out", folder]
     try:
-        main(parser.read(argv))
+        with ExitStack() as stack:
+            stack.callback(end_progress)
+            main(parser.read(argv))
     except (KeyboardInterrupt, SystemExit) as stop:
         if resuming.command:
             log(f"stopped; continue with: {resuming.command}")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from .. import distributed
 from ..runs import DataRecord, Result, Run, finish_sweep, summarise_repeats, sweep_row, write_sweep
-from ..utils import UserError, flag, flag_name, log, own_warnings, silence, values
+from ..utils import Progress, UserError, flag, flag_name, log, own_warnings, silence, values
 from .args import Args
 from .entry import open_run
 
@@ -89,10 +89,14 @@ def _sweep(experiment: Experiment, points: Points, args: Args) -> Result:
     def open_point(name: str, own: Args, *_: Any) -> Run:
         return run.point(name, **own.replace(repeats=1).settings())
 
+    finished = {name: result for name in points if (result := run.finished(name))}
+    progress = Progress(len(points), len(finished), "run")
     for name, point in points.items():
         log(name)
-        with own_warnings():
-            result = run.finished(name) or experiment(_inner(args, partial(open_point, name), **point.flags))
+        if not (result := finished.get(name)):
+            with own_warnings():
+                result = experiment(_inner(args, partial(open_point, name), **point.flags))
+            progress.advance()
         rows.append(point.columns | sweep_row(name, args.seed, result))
         distributed.on_main(lambda: write_sweep(rows, run.folder))
     return run.finish(finish_sweep(rows, run.folder))
@@ -107,11 +111,12 @@ def _repeat(experiment: Experiment, args: Args) -> Result:
             outer.append(open_run(_inner(own, None), data, makes_model=makes_model))
         return outer[0].inner(f"seed-{own.seed}", seed=own.seed, repeats=1)
 
-    results = {}
+    results, progress = {}, Progress(args.repeats, unit="seed")
     for seed in range(args.seed, args.seed + args.repeats):
         own = _inner(args, open_seed, seed=seed)
         own.origin.made = {}
         results[seed] = experiment(own)
+        progress.advance()
     return outer[0].finish(summarise_repeats(results, outer[0].folder))
 
 

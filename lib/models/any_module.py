@@ -9,7 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..layers import BatchNorm, Rescale, Selections, carried_edits, evaluating, paired_rows
 from ..utils import UserError, batch_length, map_tensors, rebatch, tensors_in
@@ -18,6 +18,7 @@ from .base import Card, Model
 LABEL_KEYS = ("label", "labels")
 SWITCH_TYPES = (bool, int, float, str, type(None))  # a DataLoader never makes these of a batch's labels
 FIRST_BATCH = 4  # examples
+MOST_JOINS, FEWEST_VALUES = 3, 32  # in an output, and of each of its channels: otherwise they may be chance
 
 
 def signature_of(net: nn.Module) -> inspect.Signature:
@@ -59,6 +60,7 @@ class AnyModule(Model):
         self.first_batch, self.takes_list = self.batch_of(inputs), takes_list
         self.output_template: Any = None  # the network's own output for one example
         self.other_shapes: list[Any] = []  # an example of each shape that is unlike the first batch's
+        self.joins: dict[int, tuple[int, list[int]]] = {}  # by output: an axis, and where its quantities meet
         self.rescale: Rescale | None = None
         self._files: list[Model] = []  # one that runs in the network's place, and is no child
 
@@ -90,6 +92,8 @@ class AnyModule(Model):
             outputs = [self.call(self.example(count)) for count in (1, 2)]
         self.selects, self.output_template = selections.has_selected, outputs[0]
         self.returns_list = [isinstance(own, list | tuple) and len(own) for own in outputs] == [1, 2]
+        if not self.returns_list:
+            self.joins = {place: join for place, x in enumerate(tensors_in(outputs[1])) if (join := _join_in(x))}
 
     def resized(self, size: int, multiple: int) -> "AnyModule":
         """Return the model that shrinks its pictures' shorter side to this size. It shares the network."""
@@ -155,6 +159,14 @@ class AnyModule(Model):
         if not any(tensor.is_floating_point() for tensor in tensors_in(raw)):
             raise UserError(f"{self.card.name} must return floating-point tensors, alone or in tuples, lists or dicts")
 
+    def quantities(self, raw: Any) -> list[Tensor]:
+        """A detector often joins boxes and probabilities in one tensor, in which the boxes alone would count."""
+        found: list[Tensor] = []
+        for place, output in enumerate(tensors_in(raw)):
+            axis, cuts = self.joins.get(place, (0, []))
+            found += output.tensor_split(cuts, axis) if cuts else [output]
+        return found
+
     def paired(self, raw: Any, wanted: Any) -> Any:
         """If it selects, each example's tensors are a table of detections, whose rows have no fixed order."""
         ours, theirs = tensors_in(raw), tensors_in(wanted)
@@ -176,3 +188,14 @@ class AnyModule(Model):
 
 def _shapes(batch: Any) -> tuple[torch.Size, ...]:
     return tuple(tensor.shape[1:] for tensor in tensors_in(batch))
+
+
+def _join_in(output: Tensor) -> tuple[int, list[int]] | None:
+    """The axis of a map or a table along which probabilities alternate with other numbers, and where they do."""
+    for axis in (1, -1) if output.ndim > 2 and output.is_floating_point() and output.numel() else ():
+        rows = output.movedim(axis, 0).flatten(1)
+        is_probability = (rows.amin(1) >= 0) & (rows.amax(1) <= 1) & (rows.median(1).values > 0)
+        cuts = (is_probability.diff().nonzero()[:, 0] + 1).tolist()
+        if 0 < len(cuts) <= MOST_JOINS and rows.shape[1] >= FEWEST_VALUES:
+            return axis, cuts
+    return None

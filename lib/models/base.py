@@ -107,9 +107,13 @@ class Model(nn.Module):
         example = self.example(batch_size, self.trial_size)
         return torch.rand(example.shape, generator=generator("trial")).to(example)
 
+    def quantities(self, raw: Any) -> list[Tensor]:
+        """Return raw outputs as tensors that have one unit each. A change of each counts against its own spread."""
+        return tensors_in(raw)
+
     def probe(self, raw: Any, rng: torch.Generator) -> Tensor:
         """Return a random projection of raw outputs. The mean square of its change is how far the outputs moved."""
-        outputs = [output for output in tensors_in(raw) if output.requires_grad and output.numel()]
+        outputs = [output for output in self.quantities(raw) if output.requires_grad and output.numel()]
         scales = [
             1 / (x.detach().std() * math.sqrt(x.numel() / len(x))).clamp_min(1e-12).nan_to_num(1)
             for x in map(torch.atleast_1d, outputs)
@@ -153,7 +157,7 @@ class Model(nn.Module):
 
     def divergence(self, raw: Tensor, wanted: Tensor) -> Tensor:
         """Return how far raw outputs are from another model's: the squared error, as a share of their variance."""
-        pairs = zip(tensors_in(self.paired(raw, wanted)), tensors_in(wanted), strict=True)
+        pairs = zip(self.quantities(self.paired(raw, wanted)), self.quantities(wanted), strict=True)
         errors = [
             F.mse_loss(ours.float(), theirs.float()) / _spread(theirs.float())
             if ours.shape == theirs.shape

@@ -11,7 +11,7 @@ from ..genes import Genes
 from ..profiling import Budget, LatencyLimit
 from ..runs import Run
 from ..tasks import Comparison
-from ..utils import format_count, log
+from ..utils import format_count, log, operation
 from .candidates import best_of
 from .drop_curve import DropCurve
 from .genetic import GeneticSpec, evolve
@@ -31,6 +31,7 @@ FAR_BEHIND_STEP = 0.75  # of the expected one, for a lever that gets a single tr
 ROUND_SHARES = (0.5, 0.3, 0.2)  # of the evaluations. Each round ends in a file, which sets the next one's budget
 LEAD, MOST_GROWTH = 0.05, 1.3  # of a round over the best file so far: added to its saving, and the factor on that
 SAVING_POWER = 1.3  # the divergence grows as about this power of that logarithm's fall
+FILE_PASSES = 2  # over the validation pictures take about as long as making a file and measuring it
 AIMED_SHARE, ENOUGH_SHARE = 0.93, 0.85  # of the allowed divergence
 
 
@@ -62,8 +63,9 @@ class Contender:
         self.fitness, self.space, self.workshop, self.run, self.spec = fitness, fitness.space, workshop, run, spec
         self.name, self.handicap = name, max(0.0, handicap)  # a lead may be luck, so none is spent
         self.bound = max_drop - self.handicap
-        self.board = Scoreboard(run, self.space, fitness, fitness.evaluations(spec, None) + 4 * len(self.space.levers))
+        self.board = Scoreboard(run, self.space, fitness)
         self.latency_samples = samples
+        self.file_cost = FILE_PASSES * fitness.referee.examples  # the work of measuring one, as `expect` counts it
         self.probes: list[Comparison] = []
         self.files: list[File] = []
         self.float_layers: list[str] = []
@@ -74,8 +76,12 @@ class Contender:
     @property
     def curve(self) -> DropCurve:
         """What has been learnt so far of its drops."""
-        comparisons = [*self.probes, *(file.comparison for file in self.files)]
-        return self._settled_curve or DropCurve(comparisons, self.bound, self.fitness.referee.drop_power)
+        return self._settled_curve or DropCurve(
+            [*self.probes, *(file.comparison for file in self.files)], self.bound, self.fitness.referee.drop_power
+        )
+
+    def _spent(self, file: File) -> float:
+        return self.curve.divergence_of(file.comparison)
 
     def settle(self) -> None:
         """Learn no more of the curve, so that the search has a fixed aim. A grid's lever that now misses it retries."""
@@ -90,9 +96,8 @@ class Contender:
 
     def within(self, *levers: str) -> list[File]:
         """Return the files that are within the bound, from the fastest on: all, or those of these levers."""
-        files = [
-            file for file in self.files if self.curve.allows(file.comparison) and file.lever in (levers or [file.lever])
-        ]
+        curve = self.curve
+        files = [file for file in self.files if curve.allows(file.comparison) and (not levers or file.lever in levers)]
         return sorted(files, key=lambda file: -file.speedup)
 
     def _measure(self, genes: Genes, lever: str, runtimes: Sequence[str] = ()) -> File:
@@ -106,9 +111,10 @@ class Contender:
         def work() -> list[list[object]]:
             model = self.fitness.extract(genes)
             model = self.fitness.distilled(model, genes, self.run) if distils else model
-            found = self.workshop.measure(
-                self.space, model, self.fitness.referee, runtimes, self.float_layers, is_enough
-            )
+            with operation("file", self.file_cost):
+                found = self.workshop.measure(
+                    self.space, model, self.fitness.referee, runtimes, self.float_layers, is_enough
+                )
             return [[runtime, speedup, comparison.to_list()] for runtime, speedup, comparison in found]
 
         rows = self.board.recorded(("files", genes, [*runtimes], distils), work)
@@ -174,7 +180,7 @@ class Contender:
         while tries and near < step < far and (genes := plan_at(step)) is not None:
             file, most = self._measure(genes, lever), self.curve.most_divergence
             is_within = self.curve.allows(file.comparison)
-            if is_within and file.comparison.divergence > (ENOUGH_SHARE if lever in GRID_LEVERS else INT8_SHARE) * most:
+            if is_within and self._spent(file) > (ENOUGH_SHARE if lever in GRID_LEVERS else INT8_SHARE) * most:
                 break
             alike = [own for own in range(max(1, step - 8), min(LEVER_STEPS, step + 9)) if plan_at(own) == genes]
             near, far = (alike[-1], far) if is_within else (near, alike[0])
@@ -193,7 +199,7 @@ class Contender:
     def _next_saving(self, file: File) -> float:
         """The factor on a file's saving, in the logarithm of its cost, that should bring it to the bound."""
         shared = self.int8_divergence * (file.runtime == self.workshop.int8)
-        allowed, spent = AIMED_SHARE * self.curve.most_divergence - shared, file.comparison.divergence - shared
+        allowed, spent = AIMED_SHARE * self.curve.most_divergence - shared, self._spent(file) - shared
         factor = min(2.0, max(0.3, (max(0.0, allowed) / max(spent, 1e-12)) ** (1 / SAVING_POWER)))
         return factor if self.curve.allows(file.comparison) else min(0.95, factor)
 
@@ -201,9 +207,10 @@ class Contender:
     def latency(self) -> LatencyLimit:
         """The formula of its latency, in the runtime that its files are likely to have."""
         stopwatch = self.workshop.stopwatch.timing_in(self.runtimes[0])
-        latency = LatencyLimit(
-            self.space, stopwatch, None, self.latency_samples, self.run.folder if self.run.resume else None
-        )
+        with operation("timing", self.file_cost):
+            latency = LatencyLimit(
+                self.space, stopwatch, None, self.latency_samples, self.run.folder if self.run.resume else None
+            )
         latency.keep_in(self.run.folder)
         return latency
 
@@ -239,12 +246,12 @@ class Contender:
     def _aim(self, least: float) -> tuple[Genes, float]:
         """The file to start a round from, and the saving at which its best candidate should be at the bound.
         That lies between the best file within it, or the `least` saving, and the search's mildest file over it."""
-        best = self.within()[0]
-        within, over = max(least, self.saving(best.genes)), [own for own in self.files if own not in self.within()]
+        best = (allowed := self.within())[0]
+        within, over = max(least, self.saving(best.genes)), [own for own in self.files if own not in allowed]
         over = [own for own in over if own.runtime == self.runtimes[0] and self.saving(own.genes) > within]
         if missed := [own for own in over if own.lever == SEARCH]:
             mildest = min(missed, key=lambda own: self.saving(own.genes))
-            low, high = (math.log(max(1e-12, own.comparison.divergence)) for own in (best, mildest))
+            low, high = (math.log(max(1e-12, self._spent(own))) for own in (best, mildest))
             share = (math.log(max(1e-12, AIMED_SHARE * self.curve.most_divergence)) - low) / max(high - low, 1e-9)
             return mildest.genes, within + min(0.8, max(0.2, share)) * (self.saving(mildest.genes) - within)
         if not within and over:
@@ -252,15 +259,16 @@ class Contender:
             return nearest.genes, self.saving(nearest.genes) * self._next_saving(nearest) + LEAD
         return best.genes, within * min(MOST_GROWTH, self._next_saving(best)) + LEAD
 
-    def breed(self, limits: Budget, shown_in: Run) -> None:
+    def breed(self, limits: Budget, shown_in: Run, before_round: Callable[[int], None]) -> None:
         """Search all genes together, under a budget that moves until the best candidate is at the bound."""
         total, done, least = sum(self.spec.sizes()), 0, 0.0
         for number in range(len(ROUND_SHARES)):
             if (evaluations := math.ceil(total * sum(ROUND_SHARES[: number + 1]) - 1e-9) - done) <= 0:
                 continue
+            before_round(number)
             genes, saving = self._aim(least)
             file, done = self.round(saving, evaluations, genes, limits, shown_in), done + evaluations
             if file and self.curve.allows(file.comparison):
-                is_close, least = file.comparison.divergence > ENOUGH_SHARE * self.curve.most_divergence, saving
+                is_close, least = self._spent(file) > ENOUGH_SHARE * self.curve.most_divergence, saving
                 if number and (is_close or file.genes == self.space.smallest()):
                     break

@@ -15,7 +15,8 @@ EXPECTED_SHARE, EXPECTED_SPREAD = 0.75, 0.35  # a true drop, as a share of what 
 MARGIN = 0.5  # standard errors that are added to an estimate
 
 
-def _slope(comparisons: Sequence[Comparison], bound: float, power: float) -> float:
+def _slopes(comparisons: Sequence[Comparison], bound: float, power: float) -> tuple[float, float]:
+    """The points that are lost for each unit of the divergence's power, and for each point that is expected."""
     totals = {"measured": [0.0, 0.0], "expected": [0.0, 0.0]}  # of the points, and of their errors
     scale = 0.0
     for own in comparisons:
@@ -28,22 +29,31 @@ def _slope(comparisons: Sequence[Comparison], bound: float, power: float) -> flo
                 total[:] = total[0] + weight * drop.points, total[1] + weight * ERROR_IN_COMMON * drop.error
     (measured, error), (expected, expected_error) = totals.values()
     if not scale:
-        return math.inf
+        return math.inf, 0.0
     if not expected_error:
-        return (max(0.0, measured) + MARGIN * error) / scale
-    if not error:
-        return (expected + MARGIN * expected_error) / scale
-    prior_error = math.hypot(EXPECTED_SPREAD * expected, expected_error)
-    trust = prior_error**2 / (prior_error**2 + error**2)  # in the labels
-    points = trust * measured + (1 - trust) * EXPECTED_SHARE * expected
-    return (max(0.0, points) + MARGIN * error * math.sqrt(trust)) / scale
+        points = max(0.0, measured) + MARGIN * error
+    elif not error:
+        points = expected + MARGIN * expected_error
+    else:
+        prior_error = math.hypot(EXPECTED_SPREAD * expected, expected_error)
+        trust = prior_error**2 / (prior_error**2 + error**2)  # in the labels
+        points = trust * measured + (1 - trust) * EXPECTED_SHARE * expected
+        points = max(0.0, points) + MARGIN * error * math.sqrt(trust)
+    return max(1e-12, points / scale), min(1.0, points / expected) if expected > 0 else 0.0
 
 
 class DropCurve:
     """The points that a model loses at a divergence, erring a little on the high side."""
 
     def __init__(self, comparisons: Sequence[Comparison], bound: float, power: float = Referee.drop_power) -> None:
-        self.bound, self.power, self.slope = bound, power, max(1e-12, _slope(comparisons, bound, power))
+        self.bound, self.power = bound, power
+        self.slope, self.expected_share = _slopes(comparisons, bound, power)
+
+    def divergence_of(self, comparison: Comparison) -> float:
+        """Return the divergence that a model counts as having. It is higher than its own if its answers have changed
+        more than is usual for that, as they do after a cut of channels or blocks."""
+        points = self.expected_share * comparison.expected.points if comparison.expected else 0.0
+        return max(comparison.divergence, (max(0.0, points) / self.slope) ** (1 / self.power))
 
     def points(self, divergence: float) -> float:
         """Return the estimated drop."""
@@ -53,7 +63,7 @@ class DropCurve:
         """Return a model's drop. Far over the bound, its own figure is better than the curve."""
         own = comparison.measured or comparison.expected
         is_far = own is not None and own.points - 2 * own.error > TELLING_BOUNDS * self.bound
-        return own.points if own and is_far else self.points(comparison.divergence)
+        return own.points if own and is_far else self.points(self.divergence_of(comparison))
 
     @property
     def most_divergence(self) -> float:
@@ -64,4 +74,4 @@ class DropCurve:
         """Return whether a model is within the bound: by the curve, unless its own figure clearly says no."""
         own = comparison.measured or comparison.expected
         is_contradicted = own is not None and own.points - 2 * own.error > self.bound
-        return self.points(comparison.divergence) <= self.bound and not is_contradicted
+        return self.points(self.divergence_of(comparison)) <= self.bound and not is_contradicted

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,20 @@ from ..export import ExportSpec
 from ..models import Model
 from ..profiling import NO_FASTER, Budget
 from ..runs import Result, Run, files_of_run
-from ..utils import Columns, UserError, atomic, format_count, format_table, log, plots, warn, write_csv
+from ..utils import (
+    Columns,
+    UserError,
+    atomic,
+    expect,
+    format_count,
+    format_table,
+    log,
+    operation,
+    plots,
+    warn,
+    write_csv,
+)
+from . import forecast
 from .contender import INT8, SEARCH, WHOLE, Contender, File
 from .front import STEP
 from .workshop import write_subnet
@@ -88,18 +101,29 @@ class Fastest:
         start = Entry(self.start, self.start.files[0])
         return start if start in allowed and allowed[0].file.speedup < NO_FASTER else allowed[0]
 
-    def _search(self) -> Contender:
+    def _search(self, files: int) -> Contender:
         """Other networks show their speed by their resolution alone. The best so far gets the genetic search."""
 
         def reach(contender: Contender) -> float:
             return max((file.speedup for file in contender.within()), default=0)
 
+        def pull(contender: Contender, lever: str) -> None:
+            contender.pull(lever, max(map(reach, self.contenders)))
+
+        def expect_rounds(contender: Contender, first: int = 0, before: Iterable[forecast.Costs] = ()) -> None:
+            rest = forecast.of_rounds(contender, first), forecast.of_shipping(contender, files)
+            expect(forecast.total([*before, *rest]))
+
+        start, stages = self.start, list[tuple[Callable[[], None], forecast.Costs]]()
         for contender in self.contenders:
-            contender.begin()
+            stages.append((contender.begin, forecast.of_beginning(contender)))
             if "resolution" in contender.space.levers:
-                contender.pull("resolution")
-        for lever in (lever for lever in self.start.space.levers if lever != "resolution"):
-            self.start.pull(lever, max(map(reach, self.contenders)))
+                stages.append((partial(pull, contender, "resolution"), forecast.of_lever(contender, "resolution")))
+        for lever in (lever for lever in start.space.levers if lever != "resolution"):
+            stages.append((partial(pull, start, lever), forecast.of_lever(start, lever)))
+        for number, (stage, _) in enumerate(stages):
+            expect_rounds(start, before=(costs for _, costs in stages[number:]))
+            stage()
         for contender in self.contenders:
             contender.settle()
         best = max(self.contenders, key=reach)
@@ -107,7 +131,8 @@ class Fastest:
             if contender is not best:
                 contender.space.release()
         if best.space.smallest() != best.space.largest():
-            best.breed(self.limits, self.run)
+            best.breed(self.limits, self.run, partial(expect_rounds, best))
+        expect(forecast.of_shipping(best, files))
         return best
 
     def _entries(self) -> list[Entry]:
@@ -153,10 +178,11 @@ class Fastest:
         self.winning_model = model if folder == self.run.folder else self.winning_model
         spec = ExportSpec(max_drop=None, float_layers=contender.float_layers)
         result = task.result(model, None if math.isnan(file.comparison.score) else file.comparison.score)
-        result |= contender.workshop.ship(contender.space, task, model, folder, file.runtime, spec)
+        with operation("file", 2 * contender.file_cost):
+            result |= contender.workshop.ship(contender.space, task, model, folder, file.runtime, spec)
         if contender is self.start and file.lever == WHOLE:  # it is the very file that it was timed against
             result |= {"speedup": 1.0, "latency_ms": result["start_latency_ms"]}
-        own = {key: entry.row()[key] for key in ("network", "lever", "val_drop")}
+        own = {"network": contender.name, "lever": file.lever, "val_drop": contender.drop(file)}
         return (
             result | own | {"val_divergence": file.comparison.divergence, "arch": contender.space.describe(file.genes)}
         )
@@ -245,11 +271,9 @@ class Fastest:
 
     def __call__(self, front: int | None = None) -> Result:
         """Search, choose, and only then read the test set. All ranks must call it."""
-        best = self._search()
+        best = self._search(front or 1)
         if front and front > 1:
             self._widen_front(best, front)
-        for contender in self.contenders:
-            contender.board.progress.close()
         self._write_tables()
         winner = self._winner()
         result = self._ship(winner, self.run.folder) | {"max_drop": self.max_drop}

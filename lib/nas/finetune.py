@@ -1,6 +1,7 @@
 """Fitness by fine-tuning, with successive halving (Jamieson and Talwalkar 2016) to spend the epochs well."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -112,10 +113,10 @@ class SuccessiveHalving:
             ranked.sort(key=lambda genes: scores[genes].merit, reverse=True)
         return [scores[genes] for genes in networks]
 
-    def trainings(self, spec: GeneticSpec, front: int | None = None) -> int:
-        """Return how many trainings a search takes."""
+    def total_epochs(self, spec: GeneticSpec, front: int | None = None) -> int:
+        """Return how many epochs all trainings of a search take."""
         sizes = (size for number in range(front or 1) for size in share_of(spec, number, front or 1).sizes())
-        return sum(count for size in sizes for count, _ in self.rungs(size))
+        return sum(count * epochs for size in sizes for count, epochs in self.rungs(size))
 
 
 class FineTuning(Fitness):
@@ -130,8 +131,14 @@ class FineTuning(Fitness):
     def race(self, scores: SharedScores, networks: Sequence[Genes]) -> list[Score]:
         return self.halving(scores, networks)
 
-    def evaluations(self, spec: GeneticSpec, front: int | None) -> int:
-        return self.halving.trainings(spec, front)
+    def cost(self, effort: int) -> float:
+        return effort
+
+    def round_cost(self, spec: GeneticSpec, front: int | None) -> float:
+        return self.halving.total_epochs(spec, front)
+
+    def finalist_costs(self) -> Counter[str]:
+        return Counter(score=self.halving.epochs)
 
     def make(self, genes: Genes, score: Score, run: Run, name: str) -> tuple[Model, Result]:
         log(f"fine-tuning {name} on the target data")

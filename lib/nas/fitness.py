@@ -1,6 +1,7 @@
 """How a search scores its candidates and makes its winners, and the way that needs no training: inheritance."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from .. import distributed
@@ -34,9 +35,17 @@ class Fitness(ABC):
         """Return the scores of one generation."""
         return scores(networks, 0)
 
-    def evaluations(self, spec: GeneticSpec, front: int | None) -> int:
-        """Return how many scores one round of a search takes."""
+    def cost(self, effort: int) -> float:
+        """Return the work of one score, as `expect` counts it."""
+        return 1
+
+    def round_cost(self, spec: GeneticSpec, front: int | None) -> float:
+        """Return the `cost` of all scores in one round of a search."""
         return sum(spec.sizes())
+
+    def finalist_costs(self) -> Counter[str]:
+        """Return what to `expect` of each model that is made."""
+        return Counter(score=1)
 
     def judge(self, genes: Genes) -> Score | None:
         """Return a score that is too slow for all candidates, if there is one. All ranks must call it."""

@@ -7,7 +7,7 @@ original. So such a supernet needs no training. Training adds updates to a few s
 
 import math
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -25,7 +25,7 @@ from ..layers import recalibrate, refresh_statistics, tensor_named
 from ..models import AnyModule, Model
 from ..profiling import Budget
 from ..tasks import Judge
-from ..utils import UserError, rebatch
+from ..utils import UserError, batch_length, rebatch
 from .allocations import Allocations
 from .space import Space
 
@@ -117,6 +117,14 @@ class PartSpace(pruning.Plans, Space):
         """Rank the parts, unless they have been. All ranks must call it."""
         if self.parts.groups and not self.parts.rankings:
             self.rank(self.first_examples(self.ranking_images), self.cache)
+
+    def preparation_costs(self) -> Counter[str]:
+        images = sum(map(batch_length, self.first_examples(self.ranking_images)))
+        return Counter(ranking=pruning.RANKING_PASSES * images * bool(self.parts.groups and not self.parts.rankings))
+
+    def extraction_costs(self) -> Counter[str]:
+        images = sum(map(batch_length, self.first_examples(self.refit_images)))
+        return Counter(refit=pruning.REFIT_PASSES * images * bool(self.parts.kinds))
 
     def release(self) -> None:
         self.forget_moments()

@@ -8,7 +8,7 @@ from typing import Any
 from .. import distributed
 from ..genes import Genes
 from ..runs import Run
-from ..utils import Progress, UserError, format_count, log, write_csv
+from ..utils import UserError, format_count, log, operation, report_progress, write_csv
 from .candidates import Candidate, Score, best_of, pareto_front
 from .fitness import Fitness
 from .space import Space
@@ -17,7 +17,7 @@ from .space import Space
 class Scoreboard:
     """Shares candidates among the ranks, and computes nothing twice. All ranks must call it."""
 
-    def __init__(self, run: Run, space: Space, fitness: Fitness, expected_scores: int) -> None:
+    def __init__(self, run: Run, space: Space, fitness: Fitness) -> None:
         self.run, self.space, self.fitness, self.digest = run, space, fitness, space.digest()
         self.known: dict[tuple[Genes, int], Score] = {}  # by the genes and the effort
         self.records: dict[str, Any] = {}
@@ -31,7 +31,6 @@ class Scoreboard:
             self.known, self.seconds = {(genes, score.effort): score for genes, score in scores}, saved["seconds"]
             self.records = saved.get("records", {})
             log(f"resuming with {len(self.known)} scores on record")
-        self.progress = Progress(expected_scores, min(expected_scores, len(self.known)), unit="score")
 
     def _save(self) -> None:
         rows = [[self.space.to_list(genes), *score] for (genes, _), score in self.known.items()]
@@ -44,13 +43,13 @@ class Scoreboard:
         rank, ranks = distributed.rank(), distributed.world_size()
         for first in range(0, len(new), self.fitness.scored_together * ranks):
             began, some = time.perf_counter(), new[first : first + self.fitness.scored_together * ranks]
-            mine = self.fitness.scores(some[len(some) * rank // ranks : len(some) * (rank + 1) // ranks], effort)
-            scores = [score for share in distributed.gather(mine) for score in share]
+            mine = some[len(some) * rank // ranks : len(some) * (rank + 1) // ranks]
+            with operation("score", len(some) * self.fitness.cost(effort)):
+                scores = [score for share in distributed.gather(self.fitness.scores(mine, effort)) for score in share]
             self.known |= {(genes, effort): score for genes, score in zip(some, scores, strict=True)}
             self.seconds += time.perf_counter() - began
             self._save()
-            self.progress.advance(len(some) - 1)
-            self.progress.tick(", ".join(score.describe() for score in scores[:4]))
+            report_progress(f"score {len(self.known)}  {', '.join(own.describe() for own in scores[:4])}", seldom=True)
         return [self.known[genes, effort] for genes in networks]
 
     def race(self, networks: Sequence[Genes]) -> Sequence[Score]:
@@ -83,4 +82,4 @@ class Scoreboard:
             for candidate in candidates
         ]
         distributed.on_main(lambda: write_csv(run.folder / "candidates.csv", rows))
-        self.progress.report(f"generation {generation}  best {best.score.describe()} at {format_count(best.macs)} MACs")
+        report_progress(f"generation {generation}  best {best.score.describe()} at {format_count(best.macs)} MACs")

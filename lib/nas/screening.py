@@ -4,6 +4,7 @@ a few pictures, and the best on more. Only finalists get the full refit, and any
 import copy
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -15,7 +16,7 @@ from ..models import Model
 from ..pruning import Masking
 from ..runs import Result, Run
 from ..tasks import Comparison, Judge, Referee
-from ..training import Distillation, DistillationSpec, TrainingSetup
+from ..training import Distillation, DistillationSpec, TrainingSetup, training_cost
 from ..utils import log, silence
 from .candidates import Score
 from .fitness import Fitness, SharedScores
@@ -37,6 +38,11 @@ class Distiller:
 
     training: TrainingSetup
     spec: DistillationSpec
+
+    @property
+    def cost(self) -> int:
+        """The work of one training, as `expect` counts it."""
+        return training_cost(self.training.batches, self.training.loop.epochs)
 
     def __call__(self, student: Model, referee: Referee, images: int, run: Run | None) -> Model:
         objective = Distillation(self.training.objective, referee.original, self.spec)
@@ -101,9 +107,15 @@ class Screening(Fitness):
         found.update(zip(best, scores(best, self.images), strict=True))
         return [found[genes] for genes in networks]
 
-    def evaluations(self, spec: GeneticSpec, front: int | None) -> int:
+    def cost(self, effort: int) -> float:
+        return effort
+
+    def round_cost(self, spec: GeneticSpec, front: int | None) -> float:
         promoted = sum(max(1, round(PROMOTED_SHARE * size)) for size in spec.sizes())
-        return sum(spec.sizes()) + promoted * (self.rough_images < self.images)
+        return sum(spec.sizes()) * self.rough_images + promoted * self.images * (self.rough_images < self.images)
+
+    def finalist_costs(self) -> Counter[str]:
+        return self.space.extraction_costs() + Counter(training=self.distiller.cost if self.distiller else 0)
 
     def judge(self, genes: Genes) -> Score:
         if genes not in self._judged:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,8 @@ from ..genes import Genes
 from ..models import Model
 from ..profiling import Budget, Stopwatch
 from ..runs import Result, Run
-from ..utils import Columns, describe_score, format_count, format_table, log, plots, warn, write_csv
+from ..utils import Columns, describe_score, expect, format_count, format_table, log, plots, warn, write_csv
+from . import forecast
 from .candidates import Candidate, Score, best_of, pareto_front
 from .fitness import Fitness
 from .front import front_budgets, front_members, share_of
@@ -46,7 +48,7 @@ class Search:
     ) -> None:
         self.run, self.space, self.fitness, self.budget = run, space, fitness, budget
         self.spec, self.front, self.rounds, self.val_key = spec, front, rounds, fitness.task.val_key
-        self.board = Scoreboard(run, space, fitness, rounds * fitness.evaluations(spec, front))
+        self.board = Scoreboard(run, space, fitness)
         self.bests: list[Candidate] = []  # under each budget of the front; the last is the winner
         self.baselines: dict[str, Candidate] = {}  # by lever: what it reaches alone within the budget
         self.judged: dict[Genes, Score] = {}
@@ -166,12 +168,14 @@ class Search:
     ) -> Result:
         """Search from `start`, write the winner and the front, which the stopwatch times, and return the result."""
         space, run, latency, board = self.space, self.run, self.budget.latency, self.board
+        finalists = forecast.total([self.fitness.finalist_costs()] * ((self.front or 1) + bool(space.levers)))
+        scores = self.rounds * round(self.fitness.round_cost(self.spec, self.front))
+        expect(space.preparation_costs() + Counter(score=scores) + finalists)
         space.fit_to(self.budget)
         for number in range(1, self.rounds + 1):
             self._round(start)
             start = self.bests[-1].genes
             self.fitness.after_round(start, run, number)
-        board.progress.close()
         winner, start_macs, candidates = self.bests[-1], space.start_cost().macs, board.candidates
         model, result = self.fitness.make(winner.genes, winner.score, run, "winner")
         write_subnet(space, model, winner.genes, run.folder)

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -134,6 +135,14 @@ class Space(GeneSpace):
     def sketch(self, genes: Genes) -> Model:
         """Return a subnet that is good enough to be ranked. This rank makes it alone."""
         return self.extract(genes)
+
+    def preparation_costs(self) -> Counter[str]:
+        """Return what to `expect` before its first subnet is cut."""
+        return Counter()
+
+    def extraction_costs(self) -> Counter[str]:
+        """Return what to `expect` of one call of `extract`."""
+        return Counter()
 
     def release(self) -> None:
         """Free the memory that `sketch` has needed."""

@@ -18,9 +18,10 @@ from .structured.grid import Grid, smaller_models
 from .structured.groups import PARTS
 from .structured.head_refit import outputs_after_refit
 from .structured.importance import IMPORTANCE, importance_function
-from .structured.parts import Parts, PartSpec, Plan
+from .structured.parts import RANKING_PASSES, Parts, PartSpec, Plan
 from .structured.plans import LEVERS, Plans, PlanSpec
 from .structured.ranking import ImportanceInputs, Ranking
+from .structured.refit import REFIT_PASSES
 from .structured.repairs import (
     Examples, distinct_examples, held_out_count, hold_out_examples, output_changes, require_examples,
 )

@@ -23,6 +23,7 @@ from ..utils import (
     FORMAT_VERSION,
     UserError,
     atomic,
+    end_progress,
     files_by_name,
     format_list,
     header,
@@ -423,4 +424,5 @@ class Run:
         self._unlock()
         if self.parent is None:
             resuming.closed()
+            end_progress()
             warnings_so_far(forget=True)

@@ -1,7 +1,9 @@
 """The one training loop and its step, what plugs into them (an objective and a method), and the optimisers."""
 
 from .distillation import Distillation, DistillationSpec, Unlabelled
-from .loop import LOWER_IS_BETTER, Batches, LoopSpec, Outcome, choosing_metric, last_epoch, train, validation_score
+from .loop import (
+    LOWER_IS_BETTER, Batches, LoopSpec, Outcome, choosing_metric, last_epoch, train, training_cost, validation_score,
+)
 from .metric_logger import Row
 from .optimizers import MANY_IMAGES, OptimizerSpec, build_optimizer, suitable_optimizer
 from .precision import autocast_type, rough_precision

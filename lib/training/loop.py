@@ -19,7 +19,7 @@ from ..layers import BatchNorm, recalibrate, statistics_lag
 from ..models import Model
 from ..runs import Run
 from ..schedulers import Schedule
-from ..utils import Progress, UserError, flag, log, values
+from ..utils import Progress, UserError, flag, log, operation, values
 from .ema import MovingAverage
 from .interrupts import StopRequest
 from .metric_logger import LoopState, MetricLogger, Row, training_metrics
@@ -31,6 +31,7 @@ LOWER_IS_BETTER = re.compile(r"(^|_)(loss|err(or)?|mae|r?mse|nll|ece|brier|kl|di
 USUAL_METRICS = re.compile(r"(val|test|clean_train)(_smallest)?_(loss|top1|top5|ap|agreement|images)(_low|_high)?")
 USUAL_DISAGREEMENT = 0.1  # the share of pictures that only one of two like models gets right
 RECALIBRATION_BATCHES = 16
+STEP_PASSES = 4  # forward passes take about as long as a step of training
 
 
 class Batches(Protocol):
@@ -76,6 +77,11 @@ class Outcome(Generic[M]):
     row: Row  # that epoch's figures
     history: list[Row]
     timing: dict[str, float]  # train_seconds and images_per_second, evaluation and saving left out
+
+
+def training_cost(batches: Batches, epochs: float) -> int:
+    """Return the work of training for so many epochs, as `expect` counts it."""
+    return round(STEP_PASSES * epochs * len(batches) * batches.batch_size)
 
 
 def last_epoch(row: Row) -> float:
@@ -214,8 +220,9 @@ def train(
         run.note_optimizer(type(optimizer).__name__.lower(), stepper.peak_rates)
     if spec.keep_start and state.step == spec.first_step < end and not state.history:
         close_epoch()
-    progress = Progress(int(end), state.step)
-    with StopRequest(listen=run is not None) as stop:
+    cost = training_cost(batches, max(0, end - state.step) / per_epoch)
+    with operation("training", cost), StopRequest(listen=run is not None) as stop:
+        progress = Progress(int(end), state.step)
         while state.step < end and not (state.history and until(state.history)):
             set_training_mode()
             logger.restart_clock()

@@ -11,12 +11,13 @@ from .errors import (
 from .files import atomic, model_file, read_bytes, read_json, read_text, write_json, write_listeners, write_text
 from .flags import flag, flag_name, same_as_flag
 from .intervals import describe_accuracy, describe_score, mean_interval, scored_key, wilson_interval
-from .logger import Progress, format_count, log, log_to, own_warnings, silence, warn, warnings_so_far
+from .logger import format_count, log, log_to, own_warnings, silence, warn, warnings_so_far
 from .migrations import OUTPUT_FOLDERS, WRITTEN_BY, files_by_name, migrate_config, migrate_settings, migrate_summary
 from .nests import (
     alike_examples, batch_length, examples_of, leading, map_tensors, names_in, rebatch, refilled, tensors_in,
 )
 from .precision import true_float32
+from .progress import Progress, end_progress, expect, operation, report_progress
 from .run_headers import finished_model_file, header, owner_of, script_of
 from .seeds import derive_seed, generator, seed_torch
 from .tables import Columns, format_table, to_latex, to_markdown, to_table, write_csv

@@ -1,22 +1,21 @@
-"""What a run says: plain lines on standard output and in log.txt, and a progress bar on a terminal. Rank 0 only."""
+"""What a run says: plain lines on standard output and in log.txt. Rank 0 only."""
 
 import os
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from tqdm import tqdm
 
-QUIET_SECONDS = 10
 _file: Path | None = None
 _backlog: list[str] = []  # lines said before the run had a folder
 _silent = False
 _warnings: list[str] = []
 
 
-def _is_shown(always: bool = False) -> bool:
+def is_shown(always: bool = False) -> bool:
+    """Return whether this process speaks now."""
     return os.environ.get("RANK", "0") == "0" and (always or not _silent)
 
 
@@ -48,7 +47,7 @@ def _record(lines: list[str]) -> None:
 
 def log(line: str, screen: bool = True, always: bool = False) -> None:
     """Print a line on rank 0, and add it to log.txt. With no `screen`, only the latter. `always` beats `silence`."""
-    if _is_shown(always):
+    if is_shown(always):
         if screen:
             tqdm.write(line)
             sys.stdout.flush()
@@ -86,38 +85,3 @@ def format_count(count: float) -> str:
         if count >= size * 0.9995:
             return f"{count / size:.3g}{unit}"
     return f"{count:.0f}"
-
-
-class Progress:
-    """A bar with an ETA on a terminal. Elsewhere, and in log.txt, `report` leaves a line with the same ETA."""
-
-    def __init__(self, total: int, done: int = 0, unit: str = "step") -> None:
-        self._total, self._first, self._done, self._unit = total, done, done, unit
-        self._began = self._reported = time.monotonic()
-        self._shown = _is_shown() and sys.stderr.isatty()
-        self._bar = tqdm(
-            total=total, initial=done, unit=unit, leave=False, dynamic_ncols=True, smoothing=0, disable=not self._shown
-        )
-
-    def advance(self, count: int = 1) -> None:
-        """Count some units as done."""
-        self._done += count
-        self._bar.update(count)
-
-    def report(self, text: str) -> None:
-        """Log the position, the text and the ETA."""
-        self._reported = time.monotonic()
-        pace = (self._reported - self._began) / max(1, self._done - self._first)
-        left = tqdm.format_interval(pace * max(0, self._total - self._done))
-        self._bar.set_postfix_str(text, refresh=False)
-        log(f"{self._unit} {self._done}/{max(self._done, self._total)}  {text}  eta {left}", screen=not self._shown)
-
-    def tick(self, text: str) -> None:
-        """Advance by one, and report if it has been quiet for a while."""
-        self.advance()
-        if time.monotonic() - self._reported > QUIET_SECONDS:
-            self.report(text)
-
-    def close(self) -> None:
-        """Take the bar off the terminal."""
-        self._bar.close()

@@ -18,7 +18,7 @@ from ...genes import Genes, GeneSpace
 from ...models import Cost, Model
 from ...profiling import Budget
 from ...runs import Run, cached_rankings
-from ...utils import UserError, flag, same_as_flag, values
+from ...utils import UserError, batch_length, flag, operation, same_as_flag, values
 from ..unstructured.selection import Exclusion
 from .channels import remove_channels
 from .costs import CostFormula
@@ -34,6 +34,7 @@ from .widths import Limits, WidthChooser
 Plan = Genes
 P = TypeVar("P", bound="Parts")
 LATENCY_TERMS = ("macs", "layers", "activations")  # of the cost formula, of which latency is nearly a sum
+RANKING_PASSES = 10  # over its examples take about as long as a ranking
 LATENCY_MARGIN = 0.96  # the share of a latency budget that a plan spends, so that a later timing is within it too
 
 
@@ -99,7 +100,9 @@ class Parts(GeneSpace):
         """
 
         def rank() -> list[dict[str, Any]]:
-            rankings = importance(ImportanceInputs(model.eval(), self.groups, examples.calibration, examples.labelled))
+            inputs = ImportanceInputs(model.eval(), self.groups, examples.calibration, examples.labelled)
+            with operation("ranking", RANKING_PASSES * sum(map(batch_length, examples.calibration))):
+                rankings = importance(inputs)
             return distributed.on_main(lambda: [*map(vars, rankings)])
 
         found = (

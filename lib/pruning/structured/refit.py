@@ -33,7 +33,7 @@ from ...layers import (
 )
 from ...models import Model
 from ...profiling import weight_uses
-from ...utils import Progress, batch_length, format_list, log, rebatch, true_float32
+from ...utils import Progress, batch_length, format_list, log, operation, rebatch, true_float32
 from .least_squares import QUICK, THOROUGH
 from .moments import MAX_INPUTS, Moments, activation_bytes, own_share, sample_positions, samples_per_example
 from .trials import survey
@@ -43,6 +43,7 @@ Chooser = Callable[[str, Tensor, float], Tensor]  # a weight's name, its scores 
 MEMORY = 2_300_000_000  # bytes for a pass's activations and wanted outputs. More images go in several passes
 LIVE_TENSORS = 4  # of the largest activation, at once
 STATISTICS_IMAGES = 128
+REFIT_PASSES = 10  # over its examples take about as long as a refit
 RELU_RELAXATION = (1.8, 1.8, 1.0)  # step size of each iteration of the ReLU-aware fit; above 1 converges sooner
 
 
@@ -227,7 +228,7 @@ def refit(
     memory: int | None = None,
 ) -> None:
     """`Refit` a model in place on all the batches, and leave it in eval mode. All ranks must call it."""
-    with unmerged(model, original):
+    with operation("refit", REFIT_PASSES * sum(map(batch_length, batches))), unmerged(model, original):
         Refit(model.eval(), original, names, outputs or {}, choose, batches).fit_all(batches, memory or MEMORY)
     refresh_statistics(model, islice(rebatch(batches, 32), STATISTICS_IMAGES // 32))
     apply_masks(model.net, masks_of(model.net))
