@@ -19,8 +19,10 @@ from lib.data import SplitSpec
 from lib.export import ExportSpec, as_traced, has_vnni, write_exports
 from lib.profiling import (
     TimedModel,
+    TimingSpec,
     compare,
     count,
+    cpu_name,
     log_batches,
     log_comparison,
     log_layers,
@@ -29,6 +31,7 @@ from lib.profiling import (
     profile_layers,
 )
 from lib.runs import read_results, write_results
+from lib.shipping import ShippingSpec, report_comparison
 from lib.tasks import (
     LOSS_TERM_FLAGS,
     ProfiledModel,
@@ -61,9 +64,16 @@ def flags() -> cli.Parser:
     bound = "keep the costliest layers in floats until int8 loses at most so much top-1 or AP on held-out images"
     add("--max-drop", values.non_negative, 1.0, bound, metavar="POINTS", needs=int8)
     add("--weight-bits", int, 7, "of int8's weights; 8 is wrong on x86 without VNNI", choices=(7, 8), needs=int8)
-    add("--nms", bool, False, "end a detector's graph in the threshold and NMS", needs="--export and no --export pt2")
+    add(
+        "--nms",
+        bool,
+        False,
+        "end a detector's graph in the threshold and NMS",
+        needs="--export and no --export pt2|ncnn",
+    )
     add("--min-score", values.fraction, 0.6, "lowest score of a face that --nms returns", needs="--nms")
     parser.add_flags(ProfileSpec, without=(*TRAINING_FLAGS, "data_dir"), needs="no --results")
+    parser.add_flags(ShippingSpec, without=vars(TimingSpec()), needs="no --results")
     parser.add_flags(SplitSpec)  # what is left of it, --data-dir, does no harm with --results
     cli.add_run_flags(parser)
     parser.set_defaults(dataset=None)
@@ -106,7 +116,7 @@ def export_one(profiled: ProfiledModel, args: cli.Args, folder: Path, row: dict[
     for export in write_exports(model, args.export, folder, profiled.batches, profiled.calibration, spec):
         own = {"format": export.kind, "device": "cpu", "file": str(export.path), "export_error": export.error}
         scores = profiled.score(export.before_nms or export.model)  # AP needs the faces below the threshold too
-        yield TimedModel(export.model, batches, row | own | export.facts | scores)
+        yield TimedModel(export.model, batches, row | own | export.facts | scores, export.before_nms)
 
 
 def profile_all(args: cli.Args, device: torch.device) -> None:
@@ -132,7 +142,8 @@ def profile_all(args: cli.Args, device: torch.device) -> None:
         if not alone:
             write_json(folder / "result.json", result)
     write_csv(run.folder / "models.csv", rows)
-    plot_comparison(rows, run.folder / "models.png")
+    if len(rows) > 1:
+        plot_comparison(rows, run.folder / "models.png")
 
     threads, exports = torch.get_num_threads(), "; exports run on the CPU" * bool(args.export and device.type != "cpu")
     log(f"\nat batch {args.batch_size} on {device.type}, with {threads} thread(s), timed in turns{exports}")
@@ -142,7 +153,11 @@ def profile_all(args: cli.Args, device: torch.device) -> None:
     remarks += [f"{row['model']} is not exported: {row['export_failure']}" for row in rows if "export_failure" in row]
     for remark in remarks:
         log(remark)
-    run.finish((result if alone else {}) | {"threads": threads, "vnni": has_vnni(), "models": rows, "remarks": remarks})
+    machine = {"cpu": cpu_name(), "threads": threads, "vnni": has_vnni()}
+    found = machine | {"models": rows, "remarks": remarks}
+    if len(rows) > 1:
+        found["fastest"] = report_comparison([*zip(models, groups, strict=True)], machine, args.thumbnails, run)
+    run.finish((result if alone else {}) | found)
 
 
 def gather_results(args: cli.Args) -> None:

@@ -24,14 +24,15 @@ from torch import nn
 from lib import cli, distributed, nas, pruning
 from lib.cli import values
 from lib.data import BatchSpec
-from lib.export import RUNTIMES, ExportSpec, channel_block
+from lib.export import RUNTIMES, channel_block
 from lib.models import Model, ModelSpec, Weights, elastic_options, space_of, starting_model, to_device
 from lib.profiling import Budget, BudgetSpec, Stopwatch, TimingSpec
 from lib.runs import Result, Run
 from lib.schedulers import ScheduleSpec, build_schedule
+from lib.shipping import ShippingSpec
 from lib.tasks import LOSS_TERM_FLAGS, TASKS, HeadSpec, PictureTask, Start, StartSpec, Task, fitted_starts, read_start
 from lib.training import DistillationSpec, LoopSpec, OptimizerSpec, TrainingSetup, build_optimizer
-from lib.utils import UserError, expect, flag_name, is_user_code, log, read_document, warn
+from lib.utils import UserError, expect, flag_name, is_user_code, log, read_document
 
 LATEST_SUPERNET = "runs/train_supernet/latest"
 FINE_TUNING, SUPERNET = "--fitness finetune", "--supernet or no --table"  # conditions of flags
@@ -120,10 +121,10 @@ def flags() -> cli.Parser:
     )
     parser.add_flags(BudgetSpec, nas.GeneticSpec)
     parser.add_flags(pruning.PlanSpec, needs=SUPERNET)
-    runtime = "where the file runs and is timed (default: int8 under --max-drop, pytorch for a latency, else onnx)"
+    runtime = "where the file ships and is timed (default: int8 under --max-drop, else onnx)"
     add("--latency-runtime", tuple(RUNTIMES), None, runtime)
-    parser.add_flags(TimingSpec)
-    parser.add_condition(*vars(TimingSpec()), needs="--max-latency-ms or --front or --max-drop or --remove")
+    parser.add_flags(ShippingSpec)
+    parser.add_condition(*vars(TimingSpec()), "thumbnails", needs=SUPERNET)
 
     add = cli.flag_adder(parser.add_argument_group("fine-tuning and transfer"))
     add("--space", values.space, None, "search space (default: the one that the starting weights are from)")
@@ -313,7 +314,7 @@ def search_within_drop(args: cli.Args, task: Task, space: nas.Space) -> Result:
         nas.require_same_pictures(rival, task)
         own = args.replace(exclude=None)  # the start's layers are not a backbone's
         rivals.append((source, rival, network_space(own, rival)))
-    workshop = nas.Workshop(task, space.supernet, TimingSpec(args.latency_batch_size, args.latency_runtime))
+    workshop = nas.Workshop(task, space.supernet, args.fill(ShippingSpec))
     start_ms = workshop.stopwatch.start_ms() if args.max_latency_ms else 1.0
     max_share = values.resolve_duration(args.max_latency_ms, start_ms) / start_ms if args.max_latency_ms else math.inf
 
@@ -337,19 +338,6 @@ def search_within_drop(args: cli.Args, task: Task, space: nas.Space) -> Result:
     return run.finish(nas.Fastest(run, contenders, args.max_drop, limits, max_share)(args.front))
 
 
-def workshop_for_budget(args: cli.Args, task: Task, model: Model) -> nas.Workshop:
-    """Return the maker of the winner's file. A network that cannot be exported is still searched."""
-    if not (args.latency_runtime or args.max_latency_ms):
-        try:
-            workshop = nas.Workshop(task, model, TimingSpec(args.latency_batch_size, "onnx"))
-            args.set_defaults(latency_runtime="onnx")
-            return workshop
-        except UserError as error:
-            warn(f"the winner is timed and shipped in PyTorch: {error}")
-    args.set_defaults(latency_runtime="pytorch")
-    return nas.Workshop(task, model, TimingSpec(args.latency_batch_size, args.latency_runtime))
-
-
 def search_within_budget(
     args: cli.Args, task: Task, space: nas.Space, tuners: tuple[nas.FineTuner, nas.Remapping | None] | None
 ) -> Result:
@@ -368,24 +356,20 @@ def search_within_budget(
     budget = Budget.of(limits, space.start_cost())
     space.fit_to(budget)
     budget.require(space.cost(space.smallest()))
-    workshop = workshop_for_budget(args, task, space.supernet) if is_of_parts and not tuners else None
-    args.set_defaults(latency_runtime="pytorch", latency_samples=16)
-    is_timed = args.max_latency_ms or (args.front and not workshop)
-    stopwatch = (
-        Stopwatch(space.supernet, TimingSpec(args.latency_batch_size, args.latency_runtime)) if is_timed else None
-    )
-    if stopwatch:
+    args.set_defaults(latency_samples=16)
+    workshop = nas.Workshop(task, space.supernet, shipping := args.fill(ShippingSpec))
+    if args.max_latency_ms:
+        stopwatch = Stopwatch(space.supernet, shipping.timing) if workshop.int8 else workshop.stopwatch
         budget = budget.timed(limits, space, stopwatch, args.latency_samples, Path(args.out) if args.resumed else None)
 
     fitness: nas.Fitness
-    if workshop:
+    if is_of_parts and not tuners:
         distils, run = distiller(args, task, space.supernet), cli.open_run(args, task.data)
         if result := finished(args, run):
             return run.finish(result)
         fitness = screening(args, task, space, distils, run)
-        workshop.start, judging = fitness.start, ExportSpec(held_out=fitness.space.examples.held_out)
-        ship = partial(workshop.ship, fitness.space, task, runtime=args.latency_runtime, spec=judging)
-        return run.finish(nas.Search(run, fitness.space, fitness, budget, spec, args.front)(first, stopwatch, ship))
+        workshop.start = fitness.start
+        return run.finish(nas.Search(run, fitness.space, fitness, budget, spec, workshop, args.front)(first))
 
     assert isinstance(task, PictureTask)
     task.compare_with(space.supernet)
@@ -395,8 +379,7 @@ def search_within_budget(
     else:
         fitness = nas.Inheritance(space, task, args.fitness_images, args.table and nas.load_table(args.table).scores)
     run = cli.open_run(args, task.data)
-    result = nas.Search(run, space, fitness, budget, spec, args.front, args.rounds)(first, stopwatch)
-    return run.finish(result | ({} if space.supernet.card.untrained_head else task.measure("start", space.supernet)))
+    return run.finish(nas.Search(run, space, fitness, budget, spec, workshop, args.front, args.rounds)(first))
 
 
 def kind_of_space(args: cli.Args, weights: Weights) -> str:

@@ -23,7 +23,7 @@ from lib.classification import (
 )
 from lib.cli import values
 from lib.data import BatchSpec, Data, list_pictures, load_test_folder
-from lib.export import is_export, open_export
+from lib.export import open_export
 from lib.layers import drop_masks, masks_of
 from lib.models import Predictor
 from lib.profiling import BenchSpec, benchmark
@@ -44,7 +44,7 @@ from lib.tasks import (
     trained_classifier,
 )
 from lib.training import DistillationSpec, LoopSpec, OptimizerSpec, build_optimizer, train
-from lib.utils import UserError, describe_accuracy, is_user_code, log
+from lib.utils import UserError, describe_accuracy, is_export, is_user_code, log
 
 DEFAULT_MODEL = "resnet20"
 TRAINING = "no --predict and no --evaluate"  # the condition of the flags that are for training

@@ -18,7 +18,7 @@ from lib import cli, detection, distributed
 from lib.checkpoint import save_model
 from lib.cli import values
 from lib.data import BatchSpec, list_pictures
-from lib.export import is_export, open_export
+from lib.export import open_export
 from lib.layers import masks_of
 from lib.models import Detector, Weights, read_weights, to_device
 from lib.profiling import count
@@ -27,7 +27,7 @@ from lib.runs import Result, Run
 from lib.schedulers import ScheduleSpec, build_schedule
 from lib.tasks import DetectorTask, Start, StartSpec, face_spec_for
 from lib.training import MANY_IMAGES, LoopSpec, OptimizerSpec, build_optimizer, train
-from lib.utils import UserError, log
+from lib.utils import UserError, is_export, log
 
 LR, FINE_TUNING_LR = 1e-3, 1e-4
 

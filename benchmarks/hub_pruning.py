@@ -31,7 +31,10 @@ def main(source: str, percents: list[float], calibration_images: int = 256, limi
             began, budget = time.perf_counter(), Budget(int(percent / 100 * cost_of(model).macs))
             pruned = parts.apply(parts.choose(budget), examples)
             seconds = f"{ranking_seconds:.0f} + {time.perf_counter() - began:.0f} s"
-            speed, top1 = 1 / Stopwatch(model, TimingSpec()).share(pruned, 3), evaluate(pruned, data.test, 16).top1
+            speed, top1 = (
+                1 / Stopwatch(model, TimingSpec(1, "pytorch")).share(pruned, 3),
+                evaluate(pruned, data.test, 16).top1,
+            )
             print(f"{percent:g}%: top-1 {top1:.2f}, {speed:.2f}x as fast at batch 1; ranking and refit {seconds}")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(f"unpruned: top-1 {evaluate(model, data.test, 16).top1:.2f} of {len(data.test)}; peak memory {peak:.1f} GB")

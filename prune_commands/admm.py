@@ -18,9 +18,10 @@ from lib.cli import values
 from lib.data import BatchSpec
 from lib.layers import BatchNorm, apply_masks, drop_masks, masks_of
 from lib.models import Model
-from lib.profiling import BenchSpec, Stopwatch, TimingSpec, benchmark
+from lib.profiling import BenchSpec, benchmark
 from lib.runs import Result
 from lib.schedulers import ScheduleSpec, build_schedule
+from lib.shipping import Shipper, ShippingSpec, ship_pruned
 from lib.tasks import PretrainSpec, StartSpec, pretrain, read_start
 from lib.training import (
     LoopSpec,
@@ -94,8 +95,9 @@ def main(args: cli.Args) -> Result:
     pretraining = args.fill(PretrainSpec)
     has_weights = bool(training.loop.trains or start.weights or pretraining.epochs(start))
     run = cli.open_run(args, task.data, makes_model=has_weights and args.stage != "verify")
-    model = pretrain(pretraining, task, model, objective, batches, run)
-    stopwatch, metrics = Stopwatch(copy.deepcopy(model), args.fill(TimingSpec)), task.measure("start", model)
+    epochs = args.admm_epochs * (args.stage in ("both", "admm")) + args.epochs * (args.stage not in ("admm", "verify"))
+    model = pretrain(pretraining, task, model, objective, batches, run, epochs)
+    shipper, metrics = Shipper(task, copy.deepcopy(model), args.fill(ShippingSpec)), task.measure("start", model)
     project = pruning.Projection(target, masks_of(model.net))
 
     def throughput(setup: TrainingSetup, method: Method) -> Result:
@@ -133,7 +135,7 @@ def main(args: cli.Args) -> Result:
         best = training.with_loop(keep_start=bool(task.data.val)).fit(model, pruning.Masking(), run)
         pruning.log_density(pruning.layer_rows(best.model))
     result = task.test(best, run.folder) | metrics
-    return run.finish(result | pruning.report_savings(best.model, stopwatch, run.folder))
+    return run.finish(ship_pruned(shipper, best.model, result, run))
 
 
 if __name__ == "__main__":

@@ -21,9 +21,10 @@ from lib import cli, distributed, pruning
 from lib.cli import values
 from lib.data import BatchSpec
 from lib.models import Model
-from lib.profiling import BenchSpec, Budget, BudgetSpec, Stopwatch, TimingSpec, benchmark, cost_of
+from lib.profiling import BenchSpec, Budget, BudgetSpec, benchmark, cost_of
 from lib.runs import Result, Run, cached_model
 from lib.schedulers import ScheduleSpec, build_schedule
+from lib.shipping import Shipper, ShippingSpec, ship_pruned
 from lib.tasks import TASKS, ClassifierTask, PretrainSpec, StartSpec, Task, pretrain, read_start
 from lib.training import (
     Distillation,
@@ -130,7 +131,9 @@ def main(args: cli.Args) -> Result:
 
     makes_model = not args.sensitivity and bool(loop.trains or start.weights or pretraining.epochs(start))
     run = cli.open_run(args, task.data, makes_model=makes_model)
-    original = pretrain(pretraining, task, original, objective, batches, run)
+    repair = {"ranking": pruning.RANKING_PASSES, "refit": pruning.REFIT_PASSES * (args.repair == "refit")}
+    later = {kind: passes * args.calibration_images for kind, passes in repair.items()}
+    original = pretrain(pretraining, task, original, objective, batches, run, **later)
 
     def rank() -> tuple[pruning.Parts, pruning.Examples]:
         examples = task.examples(args.calibration_images, args.seed)
@@ -138,12 +141,12 @@ def main(args: cli.Args) -> Result:
 
     if args.sensitivity:
         return run.finish(scan(args, *rank(), task, run))
-    stopwatch = Stopwatch(original, args.fill(TimingSpec))
+    shipper = Shipper(task, original, args.fill(ShippingSpec))
 
     def prune() -> tuple[Model, Result]:
         began = time.perf_counter()
         ranked, examples = args.once("rankings", rank)
-        budget = size_budget.timed(limits, ranked, stopwatch)
+        budget = size_budget.timed(limits, ranked, shipper.stopwatch)
         pruned = ranked.apply(ranked.choose(budget), examples, args.repair)
         metrics: Result = {key: limit for key, limit in budget.result().items() if limit is not None}
         metrics |= {"left_whole": list(parts.left_whole), "left_whole_reasons": parts.left_whole}
@@ -165,8 +168,7 @@ def main(args: cli.Args) -> Result:
     if args.bench:
         return run.finish(benchmark(args.fill(BenchSpec), model, objective, batches, optimizer, schedule, loop, method))
     best = train(model, objective, batches, optimizer, schedule, loop, run, evaluate=task.validate, method=method)
-    result = task.test(best, run.folder) | metrics
-    result |= pruning.report_savings(best.model, stopwatch, run.folder, start_ms=metrics.get("start_latency_ms"))
+    result = ship_pruned(shipper, best.model, task.test(best, run.folder) | metrics, run)
     return run.finish(result, failure=missed_budget(result))
 
 

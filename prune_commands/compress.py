@@ -17,9 +17,10 @@ from lib.checkpoint import save_model
 from lib.cli import values
 from lib.data import BatchSpec
 from lib.models import Model
-from lib.profiling import BenchSpec, Stopwatch, TimingSpec, benchmark
+from lib.profiling import BenchSpec, benchmark
 from lib.runs import Result
 from lib.schedulers import ScheduleSpec, build_schedule
+from lib.shipping import Shipper, ShippingSpec, ship_pruned
 from lib.tasks import PretrainSpec, StartSpec, pretrain, read_start
 from lib.training import (
     LoopSpec,
@@ -124,8 +125,8 @@ def main(typed: cli.Args) -> Result:
         distributed.on_main(lambda: pruning.write_widths(original, best.model, run.folder))
     if plan.weights or plan.inputs:
         log("quantisation is simulated: model.pt holds floats, on as many levels as the bits allow")
-    result, stopwatch = task.test(best, run.folder) | metrics, Stopwatch(original, args.fill(TimingSpec))
-    return run.finish(result | pruning.report_savings(best.model, stopwatch, run.folder))
+    result, shipper = task.test(best, run.folder) | metrics, Shipper(task, original, args.fill(ShippingSpec))
+    return run.finish(ship_pruned(shipper, best.model, result, run))
 
 
 if __name__ == "__main__":

@@ -16,9 +16,10 @@ from torch import nn
 from lib import cli, distributed, pruning
 from lib.cli import values
 from lib.data import BatchSpec
-from lib.profiling import BenchSpec, Budget, BudgetSpec, Stopwatch, TimingSpec, benchmark, cost_of
+from lib.profiling import BenchSpec, Budget, BudgetSpec, benchmark, cost_of
 from lib.runs import Result
 from lib.schedulers import ScheduleSpec, build_schedule
+from lib.shipping import Shipper, ShippingSpec, ship_pruned
 from lib.tasks import PretrainSpec, StartSpec, pretrain, read_start
 from lib.training import (
     Distillation,
@@ -111,8 +112,8 @@ def main(args: cli.Args) -> Result:
         best = training.with_loop(epochs=0).fit(phases.to_budget(model, budget.params), pruning.Masking(), run)
         metrics |= phases.totals()
     distributed.on_main(lambda: pruning.write_widths(original, best.model, run.folder))
-    result, stopwatch = task.test(best, run.folder) | metrics, Stopwatch(original, args.fill(TimingSpec))
-    return run.finish(result | pruning.report_savings(best.model, stopwatch, run.folder))
+    result, shipper = task.test(best, run.folder) | metrics, Shipper(task, original, args.fill(ShippingSpec))
+    return run.finish(ship_pruned(shipper, best.model, result, run))
 
 
 if __name__ == "__main__":

@@ -13,9 +13,10 @@ from torch import nn
 from lib import cli, distributed, pruning
 from lib.cli import values
 from lib.data import BatchSpec
-from lib.profiling import BenchSpec, Stopwatch, TimingSpec, benchmark
+from lib.profiling import BenchSpec, benchmark
 from lib.runs import Result
 from lib.schedulers import ScheduleSpec, build_schedule
+from lib.shipping import Shipper, ShippingSpec, ship_pruned
 from lib.tasks import TASKS, PretrainSpec, StartSpec, pretrain, read_start
 from lib.training import (
     LoopSpec,
@@ -78,7 +79,7 @@ def main(args: cli.Args) -> Result:
 
     run = cli.open_run(args, task.data, makes_model=loop.trains or is_trained)
     model = pretrain(pretraining, task, model, objective, batches, run)
-    stopwatch = Stopwatch(copy.deepcopy(model), args.fill(TimingSpec))
+    shipper = Shipper(task, copy.deepcopy(model), args.fill(ShippingSpec))
     metrics = task.measure("start", model) if is_trained else {}
     method.attach(model)
     optimizer = build_optimizer(model, args.fill(OptimizerSpec))
@@ -86,7 +87,7 @@ def main(args: cli.Args) -> Result:
         return run.finish(benchmark(args.fill(BenchSpec), model, objective, batches, optimizer, schedule, loop, method))
     best = train(model, objective, batches, optimizer, schedule, loop, run, evaluate=task.validate, method=method)
     result = task.test(best, run.folder) | metrics
-    return run.finish(result | pruning.report_savings(best.model, stopwatch, run.folder))
+    return run.finish(ship_pruned(shipper, best.model, result, run))
 
 
 if __name__ == "__main__":

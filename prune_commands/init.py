@@ -18,9 +18,10 @@ from lib.cli import values
 from lib.data import BatchSpec
 from lib.layers import apply_masks, masks_of
 from lib.models import Model, reinitialise
-from lib.profiling import BenchSpec, Stopwatch, TimingSpec, benchmark
+from lib.profiling import BenchSpec, benchmark
 from lib.runs import Result, Run
 from lib.schedulers import ScheduleSpec, build_schedule
+from lib.shipping import Shipper, ShippingSpec, ship_pruned
 from lib.tasks import ClassifierTask, PretrainSpec, StartSpec, Task, pretrain, read_start
 from lib.training import (
     LoopSpec,
@@ -150,7 +151,7 @@ def main(args: cli.Args) -> Result:
 
     run = cli.open_run(args, task.data, makes_model=training.loop.trains or is_trained)
     metrics = dict(args.once("init", lambda: task.measure("init", model)))
-    model = pretrain(pretraining, task, model, objective, batches, run)
+    model = pretrain(pretraining, task, model, objective, batches, run, args.epochs * (1 + (args.lottery_rounds or 0)))
     metrics["pre_prune_top1"] = task.test_scores(model)["top1"] if is_trained else metrics["init_top1"]
     metrics |= {"start_top1": metrics["pre_prune_top1"]} if is_trained else {}
     pruned, training, scores = prune(args, copy.deepcopy(model), task, goal, training, run)
@@ -161,8 +162,8 @@ def main(args: cli.Args) -> Result:
         return run.finish(benchmark(bench, pruned, objective, batches, optimizer, schedule, training.loop, method))
     metrics |= task.measure("post_prune", pruned)
     best = training.fit(pruned, method, run)
-    result, stopwatch = metrics | task.test(best, run.folder), Stopwatch(model, args.fill(TimingSpec))
-    return run.finish(result | pruning.report_savings(best.model, stopwatch, run.folder, scores))
+    result, shipper = metrics | task.test(best, run.folder), Shipper(task, model, args.fill(ShippingSpec))
+    return run.finish(ship_pruned(shipper, best.model, result, run, scores))
 
 
 if __name__ == "__main__":

@@ -14,9 +14,10 @@ from lib import cli, distributed, pruning
 from lib.cli import values
 from lib.data import BatchSpec
 from lib.models import Model
-from lib.profiling import BenchSpec, Stopwatch, TimingSpec, benchmark
+from lib.profiling import BenchSpec, benchmark
 from lib.runs import Result, cached_model
 from lib.schedulers import ScheduleSpec, build_schedule
+from lib.shipping import Shipper, ShippingSpec, ship_pruned
 from lib.tasks import TASKS, PretrainSpec, StartSpec, pretrain, read_start
 from lib.training import (
     LoopSpec,
@@ -63,7 +64,8 @@ def main(args: cli.Args) -> Result:
         raise UserError(f"oneshot prunes convolution and linear weights, not {format_list(others)}; leave those out")
 
     run = cli.open_run(args, task.data, makes_model=bool(loop.trains or start.weights or pretraining.epochs(start)))
-    original = pretrain(pretraining, task, original, objective, batches, run)
+    refit = pruning.REFIT_PASSES * args.calibration_images
+    original = pretrain(pretraining, task, original, objective, batches, run, refit=refit)
 
     def prune() -> tuple[Model, Result]:
         began, examples = time.perf_counter(), task.examples(args.calibration_images, args.seed)
@@ -81,8 +83,8 @@ def main(args: cli.Args) -> Result:
     if args.bench:
         return run.finish(benchmark(args.fill(BenchSpec), model, objective, batches, optimizer, schedule, loop, method))
     best = train(model, objective, batches, optimizer, schedule, loop, run, evaluate=task.validate, method=method)
-    result, stopwatch = task.test(best, run.folder) | metrics, Stopwatch(original, args.fill(TimingSpec))
-    return run.finish(result | pruning.report_savings(best.model, stopwatch, run.folder))
+    result, shipper = task.test(best, run.folder) | metrics, Shipper(task, original, args.fill(ShippingSpec))
+    return run.finish(ship_pruned(shipper, best.model, result, run))
 
 
 if __name__ == "__main__":

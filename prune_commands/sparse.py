@@ -21,9 +21,10 @@ from lib.cli import values
 from lib.data import BatchSpec
 from lib.layers import Masks, apply_masks, drop_masks, masks_of
 from lib.models import Model, WideResNet, read_weights
-from lib.profiling import BenchSpec, Stopwatch, TimingSpec, benchmark
+from lib.profiling import BenchSpec, benchmark
 from lib.runs import Result
 from lib.schedulers import ScheduleSpec, build_schedule
+from lib.shipping import Shipper, ShippingSpec, ship_pruned
 from lib.tasks import ClassifierTask, PretrainSpec, StartSpec, Task, pretrain, read_start
 from lib.training import (
     LoopSpec,
@@ -193,7 +194,7 @@ def main(args: cli.Args) -> Result:
 
     run = cli.open_run(args, task.data, makes_model=loop.trains or is_trained)
     model = pretrain(pretraining, task, model, objective, batches, run)
-    stopwatch = Stopwatch(copy.deepcopy(model), args.fill(TimingSpec))
+    shipper = Shipper(task, copy.deepcopy(model), args.fill(ShippingSpec))
     metrics = task.measure("start", model) if is_trained else {}
 
     def save_as(name: str) -> None:
@@ -217,7 +218,7 @@ def main(args: cli.Args) -> Result:
     result = task.test(best, run.folder) | metrics | study_activations(args, best.model, task, run.folder)
     if isinstance(method, pruning.TiedWeights):
         result["tied_values"] = sum(method.counts.values())
-    return run.finish(result | pruning.report_savings(best.model, stopwatch, run.folder))
+    return run.finish(ship_pruned(shipper, best.model, result, run))
 
 
 if __name__ == "__main__":

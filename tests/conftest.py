@@ -10,6 +10,7 @@ from huggingface_hub import hf_hub_download
 from hypothesis import settings
 
 from lib.runs import resuming
+from lib.utils import end_progress
 from lib.utils.logger import log_to, warnings_so_far
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -38,6 +39,7 @@ def _work_in_a_temporary_folder(tmp_path, monkeypatch):
     yield
     log_to(None)  # a run that ended in an error is still open
     resuming.closed()
+    end_progress()
     warnings_so_far(forget=True)
 
 

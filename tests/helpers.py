@@ -263,3 +263,12 @@ def stored_outputs(folder):
     model = load_model(folder)
     images = torch.arange(model.example(2).numel()).view_as(model.example(2)) * 37 % 256 / 255
     return model(images)
+
+
+def predicted_alone(folder, *words):
+    """The cells of each line that a folder's predict.py prints, where neither PyTorch nor netcarve can be imported."""
+    blocked = "import runpy, sys; sys.modules.update(torch=None, lib=None, onnx=None); sys.argv.pop(0)"
+    command = [sys.executable, "-c", f"{blocked}; runpy.run_path(sys.argv[0], run_name='__main__')"]
+    done = subprocess.run([*command, Path(folder, "predict.py"), *words], capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stderr
+    return [line.split("\t") for line in done.stdout.splitlines()]

@@ -1,11 +1,13 @@
 """What the tests leave out, since it would be most of a tiny run's time. A `cold` process leaves out nothing."""
 
 import math
+import os
 import re
 from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import MagicMock
 
+import cpuinfo
 from matplotlib.figure import Figure
 from torch.utils.tensorboard import SummaryWriter
 
@@ -25,7 +27,10 @@ def is_first(name):
 
 
 def take():
-    """Render each kind of plot once, draw those OF_EVERY_RUN only then, and time each model a few times only."""
+    """Render each kind of plot once, draw those OF_EVERY_RUN only then, and time each model a few times only.
+
+    A run that names no runtime stays in PyTorch, the CPU is not asked for its name, and no write waits for the disk.
+    """
     figure, savefig, add_graph = plots.figure, Figure.savefig, SummaryWriter.add_graph
 
     def savefig_once(figure, file, **options):
@@ -47,3 +52,5 @@ def take():
 
     plots.figure, Figure.savefig, SummaryWriter.add_graph = figure_once, savefig_once, add_graph_once
     latency.MAX_TIMES_A_SECOND, latency.BURST_CALLS, latency.STEADY = 1, 1, math.inf
+    os.fsync = lambda descriptor: None
+    latency.USUAL_RUNTIME, cpuinfo.get_cpu_info = "pytorch", lambda: {"brand_raw": "a test's CPU"}

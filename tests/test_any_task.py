@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lib import api
+from lib.api.inputs import prepare
 from lib.layers import Selections
 from lib.profiling import count, latency
 from lib.utils import UserError, tensors_in
@@ -293,3 +294,19 @@ def test_a_score_judges_sizes_whose_grids_differ(monkeypatch):
     assert found.drop <= 5
     with pytest.raises(UserError, match="same units"):
         api.fastest(net, [pictures], "out", 1, score=lambda network: 0.9)
+
+
+class Joined(nn.Conv2d):
+    """As a YOLO's last layer: an objectness, boxes in pixels, and the classes' probabilities."""
+
+    def forward(self, pictures):
+        sure, boxes, classes = super().forward(pictures).split([1, 4, 3], 1)
+        return torch.cat([sure.sigmoid(), 100 * boxes, classes.softmax(1)], 1)
+
+
+def test_probabilities_that_are_joined_to_boxes_count_on_their_own():
+    pictures = torch.randn(8, 3, 8, 8)
+    model, _ = prepare(Joined(3, 8, 1), [pictures], 8)
+    outputs = model(pictures).detach()
+    confused = torch.cat([outputs[:, :5], outputs[:, 5:].roll(1, 1)], 1)
+    assert model.divergence(confused, outputs) > 0.5

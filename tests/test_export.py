@@ -1,7 +1,6 @@
 """Exports agree with PyTorch, and run with nothing of netcarve's."""
 
 import json
-import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from helpers import code_blocks, in_process, result, run_script, sample_data
+from helpers import in_process, predicted_alone, result, run_script, sample_data
 from PIL import Image
 from torch import nn
 
@@ -181,7 +180,7 @@ def test_flags_that_cannot_work_are_refused_before_any_work(flags, message, monk
     assert not Path("run").exists()
 
 
-def test_int8_keeps_the_accuracy_and_the_docs_example_needs_only_the_file(lenet_run):
+def test_int8_keeps_the_accuracy_and_predict_py_needs_only_the_file(lenet_run):
     done = run_script("profile_model.py", "--export", "int8", "pt2", lenet_run, *QUICK, "--out", "run")
     assert not done.stderr
     found, exports = result("run"), result("run")["exports"]
@@ -199,16 +198,11 @@ def test_int8_keeps_the_accuracy_and_the_docs_example_needs_only_the_file(lenet_
     facts = onnxruntime.InferenceSession("run/model.int8.onnx").get_modelmeta().custom_metadata_map
     assert json.loads(facts["classes"]) == sample_data().classes
 
-    Path("run/model.onnx").rename("model.onnx")
     Image.fromarray(sample_data().test.images[0, :, :, 0].numpy()).resize((40, 56)).save("picture.png")
-    (example,) = (block for block in code_blocks("docs/profile.md", "python") if "onnxruntime" in block)
-    alone = f"import sys; sys.modules.update(torch=None, lib=None, onnx=None)\n{example}"
-    said = subprocess.run([sys.executable, "-c", alone], capture_output=True, text=True, check=True).stdout
-    (predicted,) = in_process("train_cifar.py", "--init", lenet_run, "--predict", "picture.png", "--out", "said")[
-        "predictions"
-    ]
-    name, probability = said.strip().rsplit(" ", 1)
-    assert (name, float(probability)) == (predicted["class"], pytest.approx(predicted["probability"], abs=1e-4))
+    ((_, name, probability),) = predicted_alone("run", "picture.png", "--file", "run/model.onnx")
+    said = in_process("train_cifar.py", "--init", lenet_run, "--predict", "picture.png", "--out", "said")
+    (wanted,) = said["predictions"]
+    assert (name, float(probability)) == (wanted["class"], pytest.approx(wanted["probability"], abs=1e-4))
 
 
 class Drifting(nn.Linear):

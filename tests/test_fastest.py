@@ -86,6 +86,13 @@ def test_pictures_on_which_nothing_changed_do_not_allow_everything():
     assert not curve.allows(Comparison(0.01, measured=Drop(9.0, 2.0)))
 
 
+def test_a_model_whose_answers_change_more_than_is_usual_counts_as_further_off():
+    usual = [Comparison(divergence, expected=Drop(20 * divergence**1.3, 0.01)) for divergence in (0.05, 0.1, 0.2)]
+    curve = DropCurve(usual, 1.5)
+    assert curve.allows(usual[1])
+    assert not curve.allows(Comparison(0.1, expected=Drop(2.0, 1.0)))
+
+
 def test_the_shipped_file_is_the_fastest_within_the_bound_and_loses_what_is_reported(start, monkeypatch):
     def milliseconds(models, batches, *_, **__):
         """The exports' times follow their pixels and their size, and int8 is twice as fast."""
@@ -108,6 +115,9 @@ def test_the_shipped_file_is_the_fastest_within_the_bound_and_loses_what_is_repo
     assert found["image_size"] < 28
     assert found["speedup"] == max(float(row["speedup"]) for row in table("run/files.csv") if row["within"] == "1")
     assert [row["lever"] for row in table("run/baselines.csv")] == ["none", "int8", "resolution"]
+    assert all(
+        f"{lever} alone" in Path("run/report.html").read_text(encoding="utf-8") for lever in ("int8", "resolution")
+    )
 
     session, original = onnxruntime.InferenceSession(f"run/{found['file']}"), own_model("run/start.pt")
     file = hits(lambda images: torch.from_numpy(session.run(None, {"images": images.contiguous().numpy()})[0]), model)

@@ -58,7 +58,7 @@ def test_two_ranks_search_within_onnx_runtimes_timings(stored):
 
 @pytest.mark.parametrize(("runtime", "kind"), [("int8", OnnxModel), ("openvino-int8", OpenVinoModel)])
 def test_pruning_is_timed_in_the_runtime_that_is_asked_for(runtime, kind, lenet_run, monkeypatch, capsys):
-    monkeypatch.setattr(latency, "latencies_ms", lambda models, *_: [1 + isinstance(m, kind) for m in models])
+    monkeypatch.setattr(latency, "latencies_ms", lambda models, *_, **__: [1 + isinstance(m, kind) for m in models])
     found = prune("gradual", "--init", lenet_run, *TINY, "--epochs", 0, "--latency-runtime", runtime)
     assert found["start_latency_ms"] == found["latency_ms"] == 2
     assert "no faster than its start: it has 100% of the MACs, and dense kernels" in capsys.readouterr().out

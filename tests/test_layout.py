@@ -18,6 +18,7 @@ SLOW_OR_OPTIONAL |= {
     "openvino",
     "onnxscript",
     "pillow_heif",
+    "ncnn",
 }
 SLOW_OR_OPTIONAL |= {"int8.quantiser", "nms"}  # of lib.export: they import onnx
 RESEARCHERS_NAMES = {"resnet_nas", "RetinaFace", "CosineDecay", "PriorBox"}

@@ -71,7 +71,7 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(monkeypatch, capsys
     progress.advance(5)
     progress.report("loss 1")
     progress.close()
-    assert ("0/10 [" in screen.getvalue()) == terminal
+    assert (" so far" in screen.getvalue()) == terminal
     assert ("step 5/10  loss 1  eta " in capsys.readouterr().out) != terminal
 
 

@@ -1,6 +1,7 @@
-"""A model sees pictures as it expects them: in every script, and in an export that is run as the docs say."""
+"""A model sees pictures as it expects them: in every script, and in an export that is run by its predict.py."""
 
 import json
+import runpy
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 import timm
 import torch
 import torchvision
-from helpers import CPU, code_blocks, in_process, make_folder, picture, refused, sample_folder
+from helpers import CPU, in_process, make_folder, picture, refused, sample_folder
 from PIL import Image
 from safetensors.torch import save_file
 from torchvision.transforms import functional as TF
@@ -24,25 +25,18 @@ from lib.models.weights import torchvision_weights
 train = partial(in_process, "train_cifar.py")
 
 
-def as_the_docs_say():
-    """The functions of the docs' example, for model.onnx in the working directory."""
-    (example,) = (block for block in code_blocks("docs/profile.md", "python") if "onnxruntime" in block)
-    picture((0, 0, 0)).save("picture.png")
-    exec(example, names := {})
-    return names
-
-
 def photo(size=(333, 250)):
     return picture((128, 90, 60), size=(20, 15)).resize(size, Image.Resampling.BICUBIC)
 
 
-def test_an_export_run_as_the_docs_say_scores_what_was_reported(sample_model):
+def test_an_export_run_by_predict_py_scores_what_was_reported(sample_model):
     sample_folder("photos/train", 1, first=20)
     pictures = sorted(sample_folder("photos/test", 20).glob("*/*"))
     found = in_process("profile_model.py", sample_model, "--dataset", "photos", "--export", "onnx", "--seconds", 0.01)
-    Path("run/model.onnx").rename("model.onnx")
-    docs = as_the_docs_say()
-    right = sum(docs["classify"](path)[0].replace("/", "_") == path.parent.name for path in pictures)
+    script = runpy.run_path("run/predict.py")
+    run, facts = script["load"](Path("run/model.onnx"))
+    said = (script["predict"](script["read"](path), run, facts).split("\t")[0] for path in pictures)
+    right = sum(name.replace("/", "_") == path.parent.name for name, path in zip(said, pictures, strict=True))
     assert found["top1"] == found["exports"]["onnx"]["top1"] == pytest.approx(100 * right / len(pictures))
 
     grey = np.asarray(photo((61, 47)).convert("L"))
@@ -50,11 +44,11 @@ def test_an_export_run_as_the_docs_say_scores_what_was_reported(sample_model):
     Image.fromarray(grey.astype(np.uint16) * 16).save("twelve.png")
     Image.fromarray(grey.astype(np.float32) / 255).save("float.tiff")
     Image.merge("LA", [Image.fromarray(grey), Image.fromarray(grey[::-1].copy())]).save("clear.png")
-    for view in (View(28), View(24, 0.8, "bicubic"), View(20, 0.9, "nearest", squash=True)):
-        docs["facts"] |= vars(view) | {"channels": 3}
+    views = View(28), View(24, 0.8, "bicubic"), View(20, 0.9, "nearest", squash=True)
+    for view in (*views, View(20, 0.9, aspect=1.5), View(20, border=(9, 9, 9)), View(21, 0.9, crop_rounds_down=True)):
         for name in ("deep.png", "twelve.png", "float.tiff", "clear.png"):
-            ours = view.of_picture(open_picture(name)).permute(2, 0, 1) / 255
-            torch.testing.assert_close(torch.from_numpy(docs["view"](name)), ours)
+            theirs = script["view"](script["read"](name), vars(view))
+            np.testing.assert_array_equal(theirs, view.of_picture(open_picture(name)))
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,9 @@ from ..export import RUNTIMES, channel_block
 from ..models import AnyModule, Model
 from ..profiling import Budget, TimingSpec
 from ..runs import Result, Run
+from ..shipping import ShippingSpec
 from ..tasks import ModuleTask
-from ..utils import UserError, first_line, is_hardware_error, log
+from ..utils import UserError, expect, first_line, is_hardware_error, log
 from .inputs import prepare
 from .networks import Net, apart_from_the_caller, like_the_original
 from .scoring import scoring
@@ -86,8 +87,8 @@ def fastest(
     del examples
     if score and 0 <= (start := task.score_of(model)) <= max_drop > 0:
         raise UserError(f"the network scores {start:.3g}, so max_drop={max_drop:g} allows anything; use the same units")
-    distils = distiller(model, task.train, epochs) if epochs else None
-    workshop = nas.Workshop(task, model, TimingSpec(latency_runtime=runtime))
+    distils = distiller(task.train, epochs) if epochs else None
+    workshop = nas.Workshop(task, model, ShippingSpec(TimingSpec(latency_runtime=runtime)))
     plan_spec = pruning.PlanSpec(listed(exclude), levers, kernel_block=channel_block())
     genetic_spec = nas.GeneticSpec(POPULATION, children=CHILDREN, evaluations=evaluations)
 
@@ -98,6 +99,10 @@ def fastest(
     settings = {"model": model.card.name, "max-drop": max_drop, "latency-runtime": runtime, "remove": levers}
     settings |= {"evaluations": evaluations, "epochs": epochs}
     with closing(Run("fastest", folder, settings, overwrite=True, linked=False)) as run:
+        given = {"runtime": runtime, "remove": remove, "exclude": exclude, "evaluations": evaluations, "epochs": epochs}
+        arguments = ["score=score"] * bool(score) + [f"{key}={value!r}" for key, value in given.items() if value]
+        run.command = f"api.fastest(net, batches, {str(folder)!r}, {max_drop!r}, {', '.join(arguments)})"
+        expect({})
         space = nas.PartSpace.of_network(model, plan_spec, task, may_be_empty=True)
         contenders = [contender(space, run)]
         by_score = score and "resolution" in levers and "resolution" not in space.levers

@@ -10,7 +10,7 @@ from torch import nn
 from .. import pruning
 from ..data import BatchSpec, ExampleBatches
 from ..export import RUNTIMES
-from ..models import Model
+from ..models import Model, set_layout, to_device
 from ..nas import Distiller
 from ..profiling import Budget, BudgetSpec, Stopwatch, TimingSpec
 from ..schedulers import ScheduleSpec, build_schedule
@@ -18,18 +18,17 @@ from ..tasks import Referee
 from ..training import (
     DistillationSpec,
     LoopSpec,
-    OptimizerSpec,
+    RelativeAdam,
     TrainingSetup,
     Unlabelled,
-    build_optimizer,
-    suitable_optimizer,
 )
-from ..utils import UserError, batch_length, log, suggest_or_list, values
+from ..utils import UserError, alike_examples, batch_length, log, rebatch, suggest_or_list, values
 from .inputs import beside, prepare
 from .networks import Net, apart_from_the_caller, like_the_original
 
 DISTILLATION = DistillationSpec(label_weight=0.0, temperature=1.0, feature_weight=1.0)
-BATCH_SIZE = 16
+BATCH_SIZE, LR = 8, 3e-3
+FEWEST_NORMALISED, STATISTICS_EXAMPLES = 4, 64  # in a batch whose statistics serve: for a step, and for the result
 
 
 def listed(names: str | Collection[str] | None) -> list[str] | None:
@@ -61,7 +60,7 @@ def prune_channels(
     max_params: int | str | None = None,
     *,
     max_latency_ms: float | str | None = None,
-    runtime: str = "pytorch",
+    runtime: str | None = None,
     remove: Collection[str] | None = None,
     importance: str | Callable[..., Any] = "error",
     exclude: Sequence[str] | None = None,
@@ -71,12 +70,13 @@ def prune_channels(
     """Return a network of the same class with fewer channels, heads and blocks, refitted to the original's outputs.
 
     A budget is a number, or text such as "300k" or "50%", and MACs are per example. The default is half the MACs.
-    `max_latency_ms` is for one example in the `runtime`. `importance` is as in `prune.py channels`, or such a function.
+    `max_latency_ms` is for one example in the `runtime`, by default `onnx`. `importance` is as in `prune.py channels`,
+    or such a function.
     `exclude` has names or shell patterns of layers that keep their outputs. The result's `output_change` is the root
     mean square of the outputs' change on held-out examples, as a share of their standard deviation.
     """
     require_known(listed(remove), pruning.PARTS, "cannot remove")
-    require_known([runtime], RUNTIMES, "there is no runtime")
+    require_known(listed(runtime), RUNTIMES, "there is no runtime")
     macs, params = (None if size is None else values.budget(str(size)) for size in (max_macs, max_params))
     latency = None if max_latency_ms is None else values.duration(str(max_latency_ms))
     limits = BudgetSpec(macs, params, latency) or BudgetSpec(max_macs="50%")
@@ -118,18 +118,18 @@ def sparsify(
     return _result(pruning.prune_oneshot(model, names, target, calibration, held_out), model, held_out, net)
 
 
-def distiller(
-    model: Model, examples: Sequence[Any], epochs: int, lr: float | None = None, batch_size: int = BATCH_SIZE
-) -> Distiller:
-    """Say how any module learns from its original: by LAMB, whose step is a share of each tensor's size."""
+def distiller(examples: Sequence[Any], epochs: int, lr: float | None = None, batch_size: int = BATCH_SIZE) -> Distiller:
+    """Say how any module learns from its original."""
     if min(epochs, batch_size) < 1 or (lr is not None and not lr > 0):
         raise UserError("epochs, batch_size and lr must be above 0")
     batches = ExampleBatches(examples, BatchSpec(batch_size=batch_size))
-    rate = lr or suitable_optimizer(model, len(batches.examples), epochs * len(batches), True, 0.0, "lamb")[1]
-    make_optimizer = partial(build_optimizer, spec=OptimizerSpec("lamb", rate, weight_decay=0.0))
+    make_optimizer = partial(RelativeAdam, lr=lr or LR)
     schedule = build_schedule(ScheduleSpec(epochs, warmup_epochs=0.05 * epochs), len(batches))
     loop = LoopSpec(epochs=epochs, freeze_batchnorm=True)
-    return Distiller(TrainingSetup(batches, Unlabelled(), make_optimizer, schedule, loop), DISTILLATION)
+    training = TrainingSetup(batches, Unlabelled(), make_optimizer, schedule, loop)
+    if min(map(len, alike_examples(batches.examples, batch_size))) < FEWEST_NORMALISED:
+        return Distiller(training, DISTILLATION)
+    return Distiller(training, DISTILLATION, next(rebatch(batches.examples, STATISTICS_EXAMPLES)))
 
 
 @apart_from_the_caller()
@@ -149,7 +149,10 @@ def distill(
     """
     teacher, examples = prepare(net, batches, max_examples)
     student = beside(teacher, small)
+    for model in (teacher, student):
+        to_device(model, model.mean.device)  # for its faster memory format
     training, held_out = pruning.hold_out_examples(examples)
     referee = Referee(teacher, sum(map(batch_length, held_out)), lambda: held_out)
-    taught = distiller(student, training, epochs, lr, batch_size)(student, referee, referee.examples, None)
+    taught = distiller(training, epochs, lr, batch_size)(student, referee, referee.examples, None)
+    set_layout(taught, channels_last=False)
     return _result(taught, teacher, held_out, small)

@@ -35,6 +35,7 @@ class Origin:
     open: set[str]  # the shared flags whose values neither the user, a resumed run nor the script has chosen
     changed: set[str]  # the flags that were typed or in a recipe, with another value than they had without that
     saved: dict[str, Any]  # the settings that a resumed run had
+    typed: list[str]  # the command line, but for where the run goes
     open_inner: Callable[..., Run] | None = None  # opens the subfolder of this seed or target
     made: dict[str, Any] = field(default_factory=dict)  # by `once`
 

@@ -34,6 +34,7 @@ def open_run(args: Args, data: DataRecord | None = None, *, aside: bool = False,
     if origin.open_inner:
         return origin.open_inner(args, data, makes_model)
     how = {"resume": args.resume, "overwrite": args.overwrite, "script_file": origin.script_file}
+    how |= {"typed": None if args.resumed else origin.typed}
     return Run(origin.script, args.out, args.settings(), data=data, aside=aside, makes_model=makes_model, **how)
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Collection
 
 from ..data import BatchSpec
-from ..profiling import BenchSpec, TimingSpec
+from ..profiling import BenchSpec
 from ..schedulers import ScheduleSpec
+from ..shipping import ShippingSpec
 from ..tasks import TASKS, PretrainSpec, StartSpec
 from ..training import LoopSpec, OptimizerSpec
 from ..utils import values
@@ -43,7 +44,7 @@ def add_training_flags(parser: Parser, used_with: str = "") -> None:
 
 def add_pruning_flags(parser: Parser, tasks: Collection[str] = ("classifier",)) -> None:
     """Add the flags that each of prune.py's commands has."""
-    parser.add_flags(PretrainSpec, TimingSpec, RepeatSpec, BenchSpec)
+    parser.add_flags(PretrainSpec, ShippingSpec, RepeatSpec, BenchSpec)
     add_task_flags(parser, tasks)
     add_training_flags(parser)
     add_run_flags(parser)

@@ -96,6 +96,13 @@ def flag_fields(spec: Any, declared: bool = True) -> Iterator[tuple[type, Field[
             yield spec, part
 
 
+def _without_placement(words: Sequence[str]) -> list[str]:
+    placement = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    placement.add_argument("--out", "--local-rank")
+    placement.add_argument("--overwrite", "--resume", action="store_true")
+    return placement.parse_known_args(words)[1]
+
+
 class Parser(argparse.ArgumentParser):
     """argparse with recipes, resumed settings, a short and a long help, and errors of one line."""
 
@@ -230,6 +237,7 @@ class Parser(argparse.ArgumentParser):
             open=self._shared - self._own_defaults - saved.keys() - given.keys(),
             changed={key for key, value in given.items() if value != before[key]},
             saved=saved,
+            typed=_without_placement(words),
         )
         return Args(**before | given, resumed=bool(saved), origin=origin)
 

@@ -30,6 +30,16 @@ def _draw(picture: Image.Image, box: Sequence[float], points: Sequence[float], t
     pen.text((box[0], box[1]), text, "white", anchor="ld", font_size=7 + 3 * line, stroke_width=1, stroke_fill="black")
 
 
+def with_boxes(picture: Image.Image, rows: np.ndarray, marked: np.ndarray, side: int) -> Image.Image:
+    """Return the picture at so many pixels, with predictions drawn in: in green, and the `marked` ones in red."""
+    scale = side / max(picture.size)
+    picture = picture.resize((max(1, round(scale * picture.width)), max(1, round(scale * picture.height))))
+    for predictions, colour in ((rows, "lime"), (marked, "red")):
+        for x, y, width, height in (scale * predictions[:, :4]).tolist():
+            ImageDraw.Draw(picture).rectangle((x - 1, y - 1, x + width + 1, y + height + 1), outline=colour, width=2)
+    return picture
+
+
 def draw_batch(images: Tensor, faces: Faces, path: Path) -> None:
     """Save a sheet of a training batch's first pictures, with their labels drawn in."""
     count, size = min(len(images), MAX_SHOWN), images.shape[-1]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import distributed
+from ..checkpoint import fingerprint
 from ..data import Unreadable, centre_view, file_ids, find_pictures, refuse_unreadable, to_float, unseen_test_pictures
 from ..models import Detector
 from ..utils import UserError, describe_score, format_list, generator, log, plots, silence
@@ -20,8 +21,8 @@ from . import wider
 from .inference import detect, map_pictures
 from .labels import LabelledPicture, find_labels, in_name_order, key_of, read_labels
 
-# Of a model's own faces as the truth, those above the first score count, and those above the second are ignored.
-SURE_SCORE, DOUBTFUL_SCORE = 0.6, 0.1
+# Of a model's own faces as the truth, the sure ones count, and the others above this score are ignored.
+DOUBTFUL_SCORE = 0.1
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class TestSet:
     seen_images: int = 0  # that are left out, since they have been trained on
     is_scored: bool = True  # not so if all have been
     content: str | None = None  # a digest of its pictures and their truth, by which a table tells test sets apart
+    _known: dict[str | None, dict[str, np.ndarray]] = field(default_factory=dict, init=False, compare=False)
 
     @staticmethod
     def of(pictures: Sequence[LabelledPicture], test_scale: str) -> "TestSet":
@@ -71,28 +73,37 @@ class TestSet:
     def answered_by(self, model: Detector) -> "TestSet":
         """Return the same pictures with a model's faces as their truth. An AP on them is an `agreement` with it."""
         truths = {}
-        for key, rows in self._predictions(model).items():
+        for key, rows in self.predictions(model).items():
             rows = rows[rows[:, 4] > DOUBTFUL_SCORE]
-            truths[key] = wider.GroundTruth(rows[:, :4], {"agreement": rows[:, 4] > SURE_SCORE})
+            truths[key] = wider.GroundTruth(rows[:, :4], {"agreement": rows[:, 4] > wider.SURE_SCORE})
         return replace(self, truths=truths)
 
-    def _predictions(self, model: Detector) -> dict[str, np.ndarray]:
+    def predictions(self, model: Detector) -> dict[str, np.ndarray]:
+        """Return a model's faces. The first model's and the last's are remembered: an original's and its result's."""
+        key = fingerprint(model) if isinstance(model, Detector) else None  # a file has no weights to know it by
+        if not distributed.any_rank(key is None or key not in self._known)[0]:
+            return self._known[key]
         found = map_pictures(
             list(self.pictures.values()),
             lambda picture: wider.as_prediction(detect(model.eval(), picture, self.test_scale)),
             self.unreadable,
         )
         refuse_unreadable(list(self.unreadable.reasons), len(self.pictures))
-        return {key: found[index] for index, key in enumerate(self.pictures) if index in found}
+        predictions = {name: found[index] for index, name in enumerate(self.pictures) if index in found}
+        if key:
+            if len(self._known) > 1:
+                self._known.popitem()
+            self._known[key] = predictions
+        return predictions
 
     @property
     def metric(self) -> str:
         """The key of its AP, or of the easiest of its levels."""
         return next(iter(next(iter(self.truths.values())).counted)) if self.truths else "ap"
 
-    def curve(self, model: Detector) -> wider.Curve:
+    def curve(self, predictions: wider.Predictions) -> wider.Curve:
         """Return the curve of its `metric`."""
-        return _curves(self._predictions(model), self.truths)[self.metric]
+        return _curves(predictions, self.truths)[self.metric]
 
     def validate(self, model: Detector) -> dict[str, float]:
         """Return an epoch's `val_ap` or `val_agreement` on these pictures, or nothing if there are none."""
@@ -103,12 +114,19 @@ class TestSet:
             if key.startswith((self.metric, "test_images"))
         }
 
-    def score(self, model: Detector, folder: Path | None = None) -> dict[str, Any]:
-        """Return the APs. A `folder` gets the prediction files and the curves. All ranks must call it."""
-        predictions = self._predictions(model)
+    def score(
+        self, model: Detector, folder: Path | None = None, original: wider.Predictions | None = None
+    ) -> dict[str, Any]:
+        """Return the APs. A `folder` gets the prediction files, and the curves beside those of any `original`.
+
+        All ranks must call it.
+        """
+        predictions = self.predictions(model)
         if folder is not None:
             distributed.on_main(lambda: wider.write_predictions(predictions, folder / "predictions"))
-        metrics = _metrics(predictions, self.truths, folder) if self.truths else {"test_images": len(predictions)}
+        metrics = (
+            _metrics(predictions, self.truths, folder, original) if self.truths else {"test_images": len(predictions)}
+        )
         if not self.is_scored:
             metrics |= {key: math.nan for key in metrics if key != "test_images"}
         left_out = {"seen_test_images": self.seen_images, "unreadable_images": len(self.unreadable.reasons)}
@@ -120,13 +138,18 @@ def _curves(predictions: wider.Predictions, truths: dict[str, wider.GroundTruth]
 
 
 def _metrics(
-    predictions: wider.Predictions, truths: dict[str, wider.GroundTruth], folder: Path | None
+    predictions: wider.Predictions,
+    truths: dict[str, wider.GroundTruth],
+    folder: Path | None,
+    original: wider.Predictions | None = None,
 ) -> dict[str, Any]:
     curves = _curves(predictions, truths)
     if folder is not None and distributed.is_main():
         with plots.figure(folder / "precision-recall.png") as axes:
             for key, curve in curves.items():
                 axes.plot(curve.recall, curve.precision, label=f"{key} {curve.ap:.2f}")
+            for number, (key, curve) in enumerate(_curves(original, truths).items() if original else ()):
+                axes.plot(curve.recall, curve.precision, f"C{number}:", label=f"the original's {key} {curve.ap:.2f}")
             axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.02), title=f"{len(truths)} pictures")
             axes.legend()
     metrics: dict[str, Any] = {}

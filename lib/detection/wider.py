@@ -12,6 +12,7 @@ from .labels import LabelledPicture, key_of
 Predictions = Mapping[str, np.ndarray]  # by `event/stem`: rows of x, y, w, h and score
 LEVELS = ("easy", "medium", "hard")
 THRESHOLDS, HIT_IOU = 1000, 0.5
+SURE_SCORE = 0.6
 RESAMPLINGS, MOST_RESAMPLED = 200, 500  # for the bootstrap, which draws more pictures than that in groups
 
 
@@ -119,6 +120,17 @@ def _nearest(rows: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     shared *= (np.minimum(y + h, fy + fh) - np.maximum(y, fy) + 1).clip(0)
     iou = shared / np.maximum((w + 1) * (h + 1) + (fw + 1) * (fh + 1) - shared, 1e-9)
     return np.where(iou.max(1) >= HIT_IOU, iou.argmax(1), -1)
+
+
+def sure_faces(rows: np.ndarray) -> np.ndarray:
+    """Return the predictions that `--detect` would report."""
+    return rows[rows[:, 4] > SURE_SCORE]
+
+
+def unmatched_faces(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return the `sure_faces` that are not among the sure ones of other predictions."""
+    ours, theirs = sure_faces(rows), sure_faces(others)
+    return ours[_nearest(ours, theirs[:, :4]) < 0] if len(ours) and len(theirs) else ours
 
 
 def _curve(scores: Mapping[int, np.ndarray], hits: Mapping[int, np.ndarray], faces: Sequence[int]) -> Curve:

@@ -1,9 +1,9 @@
-"""Taking a model away: to ONNX Runtime, OpenVINO or torch.export, each file run and compared before it counts."""
+"""Taking a model away: to ONNX Runtime, OpenVINO, ncnn or torch.export, each file run and compared before it counts."""
 
 from .checked import ExportSpec, export_model, write_exports
 from .exporter import Exporter
 from .int8.float_layers import costliest_layers
-from .opening import is_export, open_export
+from .opening import open_export
 from .runtimes import (
     FILES, RUNTIMES, FileModel, any_int8, as_traced, channel_block, has_vnni, require,
 )

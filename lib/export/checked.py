@@ -16,6 +16,7 @@ from ..utils import UserError, atomic, batch_length, generator, log, map_tensors
 from .exporter import Exporter
 from .graphs import quiet_exporter
 from .int8.float_layers import costliest_layers, harmful_layers
+from .predict_script import write_predict_script
 from .runtimes import FILES, RUNTIMES, any_int8, require
 
 TOLERANCE = 1e-4  # of the largest difference, as a share of the largest output
@@ -163,7 +164,7 @@ def write_exports(
     calibration: Sequence[Tensor] = (),
     spec: ExportSpec | None = None,
 ) -> Iterator[Export]:
-    """Check each of the `kinds` of file on three images of `batches`, write it, and yield it.
+    """Check each of the `kinds` of file on three images of `batches`, write it with predict.py, and yield it.
 
     An int8 kind needs `calibration`, and adds its library's file in floats.
     """
@@ -184,7 +185,7 @@ def write_exports(
     if not any(output.any() for output in wanted):
         warn(f"all outputs of {card.name} are zero, so comparing its exports with them proves little")
     tolerance, exporter = _tolerance(model, images, wanted), Exporter(model, calibration, spec.weight_bits)
-    drop_of = None
+    drop_of, written = None, list[str]()
 
     for kind in (kind for kind in FILES if kind in {*kinds, *(RUNTIMES[asked].floats for asked in kinds)}):
         is_int8, facts, layers = any_int8([kind]), {}, None
@@ -205,10 +206,12 @@ def write_exports(
             drop_of = _drop_from(model, converted.model, spec)  # the first file is in floats
         if spec.min_score is not None:
             converted, before_nms = exporter.convert(kind, layers, spec.min_score), converted.model
-            _check_nms(_outputs(converted.model, images), found, spec.min_score, FILES[kind])
+            with quiet_exporter(f"run the NMS of {card.name}"):
+                _check_nms(_outputs(converted.model, images), found, spec.min_score, FILES[kind])
         for name, content in converted.files.items():
             with atomic(folder / name) as file:
                 file.write(content)
+        write_predict_script(folder, model, written := [*written, kind], spec.min_score is not None)
         rounds = " (it magnifies last bits)" if not is_int8 and error > TOLERANCE else ""
         log(f"{folder / FILES[kind]} differs from PyTorch by {error:.1e} of the outputs' scale{rounds}")
         facts["file_bytes"] = sum(map(len, converted.files.values()))

@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from ..models import AnyModule, Model
 from ..utils import UserError, batch_length, log
 from .graphs import metadata, quiet_exporter, to_onnx, to_onnx_by_torchscript, to_program
+from .ncnn_files import NcnnModel, write_ncnn
 from .runtimes import FILES, RUNTIMES, OnnxModel, OpenVinoModel, ProgramModel, import_openvino, openvino_core
 
 if TYPE_CHECKING:
@@ -74,6 +75,8 @@ class Exporter:
             if runtime.library == "torch.export":
                 torch.export.save(self.program, buffer := io.BytesIO(), extra_files=metadata(self.model))
                 return Converted(ProgramModel(io.BytesIO(buffer.getvalue()), card), {FILES[kind]: buffer.getvalue()})
+            if runtime.library == "ncnn":
+                return self._for_ncnn(FILES[kind])
             content = self.onnx
             if layers is not None:
                 content = self.quantiser.write(layers, fuses_activations=runtime.library == "openvino")
@@ -84,6 +87,12 @@ class Exporter:
             if runtime.library == "onnxruntime":
                 return Converted(OnnxModel(content, card), {FILES[kind]: content})
             return self._for_openvino(content, FILES[kind])
+
+    def _for_ncnn(self, name: str) -> Converted:
+        with tempfile.TemporaryDirectory() as folder:
+            write_ncnn(self.model, param := Path(folder, name))
+            files = {file.name: file.read_bytes() for file in map(param.with_suffix, (".bin", ".json", ".param"))}
+            return Converted(NcnnModel(param, self.model.card), files)
 
     def _for_openvino(self, onnx_content: bytes, name: str) -> Converted:
         openvino = import_openvino()

@@ -50,10 +50,11 @@ def quiet_exporter(what: str) -> Iterator[None]:
 def metadata(model: Model) -> dict[str, str]:
     """Return what a program needs to feed the graph and to read its outputs. Each value is JSON."""
     card = model.card
-    if model.task == "module":
-        return {"task": json.dumps(model.task), "model": json.dumps(card.name), "netcarve": json.dumps(__version__)}
-    facts: dict[str, Any] = {"task": model.task, "model": card.name, "classes": card.classes}
-    facts |= {"channels": card.channels, "netcarve": __version__} | asdict(card.view)
+    facts: dict[str, Any] = {"task": model.task, "model": card.name, "netcarve": __version__}
+    if model.task != "module":
+        facts |= {"classes": card.classes, "channels": card.channels} | asdict(card.view)
+    elif rescale := card.edits.get("rescale", {}).get(""):
+        facts["rescale"] = rescale
     return {key: json.dumps(value) for key, value in facts.items()}
 
 
@@ -67,8 +68,8 @@ class _AttentionOnFourAxes(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def _for_tracing(model: Model) -> Model:
-    """A copy on the CPU, in eval mode, with no masks. It takes its inputs at its own size."""
+def for_tracing(model: Model) -> Model:
+    """Return a copy on the CPU, in eval mode, with no masks. It takes its inputs at its own size."""
     model = copy.deepcopy(model).cpu().eval().requires_grad_(False)
     drop_masks(model.net)
     set_layout(model, channels_last=False)
@@ -111,7 +112,7 @@ def _module_program(model: AnyModule) -> ExportedProgram:
 
 def to_program(model: Model) -> ExportedProgram:
     """Trace a copy of the model by torch.export, on the CPU and in eval mode."""
-    model = _for_tracing(model)
+    model = for_tracing(model)
     with quiet_exporter(f"trace {model.card.name}"):
         if isinstance(model, AnyModule):
             return _module_program(model)
@@ -147,7 +148,7 @@ def to_onnx_by_torchscript(model: AnyModule) -> bytes:
     of torchvision's detectors do."""
     import onnx
 
-    traced: Any = _for_tracing(model)
+    traced: Any = for_tracing(model)
     example, axes, buffer = traced.example(1), _free_axes(traced), io.BytesIO()
     inputs = _numbered("input", len(axes))
     outputs = _numbered("output", len(tensors_in(traced(example))))

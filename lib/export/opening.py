@@ -8,21 +8,20 @@ from typing import Any
 
 from ..data import View
 from ..models import Card, Model
-from ..utils import UserError, first_line, read_checkpoint
+from ..utils import UserError, first_line, read_checkpoint, read_json
+from .ncnn_files import NcnnModel
 from .runtimes import OnnxModel, OpenVinoModel, openvino_core
 
 NO_CARD = Card("", [], 0, [0.0], [1.0])
-
-
-def is_export(path: str | None) -> bool:
-    """Return whether the path is named as an export is."""
-    return Path(path or "").suffix.lower() in (".onnx", ".xml", ".pt2")
 
 
 def _opened(path: Path) -> tuple[Model, dict[str, str]]:
     if path.suffix.lower() == ".onnx":
         model = OnnxModel(path, NO_CARD)
         return model, model.session.get_modelmeta().custom_metadata_map
+    if path.suffix.lower() == ".param":
+        notes = {key: json.dumps(value) for key, value in read_json(path.with_suffix(".json"), 16).items()}
+        return NcnnModel(path, NO_CARD), notes
     notes = openvino_core().read_model(path).get_rt_info()
     return OpenVinoModel(path, NO_CARD), dict(notes["netcarve"].astype(dict)) if "netcarve" in notes else {}
 

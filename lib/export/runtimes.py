@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,11 @@ class Runtime:
     floats: str | None = None  # if it is int8: the runtime of the same library in floats
     marker: str = "o"  # in plots
 
+    def describe(self) -> str:
+        """Write it as people call it."""
+        names = {"torch": "PyTorch", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+        return names.get(self.library, self.library) + ", int8" * bool(self.floats)
+
 
 RUNTIMES = {
     "pytorch": Runtime("torch", None),
@@ -31,6 +37,7 @@ RUNTIMES = {
     "int8": Runtime("onnxruntime", "model.int8.onnx", floats="onnx", marker="^"),
     "openvino": Runtime("openvino", "model.xml", marker="P"),
     "openvino-int8": Runtime("openvino", "model.int8.xml", floats="openvino", marker="v"),
+    "ncnn": Runtime("ncnn", "model.ncnn.param", marker="X"),
     "pt2": Runtime("torch.export", "model.pt2", marker="D"),
 }
 FILES = {name: runtime.file for name, runtime in RUNTIMES.items() if runtime.file}
@@ -45,6 +52,8 @@ def require(runtimes: Collection[str]) -> None:
     """Raise a UserError if one of these runtimes is not installed."""
     if any(RUNTIMES[name].library == "openvino" for name in runtimes):
         import_openvino()
+    if "ncnn" in runtimes and not (find_spec("ncnn") and find_spec("pnnx")):
+        raise UserError("this runtime needs the extra `ncnn`; run: pip install ncnn pnnx")
 
 
 def import_openvino() -> Any:
@@ -90,7 +99,8 @@ def onnx_feed(inputs: Sequence[Any], batch: Any, card: Card) -> dict[str, Any]:
     return {value.name: x.numpy() for value, x in zip(inputs, tensors_in(as_traced(batch, card)), strict=True)}
 
 
-def _as_outputs(arrays: Sequence[Any], batch: Any) -> Any:
+def as_outputs(arrays: Sequence[Any], batch: Any) -> Any:
+    """Return a runtime's arrays as a tensor, or several, on the batch's device."""
     tensors = tuple(torch.from_numpy(array).to(tensors_in(batch)[0].device) for array in arrays)
     return tensors[0] if len(tensors) == 1 else tensors
 
@@ -127,7 +137,7 @@ class OnnxModel(FileModel):
 
     def run(self, images: Tensor) -> Any:
         outputs = self.session.run(None, onnx_feed(self.session.get_inputs(), images, self.card))
-        return _as_outputs(outputs, images)
+        return as_outputs(outputs, images)
 
 
 class OpenVinoModel(FileModel):
@@ -143,7 +153,7 @@ class OpenVinoModel(FileModel):
 
     def run(self, images: Tensor) -> Any:
         inputs = [tensor.numpy() for tensor in tensors_in(as_traced(images, self.card))]
-        return _as_outputs(self.request.infer(inputs, share_inputs=True).to_tuple(), images)
+        return as_outputs(self.request.infer(inputs, share_inputs=True).to_tuple(), images)
 
 
 class ProgramModel(FileModel):

@@ -48,7 +48,7 @@ class Card:
 
 def row_major(tensor: Tensor) -> Tensor:
     """Lay a tensor out row by row. With one channel, `contiguous` keeps strides that pass for channels-last."""
-    if torch.compiler.is_exporting():  # a graph would keep the two reshapes
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # a graph would keep the two reshapes
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor.flatten().view_as(tensor)
 

@@ -1,5 +1,6 @@
 """A face detector, its priors, and the coding of boxes and landmarks against them, as in SSD (Liu et al. 2016)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -22,6 +23,11 @@ class PriorBox:
     sizes: tuple[tuple[int, ...], ...] = ((16, 32), (64, 128), (256, 512))
     strides: tuple[int, ...] = (8, 16, 32)
     variances: tuple[float, ...] = (0.1, 0.2)
+
+    @staticmethod
+    def of(sizes: Sequence[Sequence[int]], strides: Sequence[int], variances: Sequence[float]) -> "PriorBox":
+        """Make one from lists, as files have them."""
+        return PriorBox(tuple(map(tuple, sizes)), tuple(strides), tuple(variances))
 
     def __call__(self, height: int, width: int, device: torch.device | str = "cpu") -> Tensor:
         """Rows of centre x, centre y, width and height: by level, then row, column and size. Do not change them."""
@@ -62,6 +68,13 @@ def _cached(priors: PriorBox, height: int, width: int, device: torch.device) -> 
         return priors.compute(height, width, device)
 
 
+def decode_faces(priors: PriorBox, outputs: Sequence[Tensor], sides: Sequence[int]) -> tuple[Tensor, ...]:
+    """Convert the network's outputs for a picture of this height and width to boxes, scores and landmarks."""
+    boxes, logits, points = outputs
+    corners, points = priors.decode(boxes, points, priors(sides[0], sides[1], boxes.device))
+    return corners, (logits[..., 1] - logits[..., 0]).sigmoid(), points
+
+
 def apply_nms(boxes: Tensor, scores: Tensor, points: Tensor, least_score: float = MIN_SCORE) -> Tensor:
     """Turn one picture's outputs into its detections, best first: rows of two corners, a score and five points."""
     from torchvision.ops import nms
@@ -81,8 +94,7 @@ class Detector(Model):
     def __init__(self, net: nn.Module, card: Card) -> None:
         super().__init__(net, card)
         options, self.trial_size = card.options, 96
-        sizes = tuple(map(tuple, options["prior_sizes"]))
-        self.priors = PriorBox(sizes, tuple(options["strides"]), tuple(options["variances"]))
+        self.priors = PriorBox.of(options["prior_sizes"], options["strides"], options["variances"])
 
     def normalise(self, images: Tensor) -> Tensor:
         return self.laid_out(super().normalise(images).flip(1))  # the published weights take BGR
@@ -91,12 +103,7 @@ class Detector(Model):
         boxes, logits, points = self.net(self.normalise(images))
         if raw:
             return torch.cat([boxes, logits, points], -1)
-        return self.decode(boxes.float(), logits.float(), points.float(), *images.shape[2:])
-
-    def decode(self, boxes: Tensor, logits: Tensor, points: Tensor, height: int, width: int) -> tuple[Tensor, ...]:
-        """Convert the network's outputs for a picture of this size to boxes, scores and landmarks."""
-        corners, points = self.priors.decode(boxes, points, self.priors(height, width, boxes.device))
-        return corners, (logits[..., 1] - logits[..., 0]).sigmoid(), points
+        return decode_faces(self.priors, (boxes.float(), logits.float(), points.float()), images.shape[2:])
 
     def raw_of(self, outputs: Any, images: Tensor) -> Tensor:
         corners, scores, points = outputs

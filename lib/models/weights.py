@@ -17,6 +17,7 @@ from ..utils import (
     finished_model_file,
     first_line,
     is_checkpoint,
+    is_export,
     model_file,
     read_json,
     read_tensors,
@@ -141,7 +142,7 @@ def _with_classes(weights: Weights) -> Weights:
 def read_weights(source: str) -> Weights:
     """Read a file, a run folder, a model's folder or hf:OWNER/NAME. All ranks must call it; rank 0 downloads."""
     hints: dict[str, Any] = {}
-    if Path(source).suffix.lower() in (".onnx", ".xml", ".pt2") and not source.startswith("hf:"):
+    if is_export(source) and not source.startswith("hf:"):
         raise UserError(f"{source} is an export, which can only be scored or run; give its model.pt")
     if source.startswith("hf:") or (Path(source, "config.json").is_file() and not model_file(source).is_file()):
         content, hints = distributed.on_main(lambda: _published(source.removeprefix("hf:")))

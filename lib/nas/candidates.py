@@ -16,6 +16,7 @@ class Score(NamedTuple):
     divergence: float | None = None  # from the original's outputs. Where it is measured, it ranks in place of accuracy
     is_error: bool = False  # whether the fitness is best at its lowest
     images: int = 0  # that it was scored on, where candidates race on few and on more
+    drop: float | None = None  # the points that it is taken to lose against the original, where that is estimated
 
     @property
     def effort(self) -> int:

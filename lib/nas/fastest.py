@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import distributed
-from ..export import ExportSpec
+from ..export import RUNTIMES, ExportSpec
 from ..models import Model
 from ..profiling import NO_FASTER, Budget
 from ..runs import Result, Run, files_of_run
+from ..shipping import Point
+from ..tasks import Changes
 from ..utils import (
     Columns,
     UserError,
@@ -52,6 +54,10 @@ class Entry(NamedTuple):
     contender: Contender
     file: File
 
+    def is_file_of(self, other: "Entry") -> bool:
+        """Return whether both are one file, whichever lever has led to each."""
+        return self == other._replace(file=replace(other.file, lever=self.file.lever))
+
     def row(self) -> Result:
         """Return its columns of the tables."""
         contender, file = self
@@ -83,6 +89,7 @@ class Fastest:
         self.run, self.contenders, self.start = run, contenders, contenders[0]
         self.max_drop, self.limits, self.max_share = max_drop, limits, max_share
         self.winning_model: Model | None = None
+        self._changes = Changes()  # of the winner
 
     def _allowed(self) -> list[Entry]:
         """The files within the bound and the limits, from the fastest on."""
@@ -175,11 +182,13 @@ class Fastest:
         (contender, file), task = entry, entry.contender.fitness.task
         model = contender.fitness.final(file.genes, contender.run, distils=file.lever == SEARCH)
         write_subnet(contender.space, model, file.genes, folder)
-        self.winning_model = model if folder == self.run.folder else self.winning_model
         spec = ExportSpec(max_drop=None, float_layers=contender.float_layers)
         result = task.result(model, None if math.isnan(file.comparison.score) else file.comparison.score)
         with operation("file", 2 * contender.file_cost):
-            result |= contender.workshop.ship(contender.space, task, model, folder, file.runtime, spec)
+            shipment = contender.workshop.ship(model, folder, contender.space.examples, spec, file.runtime, task)
+        result |= shipment.result
+        if folder == self.run.folder:
+            self.winning_model, self._changes = model, shipment.changes
         if contender is self.start and file.lever == WHOLE:  # it is the very file that it was timed against
             result |= {"speedup": 1.0, "latency_ms": result["start_latency_ms"]}
         own = {"network": contender.name, "lever": file.lever, "val_drop": contender.drop(file)}
@@ -189,7 +198,7 @@ class Fastest:
 
     def _copy_winner(self, folder: Path) -> None:
         for path in files_of_run(self.run.folder):
-            if path.parent == self.run.folder and path.name.startswith(("model.", "arch.", "space.")):
+            if path.parent == self.run.folder and path.name.startswith(("model.", "arch.", "space.", "predict.")):
                 with atomic(folder / path.name) as copy:
                     copy.write(path.read_bytes())
 
@@ -237,8 +246,7 @@ class Fastest:
         """`speedup` is the winner's, as it was timed when it was shipped."""
 
         def row(entry: Entry) -> Result:
-            is_winner = winner and entry == winner._replace(file=replace(winner.file, lever=entry.file.lever))
-            return entry.row() | ({"speedup": speedup} if is_winner else {})
+            return entry.row() | ({"speedup": speedup} if winner and entry.is_file_of(winner) else {})
 
         unpruned = Entry(self.start, (self.start.within(WHOLE, INT8) or self.start.files)[0])
         baselines = [
@@ -253,6 +261,17 @@ class Fastest:
         distributed.on_main(lambda: _plot(files, self.max_drop, self.run.folder / "pareto.png"))
         if winner:
             log(format_table([*baselines, row(winner) | {"mark": "winner"}], COLUMNS))
+
+    def _report(self, winner: Entry, result: Result) -> None:
+        def point(entry: Entry) -> Point:
+            contender, file = entry
+            name = f"{file.lever} alone" if contender is self.start else contender.name
+            speedup = result["speedup"] if entry.is_file_of(winner) else file.speedup
+            return Point(name, RUNTIMES[file.runtime].describe(), speedup, contender.drop(file), is_estimated=True)
+
+        assert self.winning_model
+        levers = [point(entry) for entry in self._baselines()[1:] if isinstance(entry, Entry)]
+        self.start.workshop.report(self.run, self.winning_model, result, self._changes, levers)
 
     def _comment(self, result: Result) -> None:
         if result["network"] == self.start.name and result["lever"] == WHOLE:
@@ -281,6 +300,7 @@ class Fastest:
             self._ship_front(winner, result, front)
         self._write_tables(winner, result["speedup"])
         self._comment(result)
+        self._report(winner, result)
         seconds = sum(contender.board.seconds for contender in self.contenders)
         result |= {"start_macs": self.start.space.start_cost().macs, "candidates": len(best.board.candidates)}
         return result | self.limits.result() | {"search_seconds": seconds, "train_seconds": 0.0}

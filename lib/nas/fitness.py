@@ -12,7 +12,7 @@ from ..tasks import Judge, PictureTask
 from ..utils import log
 from .candidates import Score
 from .genetic import GeneticSpec
-from .space import Scorer, Space
+from .space import Scorer, Space, validation_score
 
 SharedScores = Callable[[Sequence[Genes], int], Sequence[Score]]  # `Fitness.scores`, by all ranks and only once each
 
@@ -47,6 +47,12 @@ class Fitness(ABC):
         """Return what to `expect` of each model that is made."""
         return Counter(score=1)
 
+    def of_original(self, model: Model) -> Score | None:
+        """Return the score of the model that the search starts from, if it has one. All ranks must call it."""
+        if model.card.untrained_head or not isinstance(self.task, PictureTask):
+            return None
+        return validation_score(self.task, model, self.task.held_out_images())
+
     def judge(self, genes: Genes) -> Score | None:
         """Return a score that is too slow for all candidates, if there is one. All ranks must call it."""
         return None
@@ -78,6 +84,9 @@ class Inheritance(Fitness):
     @distributed.alone()
     def scores(self, networks: Sequence[Genes], effort: int) -> Sequence[Score]:
         return self._scorer(networks)
+
+    def of_original(self, model: Model) -> Score:
+        return distributed.on_main(lambda: self.scores([self.space.largest()], 0)[0])
 
     def make(self, genes: Genes, score: Score, run: Run, name: str) -> tuple[Model, Result]:
         model = self.space.extract(genes)

@@ -6,19 +6,17 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from .. import distributed
 from ..checkpoint import fingerprint
 from ..genes import Genes
 from ..models import Model
-from ..pruning import Masking
 from ..runs import Result, Run
 from ..tasks import Comparison, Judge, Referee
-from ..training import Distillation, DistillationSpec, TrainingSetup, training_cost
 from ..utils import log, silence
 from .candidates import Score
+from .distiller import Distiller
 from .fitness import Fitness, SharedScores
 from .genetic import GeneticSpec
 from .space import Space
@@ -32,27 +30,9 @@ FEW_IMAGES = 200
 KEPT_BYTES = 2**27  # of refitted models that may yet win
 
 
-@dataclass(frozen=True)
-class Distiller:
-    """Trains a model on the outputs of its original alone. The model as it was competes with each epoch."""
-
-    training: TrainingSetup
-    spec: DistillationSpec
-
-    @property
-    def cost(self) -> int:
-        """The work of one training, as `expect` counts it."""
-        return training_cost(self.training.batches, self.training.loop.epochs)
-
-    def __call__(self, student: Model, referee: Referee, images: int, run: Run | None) -> Model:
-        objective = Distillation(self.training.objective, referee.original, self.spec)
-        objective.match_features(student, referee.batches[0])
-
-        def validate(model: Model) -> dict[str, float]:
-            return {"val_divergence": distributed.on_main(lambda: referee(model, images).divergence)}
-
-        training = replace(self.training, objective=objective, validate=validate).with_loop(keep_start=True)
-        return (training.stage(student, Masking(), run) if run else training.fit(student, Masking(), None)).model
+def _score_of(found: Comparison, images: int) -> Score:
+    drop = found.expected or found.measured  # on few pictures, the first is less noisy
+    return Score(found.score, divergence=found.divergence, images=images, drop=drop.points if drop else None)
 
 
 class Screening(Fitness):
@@ -90,7 +70,7 @@ class Screening(Fitness):
 
     def scores(self, networks: Sequence[Genes], effort: int) -> list[Score]:
         found = (self.compare(genes, effort) for genes in networks)
-        return [Score(own.score, divergence=own.divergence, images=effort) for own in found]
+        return [_score_of(own, effort) for own in found]
 
     def best_of(self, networks: Sequence[Genes]) -> Genes:
         """Return the network whose sketch diverges least on a few pictures. All ranks must call it."""
@@ -117,11 +97,14 @@ class Screening(Fitness):
     def finalist_costs(self) -> Counter[str]:
         return self.space.extraction_costs() + Counter(training=self.distiller.cost if self.distiller else 0)
 
+    def of_original(self, model: Model) -> Score:
+        return Score(math.nan, divergence=0.0)
+
     def judge(self, genes: Genes) -> Score:
         if genes not in self._judged:
             model = self.extract(genes)
             found = distributed.on_main(lambda: self.referee(model))
-            self._judged[genes] = Score(found.score, divergence=found.divergence, images=self.referee.examples)
+            self._judged[genes] = _score_of(found, self.referee.examples)
         return self._judged[genes]
 
     def distilled(self, model: Model, genes: Genes, run: Run, referee: Referee | None = None) -> Model:

@@ -3,18 +3,21 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
 from .. import distributed
+from ..export import RUNTIMES, ExportSpec
 from ..genes import Genes
 from ..models import Model
-from ..profiling import Budget, Stopwatch
+from ..profiling import Budget
 from ..runs import Result, Run
-from ..utils import Columns, describe_score, expect, format_count, format_table, log, plots, warn, write_csv
+from ..shipping import Point, Shipment
+from ..tasks import FILE_COST
+from ..utils import Columns, describe_score, expect, format_count, format_table, log, operation, plots, warn, write_csv
 from . import forecast
 from .candidates import Candidate, Score, best_of, pareto_front
 from .fitness import Fitness
@@ -22,12 +25,12 @@ from .front import front_budgets, front_members, share_of
 from .genetic import GeneticSpec, evolve
 from .scoreboard import Scoreboard
 from .space import Space
-from .workshop import write_subnet
+from .workshop import Workshop, write_subnet
 
 AXES = {"macs": (1e6, "MACs (millions)"), "params": (1e3, "parameters (thousands)")}
 AXES |= {"latency_ms": (1, "predicted latency (ms)")}
+FEW_IMAGES = 128  # that a file is calibrated on, if the space has none
 RIVAL_REACH = 2.0  # a lever whose sketch diverges less than so many times the best one's is judged after a full refit
-Ship = Callable[[Model, Path], Result]  # writes a model's file into a folder, and returns what was measured of it
 
 
 class Search:
@@ -43,11 +46,13 @@ class Search:
         fitness: Fitness,
         budget: Budget,
         spec: GeneticSpec,
+        workshop: Workshop,
         front: int | None = None,
         rounds: int = 1,
     ) -> None:
         self.run, self.space, self.fitness, self.budget = run, space, fitness, budget
         self.spec, self.front, self.rounds, self.val_key = spec, front, rounds, fitness.task.val_key
+        self.workshop = workshop
         self.board = Scoreboard(run, space, fitness)
         self.bests: list[Candidate] = []  # under each budget of the front; the last is the winner
         self.baselines: dict[str, Candidate] = {}  # by lever: what it reaches alone within the budget
@@ -111,20 +116,43 @@ class Search:
             bests.append(best_of(within or [winner]))
         self.bests = [self._judged(best, [*own.values()]) for best, own in zip([*bests, winner], levers, strict=True)]
 
-    def _write_baselines(self) -> None:
-        rows = []
+    def _ship(self, model: Model, result: Result, folder: Path) -> Shipment:
+        """A budget of latency was timed with every layer of int8 in integers, so its file has them so."""
+        spec = ExportSpec(max_drop=None, float_layers=[]) if self.budget.latency else ExportSpec()
+        has_accuracy = not self.workshop.start.card.untrained_head and self.fitness.task.test_metric in result
+        examples = self.space.examples if self.space.examples.calibration else self.fitness.task.examples(FEW_IMAGES)
+        with operation("file", FILE_COST):
+            return self.workshop.ship(model, folder, examples, spec, self.workshop.int8, has_accuracy=has_accuracy)
+
+    def _write_baselines(self, winner: Genes, speedup: float) -> list[Point]:
+        """Time each lever's network in the winner's runtime. `speedup` is the winner's."""
+        rows, points, runtime = [], [], self.workshop.int8 or self.workshop.floats
+        stopwatch = self.workshop.stopwatch.timing_in(runtime)
         for lever, candidate in self.baselines.items():
-            score = self.judged.get(candidate.genes, candidate.score)
+            genes = candidate.genes
+            score = self.judged.get(genes, candidate.score)
+            with operation("timing", FILE_COST):
+                own = speedup if genes == winner else 1 / stopwatch.share(self.space.build(genes), seconds=1)
             row = replace(candidate, score=score).row(self.val_key)
             row.pop("generation")
-            rows.append({"lever": lever} | row | {"refitted": int(candidate.genes in self.judged)})
+            rows.append(
+                {"lever": lever} | row | {"refitted": int(genes in self.judged), "speedup": own, "val_drop": score.drop}
+            )
+            points.append(
+                Point(
+                    f"{lever.replace(' ', ', ')} alone",
+                    RUNTIMES[runtime].describe(),
+                    own,
+                    score.drop,
+                    is_estimated=True,
+                )
+            )
         if self.space.levers:
             table = rows or pd.DataFrame(columns=["lever"])
             distributed.on_main(lambda: write_csv(self.run.folder / "baselines.csv", table))
+        return points
 
-    def _save_front(
-        self, count: int, stopwatch: Stopwatch | None, winner: tuple[Model, Result], ship: Ship | None
-    ) -> None:
+    def _save_front(self, count: int, winner: tuple[Model, Result]) -> None:
         """Make, time and write the models of the front. The winner has been made already."""
         members, metric = (
             front_members(self._in_time(), self.bests, self.budget.own_cost),
@@ -132,9 +160,9 @@ class Search:
         )
         if len(members) < count:
             warn(f"the front has {len(members)} models, not {count}: no more candidates were within the budget")
-        start_ms = self.budget.latency.start_ms if self.budget.latency else stopwatch and stopwatch.start_ms()
+        latency = self.budget.latency
         keys = [metric, f"{metric}_low", f"{metric}_high", "test_images", "macs", "params", "latency_ms", self.val_key]
-        keys += ["image_size", "speedup", "drop", "drop_low", "drop_high"] * bool(ship)
+        keys += ["image_size", "speedup", "drop", "drop_low", "drop_high"]
         rows, qualities = [], []
         for number, member in enumerate(members, 1):
             is_winner, name, arch = member is self.bests[-1], f"front-{number}", self.space.describe(member.genes)
@@ -145,9 +173,12 @@ class Search:
                 )
                 (model, result), inner = made, self.run.fresh_inner(name)
                 write_subnet(self.space, model, member.genes, inner.folder)
-                result = result | (ship(model, inner.folder) if ship else {})
-                if stopwatch and start_ms:
-                    result |= {"latency_ms": start_ms * stopwatch.share(model), "start_latency_ms": start_ms}
+                result = result | self._ship(model, result, inner.folder).result
+                if latency:
+                    result |= {
+                        "latency_ms": latency.start_ms * latency.stopwatch.share(model),
+                        "start_latency_ms": latency.start_ms,
+                    }
                 inner.finish(result | {"arch": arch})
             result = result | {self.val_key: math.nan} if result[self.val_key] is None else result
             row = {"path": f"front-{number}/model.pt"} | {key: result.get(key) for key in keys}
@@ -163,14 +194,16 @@ class Search:
         log(format_table([row | {"test": describe_score(row, metric)} for row in rows], columns))
         log(f"the starting model takes {result['start_latency_ms']:.3g} ms")
 
-    def __call__(
-        self, start: Genes | None = None, stopwatch: Stopwatch | None = None, ship: Ship | None = None
-    ) -> Result:
-        """Search from `start`, write the winner and the front, which the stopwatch times, and return the result."""
+    def __call__(self, start: Genes | None = None) -> Result:
+        """Search from `start`, write the winner, the front and the report, and return the result."""
         space, run, latency, board = self.space, self.run, self.budget.latency, self.board
         finalists = forecast.total([self.fitness.finalist_costs()] * ((self.front or 1) + bool(space.levers)))
         scores = self.rounds * round(self.fitness.round_cost(self.spec, self.front))
-        expect(space.preparation_costs() + Counter(score=scores) + finalists)
+        expect(
+            space.preparation_costs()
+            + Counter(score=scores, file=FILE_COST * (1 + (self.front or 0)), timing=FILE_COST * len(space.levers))
+            + finalists
+        )
         space.fit_to(self.budget)
         for number in range(1, self.rounds + 1):
             self._round(start)
@@ -179,15 +212,16 @@ class Search:
         winner, start_macs, candidates = self.bests[-1], space.start_cost().macs, board.candidates
         model, result = self.fitness.make(winner.genes, winner.score, run, "winner")
         write_subnet(space, model, winner.genes, run.folder)
-        self._write_baselines()
-        distributed.on_main(
-            lambda: _plot_pareto(
-                [*dict.fromkeys([*candidates, winner])], winner, self.val_key, run.folder / "pareto.png"
-            )
+        score = self.fitness.of_original(space.supernet)
+        original = score and Candidate(
+            space.largest(), 0, score, *space.start_cost(), latency.start_ms if latency else None
         )
-        shipped = ship(model, run.folder) if ship else {}
+        plotted = [*dict.fromkeys([*candidates, winner])]
+        distributed.on_main(lambda: _plot_pareto(plotted, winner, original, self.val_key, run.folder / "pareto.png"))
+        shipped, changes = self._ship(model, result, run.folder)
+        levers = self._write_baselines(winner.genes, shipped["speedup"])
         if self.front:
-            self._save_front(self.front, stopwatch, (model, result), ship)
+            self._save_front(self.front, (model, result))
         if len(candidates) < self.rounds * sum(self.spec.sizes()):
             log(f"stopped early: all {len(candidates)} architectures within the budget have been scored")
         log(
@@ -198,11 +232,14 @@ class Search:
             result | shipped | {"arch": space.describe(winner.genes), "start_macs": start_macs} | self.budget.result()
         )
         result |= {"latency_ms": latency.confirmed[winner.genes]} if latency else {}
+        self.workshop.report(run, model, result | shipped, changes, levers)
         result |= {"candidates": len(candidates), "search_seconds": board.seconds}
         return result | self.fitness.speed(len(candidates), board.seconds)
 
 
-def _plot_pareto(candidates: Sequence[Candidate], winner: Candidate, val_key: str, path: Path) -> None:
+def _plot_pareto(
+    candidates: Sequence[Candidate], winner: Candidate, original: Candidate | None, val_key: str, path: Path
+) -> None:
     by_divergence, generations = winner.score.divergence is not None, [c.generation for c in candidates]
     y = {c: abs(c.score.quality) for c in candidates}
     with plots.figure(path, columns=2, size=(10, 4)) as panels:
@@ -212,6 +249,8 @@ def _plot_pareto(candidates: Sequence[Candidate], winner: Candidate, val_key: st
             dots = axes.scatter(list(x.values()), list(y.values()), s=14, c=generations, alpha=0.8)
             axes.step([x[c] for c in front], [y[c] for c in front], "k", where="post", lw=1, label="Pareto front")
             axes.plot(x[winner], y[winner], "r*", markersize=14, label="winner")
+            if original:
+                axes.plot(getattr(original, cost) / unit, abs(original.score.quality), "kx", label="the original")
             axes.set(xlabel=label, ylabel="divergence from the original" if by_divergence else f"{val_key} (%)")
             axes.yaxis.set_inverted(by_divergence)
         panels[0].legend(loc="lower right")

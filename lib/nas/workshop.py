@@ -1,31 +1,20 @@
-"""From a search's models to files: converting them, timing them against the start's float file, and shipping one."""
+"""From a search's models to files: converting them, and timing them against the start's float file."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
 
 from .. import distributed
 from ..checkpoint import fingerprint, save_model
-from ..export import FILES, RUNTIMES, Exporter, ExportSpec, costliest_layers, export_model, require
+from ..export import RUNTIMES, Exporter, costliest_layers, require
 from ..genes import Genes
 from ..models import Model
-from ..profiling import Stopwatch, TimingSpec
-from ..runs import Result, files_of_run
+from ..shipping import Shipper, ShippingSpec, int8_calibration, on_main_alone
 from ..tasks import Comparison, Judge, Referee
-from ..utils import UserError, leading, log, rebatch, silence, warn, write_json
+from ..utils import UserError, silence, write_json
 from .space import Space
 
-T = TypeVar("T")
-TIMING_SECONDS = 1.5
-INT8_IMAGES, TRIAL_IMAGES = 128, 16  # that calibrate int8, and that rank its layers
-
-
-def _on_main(work: Callable[[], T]) -> T:
-    distributed.return_freed_memory()
-    return distributed.on_main(distributed.alone()(work))
+TRIAL_IMAGES = 16  # that rank the layers of int8
 
 
 def write_subnet(space: Space, model: Model, genes: Genes, folder: Path) -> None:
@@ -39,46 +28,31 @@ def write_subnet(space: Space, model: Model, genes: Genes, folder: Path) -> None
     distributed.on_main(write)
 
 
-class Workshop:
-    """Makes files for one runtime and, if that is int8, in floats too. All ranks must call it, and rank 0 works.
+class Workshop(Shipper):
+    """Makes files for one runtime and, if that is int8, in floats too. Speed-ups are over the start's file in floats.
 
-    `start` is the task's model that speed-ups and drops are against. Its head may be replaced before the first file.
+    The start's head may be replaced before the first file.
     """
 
-    def __init__(self, task: Judge, start: Model, timing: TimingSpec) -> None:
-        require([runtime := timing.latency_runtime])
-        self.task, self.start, self._exporters = task, start, dict[str, Exporter]()
-        self.floats, self.int8 = RUNTIMES[runtime].floats or runtime, runtime if RUNTIMES[runtime].floats else None
+    def __init__(self, task: Judge, start: Model, spec: ShippingSpec) -> None:
+        floats = (runtime := spec.timing.latency_runtime) and RUNTIMES[runtime].floats
+        require([runtime] if runtime else [])
         try:
-            self.stopwatch = Stopwatch(start, replace(timing, latency_runtime=self.floats))
+            super().__init__(task, start, replace(spec, timing=replace(spec.timing, latency_runtime=floats or runtime)))
         except UserError as error:
             raise UserError(f"{error}; or give --latency-runtime pytorch") from error
+        self.floats, self.int8, self._exporters = self.stopwatch.runtime, floats and runtime, dict[str, Exporter]()
 
-    @cached_property
-    def _start_answers(self) -> Any:
-        return self.task.test_answers(self.start)
-
-    @staticmethod
-    def _calibration(space: Space, model: Model) -> list[Any]:
-        batches = list(rebatch(leading(space.examples.calibration, 2 * INT8_IMAGES), 16))
-        return [model.sized(batch) for batch in leading(batches, INT8_IMAGES - 8)]
-
-    def _speedup(self, model: Model, file: Model) -> float:
-        before, after = self._both_ms(model, file)
+    def speedup(self, model: Model, file: Model | None = None) -> float:
+        """Return the speed-up of a model's `file`, by default of that in floats."""
+        before, after = self.both_ms(model, file)
         return before / after
-
-    def _both_ms(self, model: Model, file: Model) -> list[float]:
-        try:
-            return self.stopwatch.both_ms(model, TIMING_SECONDS, steady=True, file=file)
-        except UserError:
-            warn("timings are unsteady, so the speed-ups are rough; stop other work on this machine")
-            return self.stopwatch.both_ms(model, TIMING_SECONDS, file=file)
 
     def _exporter(self, space: Space, model: Model) -> Exporter:
         """The last one is kept, since a whole network is converted twice."""
         if (key := fingerprint(model)) not in self._exporters:
             self._exporters.clear()
-            self._exporters[key] = Exporter(model, self._calibration(space, model))
+            self._exporters[key] = Exporter(model, int8_calibration(space.examples, model))
         return self._exporters[key]
 
     def float_layers(
@@ -94,7 +68,7 @@ class Workshop:
                 return referee(model, count, file=exporter.convert(runtime, layers).model).divergence
 
             floats = exporter.convert(self.floats).model
-            if self._speedup(model, exporter.convert(runtime).model) < least_speedup * self._speedup(model, floats):
+            if self.speedup(model, exporter.convert(runtime).model) < least_speedup * self.speedup(model, floats):
                 return []  # with fewer layers it would gain even less
             with silence():
                 layers = [*exporter.quantiser.layers]
@@ -102,7 +76,7 @@ class Workshop:
                     0
                 ]
 
-        return _on_main(choose)
+        return on_main_alone(choose)
 
     def measure(
         self,
@@ -124,7 +98,7 @@ class Workshop:
                 with silence():
                     layers = exporter.quantiser.layers.keys() - {*float_layers} if runtime == self.int8 else None
                 files[runtime] = model if runtime == "pytorch" else exporter.convert(runtime, layers).model
-            speedups = {runtime: self._speedup(model, file) for runtime, file in files.items()}
+            speedups = {runtime: self.speedup(model, file) for runtime, file in files.items()}
             found: list[tuple[str, float, Comparison]] = []
             for runtime in sorted(files, key=speedups.__getitem__, reverse=True):
                 if found and is_enough(speedups[runtime], None):
@@ -135,34 +109,4 @@ class Workshop:
             self._exporters.clear()
             return found
 
-        return _on_main(work)
-
-    def ship(self, space: Space, task: Judge, model: Model, folder: Path, runtime: str, spec: ExportSpec) -> Result:
-        """Write a model's checked file, time it, and return its keys of result.json, with its drop on the test set."""
-        metric = self.task.test_metric
-
-        def work() -> Result:
-            for path in files_of_run(folder):  # a resumed search may have another winner now
-                if (
-                    path.parent == folder
-                    and path.stem in {Path(name).stem for name in FILES.values()}
-                    and path.suffix != ".pt"
-                ):
-                    path.unlink()
-            file, result = model, dict[str, Any](file="model.pt", runtime=runtime)
-            if runtime in FILES:
-                batches, own = (
-                    self._calibration(space, model),
-                    replace(spec, held_out=[*map(model.sized, spec.held_out)]),
-                )
-                export = export_model(model, [runtime], folder, batches, batches, own)[-1]
-                file, result = export.model, result | export.facts | {"file": export.path.name}
-            start_ms, ms = self._both_ms(model, file)
-            result |= {"speedup": start_ms / ms, "latency_ms": ms, "start_latency_ms": start_ms}
-            log("testing the file")
-            before, after, drop = task.test_drop(self._start_answers, task.test_answers(model.through(file)))
-            if math.isfinite(before):
-                result |= {f"start_{metric}": before, f"file_{metric}": after} | drop.result()
-            return result | {"image_size": model.card.image_size}
-
-        return _on_main(work)
+        return on_main_alone(work)

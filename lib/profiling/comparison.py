@@ -28,6 +28,7 @@ class TimedModel:
     model: Model
     batches: Sequence[Tensor]
     row: dict[str, Any]
+    scored: Model | None = None  # in its place, if it ends in NMS
 
 
 @torch.no_grad()

@@ -3,12 +3,15 @@
 import copy
 import itertools
 import math
+import platform
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import cpuinfo
 import torch
 from torch import Tensor, nn
 
@@ -16,12 +19,19 @@ from .. import distributed
 from ..checkpoint import fingerprint
 from ..export import RUNTIMES, Exporter, require
 from ..models import Model
-from ..utils import UserError, flag, map_tensors, tensors_in, values
+from ..utils import UserError, flag, map_tensors, tensors_in, values, warn
 
+USUAL_RUNTIME = "onnx"
 WARMUP, MIN_TURNS, MAX_TIMES_A_SECOND = 2, 5, 400
 BURST_MS, BURST_CALLS = 25, 20
 STEADY = 0.03  # the most by which the 95% interval of a steady ratio reaches to either side, as a share of it
 PATIENCE_SECONDS, PATIENCE_TURNS = 40, 60  # a ratio that is unsteady after both is given up
+
+
+@cache
+def cpu_name() -> str:
+    """Return the processor's name, to which all times belong."""
+    return cpuinfo.get_cpu_info().get("brand_raw") or platform.machine()
 
 
 def time_ms(work: Callable[[], Any], device: torch.device) -> float:
@@ -118,20 +128,29 @@ class TimingSpec:
     """How latency is measured."""
 
     latency_batch_size: int = flag(values.positive_int, 1, "batch size at which latency is measured")
-    latency_runtime: str = flag(tuple(RUNTIMES), "pytorch", "where latency is measured; all but pytorch run on the CPU")
+    latency_runtime: str | None = flag(
+        tuple(RUNTIMES), None, "where the result ships and is timed; all but pytorch run on the CPU (default: onnx)"
+    )
 
 
 class Stopwatch:
     """The timer of latency budgets, in one of the `RUNTIMES`. All ranks must call it, and rank 0 measures.
 
     A machine's speed drifts, so each model is timed in turns with a reference, as a share of that one's time.
+    If no runtime is chosen, a reference that cannot be exported is timed in PyTorch.
     """
 
     def __init__(self, reference: Model, spec: TimingSpec) -> None:
-        self.runtime, self.batch_size = spec.latency_runtime, spec.latency_batch_size
+        self.runtime, self.batch_size = spec.latency_runtime or USUAL_RUNTIME, spec.latency_batch_size
         require([self.runtime])
-        self._last = "", reference  # a model is often timed twice, and an export is slow
-        self.original, self.reference = reference, self._in_runtime(reference)
+        self.original, self._last = reference, ("", reference)  # a model is often timed twice, and an export is slow
+        try:
+            self.reference = self._in_runtime(reference)
+        except UserError as error:
+            if spec.latency_runtime:
+                raise
+            warn(f"the result is timed and shipped in PyTorch: {error}")
+            self.runtime, self.reference = "pytorch", reference
 
     def _in_runtime(self, model: Model) -> Model:
         if self.runtime == "pytorch":

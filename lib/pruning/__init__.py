@@ -4,7 +4,7 @@ from .compression.deepspeed import DeepSpeedConfig, read_deepspeed_config
 from .compression.method import Compression, clean_compressed, removable_groups
 from .compression.techniques import plan_compression
 from .oneshot import prune_oneshot
-from .reports import layer_rows, log_density, report_savings, write_widths
+from .reports import layer_rows, layer_widths, log_density, report_savings, write_widths
 from .sparse.activity import class_activity, estimate_speedup, write_features
 from .sparse.rewiring import (
     SPARSE_METHODS, CosineDecay, DeepR, Rewiring, RewiringRules, SparseTraining, restore_variance,

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import distributed
 from ..layers import kind_of, masks_of, shape_of, weights_of
 from ..models import Model
-from ..profiling import NO_FASTER, Stopwatch, count, weight_uses, why_smaller_is_no_faster
+from ..profiling import count, weight_uses
 from ..runs import Result
 from ..utils import Columns, format_count, format_list, format_table, log, plots, warn, write_csv
 
@@ -48,8 +48,10 @@ def mask_counts(rows: list[Row]) -> Row:
 
 
 def write_density(rows: list[Row], folder: Path) -> None:
-    """Write layers.csv and density.png."""
+    """Write layers.csv and, if any weight is masked, density.png."""
     write_csv(folder / "layers.csv", rows)
+    if all(row["density"] == 1 for row in rows):
+        return
     with plots.bars(folder / "density.png", [row["layer"].removesuffix(".weight") for row in rows]) as axes:
         bars = axes.barh(range(len(rows)), [100 * row["density"] for row in rows])
         axes.bar_label(bars, fmt="%.3g", padding=2, fontsize=7)
@@ -65,15 +67,19 @@ def log_density(rows: list[Row]) -> None:
     log(f"total / nonzero: {total:,} / {nonzero:,} = {total / max(1, nonzero):.2f}x")
 
 
-def write_widths(before: Model, after: Model, folder: Path) -> None:
-    """Write widths.csv and widths.png: each layer's output channels before and after. A removed block's have none."""
+def layer_widths(before: Model, after: Model) -> pd.DataFrame:
+    """Return each `layer`'s `start_channels` and `channels`, which count its outputs. A removed block's have none."""
     start, now = (
         {name: shape_of(layer)[0] for name, layer in model.net.named_modules() if kind_of(layer).inputs}
         for model in (before, after)
     )
-    table = pd.DataFrame({"start_channels": start, "channels": dict.fromkeys(start, 0) | now}).reset_index(
-        names="layer"
-    )
+    channels = {name: now.get(name, 0) for name in start}
+    return pd.DataFrame({"start_channels": start, "channels": channels}).reset_index(names="layer")
+
+
+def write_widths(before: Model, after: Model, folder: Path) -> None:
+    """Write the `layer_widths` as widths.csv and widths.png."""
+    table = layer_widths(before, after)
     write_csv(folder / "widths.csv", table)
     with plots.bars(folder / "widths.png", list(table["layer"])) as axes:
         for key, colour in (("start_channels", "lightgrey"), ("channels", "C0")):
@@ -82,34 +88,13 @@ def write_widths(before: Model, after: Model, folder: Path) -> None:
         axes.legend()
 
 
-def report_savings(
-    model: Model,
-    stopwatch: Stopwatch,
-    folder: Path,
-    scores: Mapping[str, Tensor] | None = None,
-    start_ms: float | None = None,
-) -> Result:
-    """Count and time a pruned model against the stopwatch's original, and write its tables and plots.
-
-    Returns the keys that pruning adds to result.json. `start_ms` is the original's latency as a budget was set from
-    it, and the model's is then a steady share of that. All ranks must call it.
-    """
-    original, rows = stopwatch.original, layer_rows(model, scores)
-    start, cost = count(original, original.example()), count(model, model.example())
+def report_savings(original: Model, model: Model, folder: Path, scores: Mapping[str, Tensor] | None = None) -> Result:
+    """Count a pruned model against its original, write layers.csv, and return the keys that result.json adds."""
+    rows, start, cost = layer_rows(model, scores), count(original, original.example()), count(model, model.example())
     result = mask_counts(rows) | {"start_params": start["params"], "start_macs": start["macs"]}
-    seconds = 0.5 if stopwatch.runtime == "pytorch" else 2  # beside an export, a steadier figure costs little
-    if start_ms:
-        before, after = start_ms, start_ms * stopwatch.share(model, seconds=3, steady=True)
-    else:
-        before, after = stopwatch.both_ms(model, seconds)
-    result |= {"start_latency_ms": before, "latency_ms": after}
     if distributed.is_main():
         write_density(rows, folder)
     if result["mask_params"]:
         effective = f"{format_count(cost['effective_macs'])} MACs without the zeros"
         log(f"sparsity {cost['sparsity']:.4f}; {effective}, in theory: dense kernels do not skip them")
-    where = f"at batch {stopwatch.batch_size} in {stopwatch.runtime}"
-    log(f"measured latency {after:.3g} ms {where}, against {before:.3g} ms before")
-    if before < NO_FASTER * after:
-        log(f"it is no faster than its start: {why_smaller_is_no_faster(original, model, stopwatch.runtime)}")
     return result

@@ -1,5 +1,6 @@
 """The mean and deviation of each experiment in a table of runs, as text and as a plot with error bars."""
 
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,9 @@ def with_compression(runs: pd.DataFrame) -> pd.DataFrame:
 def _own_scores(runs: pd.DataFrame) -> list[str]:
     """Return the test scores of users' own tasks, which are known by their intervals."""
     return [
-        key for key in runs if f"{key}_low" in runs and key not in FIGURES and not key.startswith(("val_", "test_"))
+        key
+        for key in runs
+        if f"{key}_low" in runs and key not in FIGURES and not key.startswith(("val_", "test_", "drop"))
     ]
 
 
@@ -99,17 +102,30 @@ def _labels(names: pd.DataFrame) -> pd.Series:
     return pd.Series([" " + ", ".join(filter(None, row)) for row in shown.to_numpy()], names.index)  # legends drop a _
 
 
-def _plot_figure(axes: Any, means: pd.DataFrame, key: str) -> None:
+def _originals(runs: pd.DataFrame, key: str) -> dict[str, float]:
+    """By its label, the mean score of each network that runs have started from."""
+    runs = runs.assign(start=pd.to_numeric(runs.get(f"start_{key}", np.nan), errors="coerce")).dropna(subset="start")
+    names = runs.reindex(columns=["model", "dataset"]).fillna("").astype(str).apply(short_names)
+    labels = "the original" + (_labels(names) if len(names.drop_duplicates()) > 1 else pd.Series("", runs.index))
+    return runs.groupby(labels, sort=False)["start"].mean().to_dict()
+
+
+def _plot_figure(axes: Any, means: pd.DataFrame, key: str, originals: dict[str, float]) -> None:
     """Against the cost, with a line for each method, if the experiments differ in cost; else side by side."""
     means = means.dropna(subset=key).assign(error=means.get(f"{key}_std", 0.0)).fillna({"error": 0.0})
     names, label = _names(means), (FIGURES | SPEED).get(key, [key])[0]
     cost = next(
         (cost for cost in COSTS if cost in means and means[cost].notna().all() and means[cost].nunique() > 1), ""
     )
+    draw_line = axes.axhline if cost else axes.axvline
+    for (name, score), style in zip(originals.items(), itertools.cycle(("--", "-.", ":"))):
+        draw_line(score, color="black", linewidth=1, linestyle=style, label=name[:60])
     if not cost:
         axes.errorbar(means[key], range(len(means)), xerr=means["error"], fmt="o", capsize=3)
         axes.set_yticks(range(len(means)), [text[:60] for text in _labels(names)], fontsize=7)
         axes.set(xlabel=label, ylim=(len(means), -1))
+        if originals:
+            axes.legend(fontsize=8)
         return
     for name, line in means.sort_values(cost).groupby(
         _labels(names.drop(columns="setting", errors="ignore")), sort=False
@@ -130,7 +146,7 @@ def plot_means(runs: pd.DataFrame, path: Path) -> None:
     keys = [key for key in (*PLOTTED, *_own_scores(runs)) if key in means] or costs[:1]
     with plots.figure(path, max(1, len(keys)), (6.4 * max(1, len(keys)), 4.2)) as panels:
         for axes, key in zip(np.atleast_1d(panels), keys, strict=False):
-            _plot_figure(axes, means, key)
+            _plot_figure(axes, means, key, _originals(runs, key))
 
 
 def write_results(runs: pd.DataFrame, folder: Path) -> None:

@@ -32,12 +32,14 @@ def describe_epoch(row: Mapping[str, float], epochs: int) -> str:
     return "  ".join([f"epoch {row['epoch']}/{epochs}", *words])
 
 
-def plot_curves(history: Sequence[Mapping[str, float]], path: Path) -> None:
-    """Plot the losses and the scores against the epoch."""
+def plot_curves(history: Sequence[Mapping[str, float]], result: Mapping[str, Any], path: Path) -> None:
+    """Plot the losses and the scores against the epoch, and the original's test score if the result has it."""
     table = pd.DataFrame(history)
     losses = [name for name in table if name.endswith("loss")]
     scores = [name for name in table if SCORE.fullmatch(name) or name == "train_top1"]
     with plots.figure(path, columns=2, size=(10, 4)) as panels:
+        if (start := result.get(f"start_{(key := scored_key(result))}")) is not None:
+            panels[1].axhline(start, color="grey", linestyle=":", label=f"the original's test {key}")
         for axes, names, label in zip(panels, (losses, scores), ("loss", "score"), strict=True):
             for name in names:
                 axes.plot(table["epoch"], table[name], marker=".", label=name)
@@ -59,4 +61,7 @@ def describe_outcome(result: Mapping[str, Any]) -> str:
     for key, unit, write in (("macs", "MACs", format_count), ("latency_ms", "ms", "{:.3g}".format)):
         if result.get(key) is not None and result.get(f"start_{key}") is not None:
             parts.append(f"{write(result[key])} {unit}, from {write(result[f'start_{key}'])}")
+    if result.get("runtime", "pytorch") != "pytorch" and "pytorch_latency_ms" in result:
+        theirs = f"{result['pytorch_latency_ms']:.3g} from {result['start_pytorch_latency_ms']:.3g}"
+        parts[-1] += f", in {result['runtime']} (in PyTorch {theirs})"
     return "; ".join(parts)

@@ -23,7 +23,7 @@ ACCURACIES = ["top1", "test_loss", "ap", "ap_easy", "mean_regret"]  # equal in t
 EXPERIMENT = ["script", "method", "model", "dataset"]
 # Runs that differ only in these are repeats of one experiment.
 INCIDENTAL = {"seed", "repeats", "environment", "workers", "log-every", "save-minutes", "data-dir", "test-curve"}
-INCIDENTAL |= {"eval-batch-size"}
+INCIDENTAL |= {"eval-batch-size", "thumbnails"}
 SHOWN_BY_IDENTITY = {"model", "names", "dataset", *METHOD_FLAGS} - {"pruner"}  # two files may have one name
 
 

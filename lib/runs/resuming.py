@@ -4,6 +4,7 @@ import hashlib
 import os
 import shlex
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -59,17 +60,21 @@ def earlier_attempt() -> str | None:
     return os.fsdecode(note.read_bytes()) if note and note.exists() else None
 
 
-def opened(home: Path, script: str, subcommand: str | None) -> None:
-    """Note the command that resumes this run, for the user and for torchrun's restart."""
-    global folder, command
-    folder = home
+def command_line(script: str, subcommand: str | None, flags: Sequence[str]) -> str:
+    """Return the command that starts the script with these flags, as this process was started."""
     processes, here = (int(os.environ.get(name, "1")) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
     words = [sys.argv[0]]
     if __package__ != "lib.runs":  # installed
         words = ["-m", "netcarve", script if Path(sys.argv[0]).parent == ROOT else sys.argv[0]]
     launcher = "python" if processes == 1 else f"torchrun --nproc_per_node={here}"
     launcher += " [your flags for the nodes]" if processes > here else ""
-    command = f"{launcher} {shlex.join([*words, *filter(None, [subcommand]), '--resume', '--out', str(folder)])}"
+    return f"{launcher} {shlex.join([*words, *filter(None, [subcommand]), *flags])}"
+
+
+def opened(home: Path, script: str, subcommand: str | None) -> None:
+    """Note the command that resumes this run, for the user and for torchrun's restart."""
+    global folder, command
+    folder, command = home, command_line(script, subcommand, ["--resume", "--out", str(home)])
     if (note := _note()) and os.environ.get("LOCAL_RANK", "0") == "0":
         with suppress(OSError), atomic(note) as file:  # without it, a restart begins a new run
             file.write(os.fsencode(folder.absolute()))

@@ -111,7 +111,7 @@ class Run:
 
     A run that `makes_model` trains or changes one, and only such a run may replace one that did. An `aside`, such as a
     prediction, moves no link, and nor does a run that is not `linked`. `script_file` is the file that runs. A resume is
-    refused if the `data` have changed.
+    refused if the `data` have changed. `typed` are the flags that repeat the run, if its config.yaml is not needed.
     """
 
     def __init__(
@@ -128,6 +128,7 @@ class Run:
         linked: bool = True,
         script_file: str | Path | None = None,
         data: DataRecord | None = None,
+        typed: Sequence[str] | None = None,
     ) -> None:
         self.script, self.resume, self.parent, self.aside = script, resume, parent, aside or not linked
         self.settings, self.makes_model = dict(settings), makes_model and not (aside or settings.get("bench"))
@@ -137,6 +138,7 @@ class Run:
             parent._script_text if parent else Path(script_file).read_bytes() if script_file else b""
         )
         self._board: Any = None
+        self._curves: Sequence[Mapping[str, float]] = ()
         self._locks: list[filelock.BaseFileLock] = []
         self._record: dict[str, Any] = {}
         try:
@@ -144,6 +146,8 @@ class Run:
         except UserError:
             self._unlock()
             raise
+        flags = ["--config", str(self.home / "config.yaml")] if typed is None else typed
+        self.command = resuming.command_line(script, self.settings.get("command"), flags)  # that repeats it
         if parent is None:
             resuming.opened(self.home, script, self.settings.get("command"))
 
@@ -368,10 +372,15 @@ class Run:
         log(describe_epoch(history[-1], epochs))
 
     def record_curves(self, history: Sequence[Mapping[str, float]]) -> None:
-        """Write metrics.csv and curves.png."""
+        """Write metrics.csv. curves.png follows at the end, when the original's score is known."""
         if distributed.is_main():
             write_csv(self.folder / "metrics.csv", history)
-            plot_curves(history, self.folder / "curves.png")
+            self._curves = history if history[-1]["step"] else ()
+
+    def _plot_curves(self, result: Mapping[str, Any]) -> None:
+        if self._curves:
+            plot_curves(self._curves, result, self.folder / "curves.png")
+            self._curves = ()
 
     def finish(self, result: Mapping[str, Any], failure: str | None = None) -> Result:
         """Write result.json, with what the run is, its warnings and the script's own metrics. Give up the folder.
@@ -379,6 +388,7 @@ class Run:
         With a `failure`, such as a missed budget, the files stay, take no other run's place, and a UserError follows.
         """
         result = self.own_metrics | dict(result) | ({"warnings": said} if (said := warnings_so_far()) else {})
+        self._plot_curves(result)
         if self.folder != self.home and not distributed.on_main(lambda: _has_model(self.folder)):
             failure = f"this run has made no model, so the one in {self.home} stays"
         result |= {"failure": failure} if failure else {}
@@ -420,6 +430,7 @@ class Run:
 
     def close(self) -> None:
         """Give up the folder, with no result."""
+        self._plot_curves({})
         self._stop_writing()
         self._unlock()
         if self.parent is None:

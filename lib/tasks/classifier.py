@@ -33,6 +33,7 @@ from ..models import (
 )
 from ..pruning import Examples
 from ..utils import UserError, format_list, generator, suggest
+from .changes import Answers, Changes, changed_classes
 from .pictures import PictureSpec, PictureTask, data_spec_for, model_spec_for
 from .referee import Drop, Referee
 from .task import Start
@@ -75,12 +76,19 @@ class ClassifierTask(PictureTask):
         losses = self.score(original, labels) - self.score(outputs, labels)
         return {"measured": Drop.of(losses, whole_loss=100), "expected": expected}
 
-    def test_drop(self, before: Any, after: Any) -> tuple[float, float, Drop]:
+    @property
+    def drop_unit(self) -> str:
+        return "points of top-1" + ", as expected with no labels" * self.data.is_unlabelled
+
+    def test_drop(self, before: Answers, after: Answers) -> tuple[float, float, Drop]:
         """With no labels it is the expected drop. A backbone's columns may be others than the start's."""
-        first, second = (self.score(*answers).double() for answers in (before, after))
-        losses = expected_losses(after[0], before[0]) if self.data.is_unlabelled else first - second
-        is_same = before[0].shape == after[0].shape and torch.allclose(before[0], after[0], rtol=1e-3, atol=1e-3)
+        (first, second), ours, theirs = self._test_scores(before, after), after.outputs, before.outputs
+        losses = expected_losses(ours, theirs) if self.data.is_unlabelled else first - second
+        is_same = ours.shape == theirs.shape and torch.allclose(theirs, ours, rtol=1e-3, atol=1e-3)
         return float(first.mean()), float(second.mean()), Drop.of(losses, whole_loss=0 if is_same else 100)
+
+    def test_changes(self, before: Answers, after: Answers, thumbnails: bool) -> Changes:
+        return changed_classes(before, after, self.data.test, thumbnails)
 
     def referee(self, original: Any, images: int) -> Referee:
         self.compare_with(original)

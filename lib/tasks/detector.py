@@ -14,8 +14,9 @@ from ..profiling import count, describe_cost
 from ..runs import Result
 from ..training import DistillationSpec, Row
 from ..utils import UserError, log, same_as_flag
+from .changes import Changes, changed_faces
 from .referee import Drop, Referee
-from .task import Start, Task
+from .task import Examiner, Start, Task
 
 MOST_COMPARED_VIEWS, REFEREE_BATCH = 48, 4
 
@@ -55,12 +56,37 @@ class FaceReferee(Referee):
             return {}
         original: Any = self.original
         if original not in self._curves:
-            self._curves[original] = self.pictures.curve(original)
-        curve = self.pictures.curve(runner)
+            self._curves[original] = self.pictures.curve(self.pictures.predictions(original))
+        curve = self.pictures.curve(self.pictures.predictions(runner))
         return {"score": curve.ap, "measured": _drop(self._curves[original], curve)}
 
 
-class DetectorTask(Task):
+class FaceExaminer(Examiner):
+    """Compares detectors by their faces in a test set."""
+
+    def __init__(self, test_set: detection.TestSet) -> None:
+        self.test_set = test_set
+
+    @property
+    def test_metric(self) -> str:
+        return self.test_set.metric
+
+    @property
+    def drop_unit(self) -> str:
+        return "points of easy AP" if self.test_metric == "ap_easy" else "points of AP"
+
+    def test_answers(self, model: Any) -> Any:
+        return self.test_set.predictions(model)
+
+    def test_drop(self, before: Any, after: Any) -> tuple[float, float, Drop]:
+        first, second = self.test_set.curve(before), self.test_set.curve(after)
+        return first.ap, second.ap, _drop(first, second)
+
+    def test_changes(self, before: Any, after: Any, thumbnails: bool) -> Changes:
+        return changed_faces(before, after, self.test_set.pictures, thumbnails)
+
+
+class DetectorTask(Task, FaceExaminer):
     """Its test score is the AP on --evaluate, at WIDER's easy level if that has levels."""
 
     Spec = DetectorSpec
@@ -68,6 +94,7 @@ class DetectorTask(Task):
     defaults: ClassVar = {"pretrain_lr": max_lr, "batch_size": 32, "calibration_images": 64, "feature_weight": 0.0}
     calibration_batch_size, most_held_out = 4, 16
     data: detection.FaceData
+    _start_faces: Any = None
 
     def __init__(self, spec: DetectorSpec, start: Start, device: torch.device) -> None:
         super().__init__(spec, start, device)
@@ -97,10 +124,6 @@ class DetectorTask(Task):
         return detection.Detection(criterion)
 
     @property
-    def test_metric(self) -> str:
-        return self.test_set.metric
-
-    @property
     def val_metric(self) -> str:
         return self.held_out.metric
 
@@ -123,11 +146,10 @@ class DetectorTask(Task):
         pictures = detection.TestSet.of(self.data.val or self.data.seen_val, self.test_set.test_scale)
         return FaceReferee(original, pictures.limited(images), self.data.size)
 
-    def test_answers(self, model: Any) -> Any:
-        return self.test_set.curve(model)
-
-    def test_drop(self, before: Any, after: Any) -> tuple[float, float, Drop]:
-        return before.ap, after.ap, _drop(before, after)
+    def measure(self, stage: str, model: Any) -> Result:
+        if stage == "start":
+            self._start_faces = self.test_set.predictions(model)
+        return super().measure(stage, model)
 
     def compare_with(self, original: Detector) -> None:
         if self.data.seen_val:
@@ -135,6 +157,6 @@ class DetectorTask(Task):
             self.held_out = detection.TestSet.of(self.data.seen_val, self.test_set.test_scale).answered_by(original)
 
     def result(self, model: Detector, val_score: float | None, folder: Path | None = None) -> Result:
-        result = self.test_set.score(model, folder) | count(model, model.example())
+        result = self.test_set.score(model, folder, self._start_faces) | count(model, model.example())
         log(f"{detection.describe_scores(result)}; {describe_cost(result)}")
         return result | {"val_ap": None} | {self.val_key: val_score if self.held_out.pictures else None}

@@ -65,6 +65,10 @@ class ModuleTask(Judge):
         return "score" if self.scoring else "agreement"
 
     @property
+    def drop_unit(self) -> str:
+        return "of your score" if self.scoring else "percent of the outputs' variance, as squared error"
+
+    @property
     def val_metric(self) -> str:
         return self.test_metric
 

@@ -44,6 +44,7 @@ from ..utils import (
     true_float32,
     values,
 )
+from .changes import Answers, Changes, changed_numbers
 from .referee import Drop, Referee
 from .task import Start, Task
 
@@ -276,12 +277,23 @@ class PictureTask(Task):
         outputs, labels = zip(*((model.eval()(images).float(), labels) for images, labels in batches), strict=True)
         return torch.cat(outputs), torch.cat(labels)
 
-    def test_answers(self, model: Model) -> tuple[Tensor, Tensor]:
-        return self.answers(model, self.data.test)
+    def test_answers(self, model: Model) -> Answers:
+        test, unreadable = self.data.test, self.data.unreadable.reasons
+        outputs, labels = self.answers(model, test)
+        places = [place for place in range(len(test)) if not (unreadable and test.name(place) in unreadable)]
+        return Answers(outputs, labels, self.data.classes, places if len(places) == len(labels) else ())
 
-    def test_drop(self, before: Any, after: Any) -> tuple[float, float, Drop]:
-        first, second = (self.score(*answers).double() for answers in (before, after))
+    def _test_scores(self, *answers: Answers) -> list[Tensor]:
+        return [self.score(own.outputs, own.labels).double() for own in answers]
+
+    def test_drop(self, before: Answers, after: Answers) -> tuple[float, float, Drop]:
+        first, second = self._test_scores(before, after)
         return float(first.mean()), float(second.mean()), Drop.of(second - first if self.is_error else first - second)
+
+    def test_changes(self, before: Answers, after: Answers, thumbnails: bool) -> Changes:
+        first, second = self._test_scores(before, after)
+        losses = second - first if self.is_error else first - second
+        return changed_numbers(before, after, losses, self.data.test, thumbnails)
 
     @torch.no_grad()
     @true_float32()

@@ -10,11 +10,21 @@ from ..models import Model
 from ..pruning import Masking
 from ..runs import Run, reloaded_model
 from ..schedulers import ScheduleSpec, build_schedule
-from ..training import Batches, LoopSpec, Objective, OptimizerSpec, TrainingSetup, build_optimizer, suitable_optimizer
-from ..utils import UserError, flag, log, same_as_flag, values
+from ..training import (
+    Batches,
+    LoopSpec,
+    Objective,
+    OptimizerSpec,
+    TrainingSetup,
+    build_optimizer,
+    suitable_optimizer,
+    training_cost,
+)
+from ..utils import UserError, expect, flag, log, same_as_flag, values
 from .task import Start, Task
 
 M = TypeVar("M", bound=Model)
+FILE_COST = 2000  # passes of one image take about as long as exporting, timing and testing a result
 
 
 @dataclass(frozen=True)
@@ -58,15 +68,29 @@ def _train_dense(
     training.stage(model, Masking(), run)
 
 
-def pretrain(spec: PretrainSpec, task: Task, model: M, objective: Objective, batches: Batches, run: Run) -> M:
+def pretrain(
+    spec: PretrainSpec,
+    task: Task,
+    model: M,
+    objective: Objective,
+    batches: Batches,
+    run: Run,
+    later_epochs: int | None = None,
+    **later: float,
+) -> M:
     """Return the model with a fitted head and after --pretrain-epochs, and have the task `compare_with` it.
 
     A random head is no guide to pruning, and cannot teach. The result is kept in the subfolder `pretrain`, which all
-    targets of a sweep share.
+    targets of a sweep share. The run's progress begins here: it will `expect` the `later_epochs`, by default --epochs,
+    and the `later` operations.
     """
     epochs, folder = spec.epochs(task.start), run.shared_folder("pretrain")
+    is_done = distributed.on_main((folder / "result.json").exists)
+    all_epochs = epochs * (not is_done) + (spec.loop.epochs if later_epochs is None else later_epochs)
+    most_epochs = all_epochs if spec.loop.max_steps is None else spec.loop.max_steps / len(batches)
+    expect({"training": training_cost(batches, min(all_epochs, most_epochs)), "file": FILE_COST} | later)
     if epochs or model.card.untrained_head:
-        if not distributed.on_main((folder / "result.json").exists):
+        if not is_done:
             if model.card.untrained_head:
                 task.fit_head(model)
             if epochs:

@@ -41,6 +41,7 @@ from ..utils import (
     flag_name,
     format_list,
     generator,
+    is_export,
     is_user_code,
     log,
     model_file,
@@ -49,10 +50,10 @@ from ..utils import (
     warn,
 )
 from .classifier import stand_in_data
-from .detector import face_spec_for
+from .detector import FaceExaminer, face_spec_for
 from .pictures import PictureSpec, PictureTask, data_spec_for, model_spec_for
 from .table import picture_tasks
-from .task import Start, StartSpec, inherited_split
+from .task import Examiner, Start, StartSpec, inherited_split
 
 DETECTOR = "retinaface"
 MAX_INPUT = 2**30
@@ -109,6 +110,7 @@ class ProfiledModel:
     calibration: Sequence[Tensor] = ()
     held_out_accuracy: Callable[[Any], float] | None = None  # on validation images that it has not learnt from
     held_out: Sequence[Tensor] = ()  # images that are not the test's or the calibration's
+    examiner: Examiner | None = None  # if it is scored
 
 
 def _is_file(word: str) -> bool:
@@ -161,7 +163,7 @@ def read_models(words: Sequence[str], spec: StartSpec) -> list[Weights | None]:
     """Return the weights of each MODEL argument: a model file, a run folder or other weights. A name has none."""
     found: list[Weights | None] = []
     for word in words:
-        if word.lower().endswith((".onnx", ".pt2")):
+        if is_export(word):
             raise UserError(f"{word} is an export; give its model.pt, and --export to time both")
         if _is_file(word):
             found.append(with_implied_input(read_weights(word), spec.model))
@@ -293,7 +295,8 @@ class _Loader:
             return profiled
         test = detection.load_unseen_test_set(faces, *self.earlier)
         batches = test.views(spec.batches * spec.batch_size, size).to(self.device).split(spec.batch_size)
-        return replace(profiled, batches=list(batches), real=True, score=test.score)
+        examiner = FaceExaminer(test) if test.truths and test.is_scored else None
+        return replace(profiled, batches=list(batches), real=True, score=test.score, examiner=examiner)
 
     def _classifier_model(self, word: str, weights: Weights | None) -> tuple[Model, bool]:
         """Return the model, and whether its weights may have been trained."""
@@ -349,6 +352,12 @@ class _Loader:
 
         has_accuracy = is_scored and not (model.card.untrained_head or task.targets)
         profiled = ProfiledModel(word, model, 0, batches, True, labels if has_accuracy else None, score)
+        if (
+            is_scored
+            and data.test.metric
+            and np.array_equal(data.test.ids, next(iter(self._tasks.values())).data.test.ids)
+        ):
+            profiled = replace(profiled, examiner=task)  # its pictures pair up with the first model's
         if not self.int8:
             return profiled
         count, rows = _spare_images(

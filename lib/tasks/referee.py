@@ -12,10 +12,9 @@ from torch import Tensor
 from .. import distributed
 from ..models import Model
 from ..pruning import outputs_after_refit
-from ..utils import UserError, batch_length, leading, true_float32
+from ..utils import UserError, Z, batch_length, leading, true_float32
 
 R = TypeVar("R", bound="Referee")
-Z = 1.96
 
 
 class Drop(NamedTuple):

@@ -19,6 +19,7 @@ from ..pruning import Examples, held_out_count, require_examples
 from ..runs import DataRecord, Result
 from ..training import LOWER_IS_BETTER, Batches, Objective, Outcome, Row, suitable_optimizer
 from ..utils import describe_score, flag, log, same_as_flag, values
+from .changes import Changes
 from .referee import Drop, Referee
 
 SPLIT_SETTINGS = ("split_rule", "split_seed", "test_fraction", "val_fraction")  # that a model's card has
@@ -99,13 +100,39 @@ class TaskData(DataRecord, Protocol):
     def describe(self) -> str: ...
 
 
-class Judge(ABC):
-    """What a search of a trained network needs of its task: examples to repair on, and scores."""
+class Examiner(ABC):
+    """Compares a model, or its file, with its original on the test set. This rank works alone."""
 
     @property
     @abstractmethod
     def test_metric(self) -> str:
         """The key of the test score in result.json, such as top1."""
+
+    @property
+    def drop_unit(self) -> str:
+        """What a drop is counted in, as words that follow the number."""
+        return f"of {self.test_metric}"
+
+    @property
+    def is_error(self) -> bool:
+        """Whether its score is best at its lowest, as a name with `error` or `mae` says."""
+        return bool(LOWER_IS_BETTER.search(self.test_metric))
+
+    @abstractmethod
+    def test_answers(self, model: Any) -> Any:
+        """Return what a model, or its file, makes of the test set."""
+
+    @abstractmethod
+    def test_drop(self, before: Any, after: Any) -> tuple[float, float, Drop]:
+        """Return the `test_metric` of two models' `test_answers`, and what the second loses."""
+
+    def test_changes(self, before: Any, after: Any, thumbnails: bool) -> Changes:
+        """Return where two models' `test_answers` differ."""
+        return Changes()
+
+
+class Judge(Examiner):
+    """What a search of a trained network needs of its task: examples to repair on, and scores."""
 
     @property
     @abstractmethod
@@ -123,14 +150,6 @@ class Judge(ABC):
     @abstractmethod
     def referee(self, original: Any, images: int) -> Referee:
         """Return the judge of this original's smaller models, on at most so many validation pictures."""
-
-    @abstractmethod
-    def test_answers(self, model: Any) -> Any:
-        """Return what a model, or its file, makes of the test set. This rank works alone."""
-
-    @abstractmethod
-    def test_drop(self, before: Any, after: Any) -> tuple[float, float, Drop]:
-        """Return the `test_metric` of two models' `test_answers`, and what the second loses."""
 
     @property
     def val_key(self) -> str:
@@ -196,11 +215,6 @@ class Task(Judge):
         """`fit_head`, and return the model, or else a copy whose head has learnt from the validation pictures too."""
         self.fit_head(model)
         return model
-
-    @property
-    def is_error(self) -> bool:
-        """Whether its score is best at its lowest, as a name with `error` or `mae` says."""
-        return bool(LOWER_IS_BETTER.search(self.val_metric))
 
     @property
     def has_held_out(self) -> bool:

@@ -220,8 +220,8 @@ def train(
         run.note_optimizer(type(optimizer).__name__.lower(), stepper.peak_rates)
     if spec.keep_start and state.step == spec.first_step < end and not state.history:
         close_epoch()
-    cost = training_cost(batches, max(0, end - state.step) / per_epoch)
-    with operation("training", cost), StopRequest(listen=run is not None) as stop:
+    cost, resumed = (training_cost(batches, max(0, steps) / per_epoch) for steps in (end - state.step, state.step))
+    with operation("training", cost, resumed), StopRequest(listen=run is not None) as stop:
         progress = Progress(int(end), state.step)
         while state.step < end and not (state.history and until(state.history)):
             set_training_mode()

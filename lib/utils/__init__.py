@@ -8,9 +8,12 @@ from .errors import (
     DivergedError, UserError, cannot_write, first_line, format_list, is_hardware_error, is_out_of_memory, suggest,
     suggest_or_list,
 )
-from .files import atomic, model_file, read_bytes, read_json, read_text, write_json, write_listeners, write_text
+from .files import (
+    atomic, fill_template, is_export, model_file, read_bytes, read_json, read_text, write_json, write_listeners,
+    write_text,
+)
 from .flags import flag, flag_name, same_as_flag
-from .intervals import describe_accuracy, describe_score, mean_interval, scored_key, wilson_interval
+from .intervals import Z, describe_accuracy, describe_score, mean_interval, scored_key, wilson_interval
 from .logger import format_count, log, log_to, own_warnings, silence, warn, warnings_so_far
 from .migrations import OUTPUT_FOLDERS, WRITTEN_BY, files_by_name, migrate_config, migrate_settings, migrate_summary
 from .nests import (

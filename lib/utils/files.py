@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import jinja2
+
 from .errors import UserError, first_line
 
 write_listeners: list[Callable[[Path], None]] = []  # each hears of every file that `atomic` is about to write
@@ -70,6 +72,13 @@ def write_text(path: str | Path, text: str) -> None:
         file.write(text.encode("utf-8", "backslashreplace"))
 
 
+def fill_template(path: Path, **values: Any) -> str:
+    """Return the text of one of netcarve's Jinja templates. In an HTML one, no value can become markup."""
+    options: Any = {"trim_blocks": True, "lstrip_blocks": True, "keep_trailing_newline": True}
+    jinja = jinja2.Environment(autoescape=".html" in path.suffixes, undefined=jinja2.StrictUndefined, **options)
+    return jinja.from_string(read_text(path)).render(values)
+
+
 def _finite(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
@@ -81,6 +90,11 @@ def _finite(value: Any) -> Any:
 def write_json(path: str | Path, content: Any, indent: int | None = 2) -> None:
     """Write strict JSON atomically: NaN and infinity become null."""
     write_text(path, json.dumps(_finite(content), indent=indent, allow_nan=False) + "\n")
+
+
+def is_export(path: str | None) -> bool:
+    """Return whether the path is named as an export is."""
+    return Path(path or "").suffix.lower() in (".onnx", ".xml", ".param", ".pt2")
 
 
 def model_file(path: str | Path) -> Path:

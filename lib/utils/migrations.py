@@ -34,8 +34,11 @@ WRITTEN_BY = {
         r"|results\.(md|tex)"
     ),
 }
-WRITTEN_SINCE = {"search_ga.py": r"(start|held-out)\.pt|(baselines|files)\.csv|model\.((int8\.)?(onnx|xml|bin)|pt2)"}
-WRITTEN_SINCE["fastest.py"] = WRITTEN_SINCE["search_ga.py"]
+_SHIPPING = r"report\.html|model\.((int8\.)?(onnx|xml|bin)|ncnn\.(param|bin|json)|pt2)"
+WRITTEN_SINCE = dict.fromkeys(("prune.py", "profile_model.py"), _SHIPPING)
+WRITTEN_SINCE |= dict.fromkeys(
+    ("search_ga.py", "fastest.py"), rf"(start|held-out)\.pt|(baselines|files)\.csv|{_SHIPPING}"
+)
 OUTPUT_FOLDERS = ("tb", "sizes", "epochs", "predictions", "drawn")
 INNER_RUNS = re.compile(
     r"(source|round|phase|tuned|front|model|seed)-\d+|winner|pretrain|rewind|admm"
@@ -49,7 +52,8 @@ def files_by_name(folder: Path, script: str | None = None, is_new: bool = False)
     For a user's own script, or with none, the names of all scripts count. A run that `is_new` may write further ones.
     """
     own = WRITTEN_BY.get(script or "") or "|".join(WRITTEN_BY.values())
-    own += f"|{WRITTEN_SINCE[script]}" if is_new and script in WRITTEN_SINCE else ""
+    if is_new and (script in WRITTEN_SINCE or script not in WRITTEN_BY):
+        own += f"|{WRITTEN_SINCE.get(script or '', _SHIPPING)}"
     found = []
     for path in sorted(folder.iterdir()):
         inside = sorted(path.rglob("*")) if path.name in OUTPUT_FOLDERS and not path.is_symlink() else ()
@@ -88,6 +92,7 @@ def migrate_settings(config: dict[str, Any], script: str) -> dict[str, Any]:
     rules: dict[str, Any] = {}
     if version <= 2:
         rules |= {"split_rule": "name", "view_rule": "stated", "freeze_batchnorm": False, "choose_optimizer": False}
+        rules["latency_runtime"] = config.get("latency_runtime") or "pytorch"
         if config.get("evaluate"):  # a detector did not match its teacher's features
             rules["feature_weight"] = 0.0
         if script in ("search_ga", "train_supernet") and not config.get("remove"):

@@ -99,21 +99,24 @@ def expect(costs: Mapping[str, float]) -> None:
 
 
 @contextmanager
-def operation(kind: str, cost: float) -> Iterator[None]:
-    """Time a piece of work that the Job may `expect`. Any operation inside it is a part of it."""
+def operation(kind: str, cost: float, resumed: float = 0) -> Iterator[None]:
+    """Time a piece of work that the Job may `expect`. Any operation inside it is a part of it.
+
+    `resumed` is the cost of the part that an earlier process has done.
+    """
     job = _open[-1] if _open else None
-    if not isinstance(job, Job) or job.running or not cost:
+    if not isinstance(job, Job) or job.running:
         yield
         return
     if kind in job.expected:
-        job.expected[kind] = max(0.0, job.expected[kind] - cost)
+        job.expected[kind] = max(0.0, job.expected[kind] - cost - resumed)
     job.running = kind, cost, (began := time.monotonic())
     try:
         yield
     finally:
         job.running = None
         job._close_inside()
-    job.seconds[kind] += time.monotonic() - began
+    job.seconds[kind] += (time.monotonic() - began) * bool(cost)
     job.costs[kind] += cost
     _draw()
 

@@ -50,7 +50,7 @@ class PartSpec(Exclusion):
     )
     min_density: float = same_as_flag(0.0)
     max_latency_ms: str | None = same_as_flag(None)
-    latency_runtime: str = same_as_flag("pytorch")
+    latency_runtime: str | None = same_as_flag(None)
     kernel_block: int = 1  # the channels that the runtime takes at once, if the usual widths are to suit it
 
 

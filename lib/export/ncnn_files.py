@@ -1,0 +1,114 @@
+"""Files for ncnn (nihui and others, at Tencent): converting a model by its pnnx, and running them."""
+
+import json
+import subprocess
+import sys
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..models import RAW_PARTS, AnyModule, Card, Detector, Model, PriorBox, decode_faces
+from ..utils import UserError, format_list, read_json, tensors_in, write_json
+from .graphs import TRACED_PICTURE, for_tracing, metadata
+from .runtimes import FileModel, as_outputs, as_traced, require
+
+OTHER_PICTURE = (227, 301)  # a second size tells pnnx which sides are free
+HALF_PRECISIONS = ("use_fp16_packed", "use_fp16_storage", "use_fp16_arithmetic", "use_bf16_storage")
+# ncnn crashes on some graphs, so each is first run in a process of its own.
+TRIAL = """
+import json, sys, ncnn, numpy
+net = ncnn.Net()
+if net.load_param(sys.argv[1]) or net.load_model(sys.argv[2]):
+    sys.exit(1)
+extractor = net.create_extractor()
+for number, shape in enumerate(json.loads(sys.argv[3])):
+    zeros = numpy.zeros(shape[1:], "float32")
+    extractor.input(f"in{number}", ncnn.Mat(zeros).clone())
+sys.exit(any(extractor.extract(name)[0] for name in net.output_names()))
+"""
+
+
+class _Raw(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.model(inputs[0] if len(inputs) == 1 else inputs, raw=True)
+
+
+def _examples(model: Model) -> list[list[Tensor]]:
+    """The inputs for one example and, if sizes are free, for another."""
+    if isinstance(model, Detector):
+        return [[torch.rand(1, 3, *sides)] for sides in (TRACED_PICTURE, OTHER_PICTURE)]
+    others = model.other_shapes[-1:] if isinstance(model, AnyModule) else []
+    return [tensors_in(example) for example in (model.example(), *others)]
+
+
+def _lacking_operations(param: Path) -> list[str]:
+    """pnnx leaves what it cannot convert in the file, by PyTorch's name for it."""
+    import ncnn
+
+    kinds = (line.split()[0] for line in param.read_text(encoding="utf-8").splitlines()[2:])
+    return [kind for kind in dict.fromkeys(kinds) if ncnn.layer_to_index(kind) < 0]
+
+
+@torch.no_grad()
+def write_ncnn(model: Model, param: Path) -> None:
+    """Write a .param file, its .bin, and a .json with the `metadata`. pnnx litters their folder."""
+    traced, weights = for_tracing(model), param.with_suffix(".bin")
+    examples = _examples(traced)
+    torch.jit.trace(_Raw(traced).eval(), tuple(examples[0]), check_trace=False).save(str(param.with_name("traced.pt")))
+    shapes = [json.dumps([x.shape for x in inputs], separators=(",", ":")) for inputs in examples]
+    pnnx = Path(find_spec("pnnx").origin).with_name("pnnx")  # type: ignore[arg-type, union-attr]
+    command = [str(pnnx), "traced.pt", "fp16=0", f"ncnnparam={param.name}", f"ncnnbin={weights.name}"]
+    command += [f"{key}={own[1:-1]}" for key, own in zip(("inputshape", "inputshape2"), shapes, strict=False)]
+    refusal = f"ncnn cannot take {model.card.name}"
+    if (done := subprocess.run(command, cwd=param.parent, capture_output=True, errors="replace")).returncode:
+        raise UserError(f"{refusal}: pnnx fails at `{done.stderr.strip().splitlines()[-1]}`; use another runtime")
+    if lacking := _lacking_operations(param):
+        raise UserError(f"{refusal}: it has no operation {format_list(lacking)}; use another runtime")
+    trial = [sys.executable, "-c", TRIAL, param.name, weights.name, shapes[0]]
+    if (done := subprocess.run(trial, cwd=param.parent, capture_output=True, errors="replace")).returncode:
+        cause = done.stderr.strip().partition("\n")[0] or "it crashes"
+        raise UserError(f"{refusal}: what pnnx makes of it does not run ({cause}); use another runtime")
+    facts = {key: json.loads(value) for key, value in metadata(model).items()}
+    write_json(
+        param.with_suffix(".json"), facts | ({"priors": asdict(model.priors)} if isinstance(model, Detector) else {})
+    )
+
+
+class NcnnModel(FileModel):
+    """The files of `write_ncnn`, in float32 and with as many threads as PyTorch has.
+
+    ncnn cannot make a detector's priors for any size, so its raw outputs are decoded here.
+    """
+
+    takes_one = True
+
+    def __init__(self, param: Path, card: Card) -> None:
+        require(["ncnn"])
+        import ncnn
+
+        super().__init__(nn.Identity(), card)
+        self.graph, self.as_mat = ncnn.Net(), ncnn.Mat
+        self.graph.opt.num_threads, self.graph.opt.openmp_blocktime = torch.get_num_threads(), 0
+        for option in HALF_PRECISIONS:
+            setattr(self.graph.opt, option, False)
+        if self.graph.load_param(str(param)) or self.graph.load_model(str(param.with_suffix(".bin"))):
+            raise UserError(f"ncnn cannot open {param} and the .bin beside it; check the files")
+        priors = read_json(param.with_suffix(".json"), 16).get("priors")
+        self.priors = priors and PriorBox.of(**priors)
+
+    def run(self, images: Tensor) -> Any:
+        extractor, inputs = self.graph.create_extractor(), tensors_in(as_traced(images, self.card))
+        for number, tensor in enumerate(inputs):
+            extractor.input(f"in{number}", self.as_mat(tensor[0].numpy()).clone())
+        names = (f"out{number}" for number in range(len(self.graph.output_names())))
+        outputs = as_outputs([np.array(extractor.extract(name)[1])[None] for name in names], images)
+        return decode_faces(self.priors, outputs.split(RAW_PARTS, -1), images.shape[2:]) if self.priors else outputs

@@ -1,0 +1,46 @@
+"""What a result has less of than its original."""
+
+from typing import NamedTuple
+
+from ..export import any_int8
+from ..models import Model
+from ..profiling import count
+from ..pruning import layer_rows, layer_widths
+from ..runs import Result
+from ..utils import format_count
+
+MOST_LAYERS = 500
+
+
+class Cuts(NamedTuple):
+    """Only what differs is listed."""
+
+    totals: list[tuple[str, str, str]]  # what, before and after
+    layers: list[tuple[str, str, int, int]]  # a layer, what is counted, and that before and after
+
+
+def _describe(model: Model) -> dict[str, str]:
+    card, cost = model.card, count(model, model.example())
+    return {
+        "network": card.name,
+        "input": f"{card.image_size} pixels",
+        "MACs": format_count(cost["macs"]),
+        "parameters": format_count(cost["params"]),
+        "zeros among the weights": f"{cost['sparsity']:.0%}",
+        "blocks removed": str(len(card.edits.get("blocks", ()))),
+        "blocks that merge tokens": str(len(card.edits.get("tokens", ()))),
+        "numbers": "floats, with simulated rounding" if card.edits.get("quantisers") else "floats",
+    }
+
+
+def cuts_between(start: Model, model: Model, result: Result) -> Cuts:
+    """Compare two models. The result has the `runtime` of the second's file, and any `float_layers`."""
+    before, after = _describe(start), _describe(model)
+    if any_int8([result["runtime"]]):
+        floats = len(result.get("float_layers", ()))
+        after["numbers"] = "int8" + f", with {floats} layer(s) in floats" * bool(floats)
+    totals = [(key, before[key], after[key]) for key in before if before[key] != after[key]]
+    layers = [(row["layer"], "weights", row["params"], row["kept"]) for row in layer_rows(model)]
+    if start.card.name == model.card.name:
+        layers = [(name, "channels", old, new) for name, old, new in layer_widths(start, model).to_numpy()] + layers
+    return Cuts(totals, [layer for layer in layers if layer[2] != layer[3]][:MOST_LAYERS])

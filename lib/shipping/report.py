@@ -1,0 +1,106 @@
+"""report.html: one file that opens with no network. The page itself is report.html.jinja."""
+
+import base64
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from .. import __version__
+from ..runs import Result, Run
+from ..tasks import Changes, Examiner
+from ..utils import fill_template, log, warnings_so_far, write_text
+from .cuts import Cuts
+
+SCORE_NAMES = {"top1": "top-1", "ap": "AP", "ap_easy": "easy AP"}
+LEFT, RIGHT, TOP, BOTTOM = 52, 420, 14, 250  # of the plot's frame, in the SVG's units
+
+
+class Point(NamedTuple):
+    """A file in the plot of accuracy against latency."""
+
+    name: str
+    runtime: str
+    speedup: float  # over the original
+    drop: float | None
+    is_estimated: bool = False  # on validation pictures, since it was never tested
+
+
+@dataclass(frozen=True)
+class Report:
+    """What the page shows."""
+
+    network: str
+    result: Result
+    examiner: Examiner | None
+    timing: str  # the conditions beside the CPU and the threads
+    points: Sequence[Point]  # the original, the result, and any others
+    cuts: Cuts
+    changes: Changes
+    is_comparison: bool = False
+
+
+def _as_url(picture: Image.Image) -> str:
+    picture.save(content := io.BytesIO(), "JPEG", quality=80)
+    return "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()
+
+
+def _axis(values: Sequence[float], first: int, last: int) -> tuple[list[float], dict[str, float]]:
+    """Where the values lie between two places, and the ticks by their text."""
+    from matplotlib.ticker import MaxNLocator
+
+    margin = 0.08 * ((max(values) - min(values)) or abs(values[0]) / 10 or 1)
+    ticks = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(
+        min(values) - margin * (min(values) != 0), max(values) + margin
+    )
+
+    def place(value: float) -> float:
+        return round(first + (last - first) * (value - ticks[0]) / (ticks[-1] - ticks[0]), 1)
+
+    return [*map(place, values)], {f"{round(tick, 9):g}": place(tick) for tick in ticks}
+
+
+def _plot(rows: Sequence[dict[str, Any]], interval: Sequence[float]) -> dict[str, Any] | None:
+    scored = [row for row in rows if row["score"] is not None]
+    if len(scored) < 2:
+        return None
+    xs, x_ticks = _axis([*(row["ms"] for row in scored), 0], LEFT, RIGHT)
+    ys, y_ticks = _axis([*(row["score"] for row in scored), *interval], BOTTOM, TOP)
+    dots = [row | {"x": x, "y": y} for row, x, y in zip(scored, xs, ys, strict=False)]
+    frame = {"left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM}
+    return frame | {"dots": dots, "x_ticks": x_ticks, "y_ticks": y_ticks, "interval": ys[-2:]}
+
+
+def write_report(report: Report, run: Run) -> None:
+    """Write report.html into the run's folder."""
+    result, examiner = report.result, report.examiner
+    metric = examiner.test_metric if examiner else ""
+    start_ms = result["latency_ms"] * result["speedup"]
+
+    def score(drop: float | None) -> float | None:
+        if drop is None or examiner is None or "drop" not in result:
+            return None
+        return result[f"start_{metric}"] + (drop if examiner.is_error else -drop)
+
+    rows = [
+        point._asdict() | {"number": number, "ms": start_ms / point.speedup, "score": score(point.drop)}
+        for number, point in enumerate(report.points, 1)
+    ]
+    interval = [own for key in ("drop_low", "drop_high") if (own := score(result.get(key))) is not None]
+    page = fill_template(
+        Path(__file__).with_name("report.html.jinja"),
+        **vars(report),
+        rows=rows,
+        plot=_plot(rows, interval),
+        score_name="100 less the drop" if metric == "agreement" else SCORE_NAMES.get(metric, metric),
+        has_script=(run.folder / result["file"]).with_name("predict.py").is_file() and result["runtime"] != "pytorch",
+        warnings=warnings_so_far(),
+        command=run.command,
+        version=__version__,
+        as_url=_as_url,
+    )
+    write_text(run.folder / "report.html", page)
+    log(f"report: {run.home / 'report.html'}")
