@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import pandas as pd
 import typer
 from common import DATA_DIR, PUBLISHED, benchmark, run_script
+from peers import time_files
 
 CALTECH, BEES = (("--dataset", Path(DATA_DIR, name).absolute()) for name in ("caltech", "hymenoptera"))
 HUB = {
@@ -57,6 +58,19 @@ def row_of(run: Path) -> dict[str, Any]:
     return row | {"minutes": found["wall_seconds"] / 60, "GB": found["peak_mb"] / 1024}
 
 
+def compare_algorithms(folder: Path) -> None:
+    """The winners of both algorithms, timed again in turns."""
+    runs = [folder / f"cifar10-resnet20-2-{algorithm}-{seed}" for algorithm in ("ga", "random") for seed in range(3)]
+    if all((run / "measured.json").exists() for run in runs):
+        results = [json.loads((run / "result.json").read_bytes()) for run in runs]
+        files = [run / found["file"] for run, found in zip(runs, results, strict=True)]
+        times = time_files(files, [found["image_size"] for found in results])
+        for run, found, ms in zip(runs, results, times, strict=True):
+            print(f"{run.name}: {ms:.3f} ms, {found['macs'] / 1e6:.1f}M MACs, a drop of {found['drop']:.2f}")
+        ga, random = statistics.geometric_mean(times[:3]), statistics.geometric_mean(times[3:])
+        print(f"the genetic search's winners are {random / ga:.2f}x as fast as random search's")
+
+
 @benchmark
 def main(folder: Path, names: Annotated[list[str] | None, typer.Argument()] = None) -> None:
     for name in names or SEARCHES:
@@ -71,3 +85,4 @@ def main(folder: Path, names: Annotated[list[str] | None, typer.Argument()] = No
     for bound, own in table.groupby("bound"):
         worst = ((own["drop"] - own["bound"]) / own["error"]).max()
         print(f"bound {bound}: {len(own)} searches lose {own['drop'].mean():.2f}; at worst {worst:+.1f} errors from it")
+    compare_algorithms(folder)

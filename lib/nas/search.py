@@ -16,7 +16,6 @@ from ..models import Model
 from ..profiling import Budget
 from ..runs import Result, Run
 from ..shipping import Point, Shipment
-from ..tasks import FILE_COST
 from ..utils import Columns, describe_score, expect, format_count, format_table, log, operation, plots, warn, write_csv
 from . import forecast
 from .candidates import Candidate, Score, best_of, pareto_front
@@ -121,8 +120,7 @@ class Search:
         spec = ExportSpec(max_drop=None, float_layers=[]) if self.budget.latency else ExportSpec()
         has_accuracy = not self.workshop.start.card.untrained_head and self.fitness.task.test_metric in result
         examples = self.space.examples if self.space.examples.calibration else self.fitness.task.examples(FEW_IMAGES)
-        with operation("file", FILE_COST):
-            return self.workshop.ship(model, folder, examples, spec, self.workshop.int8, has_accuracy=has_accuracy)
+        return self.workshop.ship(model, folder, examples, spec, self.workshop.int8, has_accuracy=has_accuracy)
 
     def _write_baselines(self, winner: Genes, speedup: float) -> list[Point]:
         """Time each lever's network in the winner's runtime. `speedup` is the winner's."""
@@ -131,7 +129,7 @@ class Search:
         for lever, candidate in self.baselines.items():
             genes = candidate.genes
             score = self.judged.get(genes, candidate.score)
-            with operation("timing", FILE_COST):
+            with operation("export", 1):
                 own = speedup if genes == winner else 1 / stopwatch.share(self.space.build(genes), seconds=1)
             row = replace(candidate, score=score).row(self.val_key)
             row.pop("generation")
@@ -199,11 +197,8 @@ class Search:
         space, run, latency, board = self.space, self.run, self.budget.latency, self.board
         finalists = forecast.total([self.fitness.finalist_costs()] * ((self.front or 1) + bool(space.levers)))
         scores = self.rounds * round(self.fitness.round_cost(self.spec, self.front))
-        expect(
-            space.preparation_costs()
-            + Counter(score=scores, file=FILE_COST * (1 + (self.front or 0)), timing=FILE_COST * len(space.levers))
-            + finalists
-        )
+        files = forecast.total([self.fitness.task.shipping_costs()] * (1 + (self.front or 0)))
+        expect(space.preparation_costs() + Counter(score=scores, export=len(space.levers)) + finalists + files)
         space.fit_to(self.budget)
         for number in range(1, self.rounds + 1):
             self._round(start)

@@ -10,8 +10,8 @@ from ..models import Model
 from ..profiling import NO_FASTER, why_smaller_is_no_faster
 from ..pruning import Examples
 from ..runs import Result, Run
-from ..tasks import FILE_COST, Task
-from ..utils import log, operation
+from ..tasks import Task
+from ..utils import log
 from .shipper import INT8_IMAGES, Shipper
 
 FEW_IMAGES = 4  # on which a file in floats is checked
@@ -33,8 +33,7 @@ def ship_pruned(
     spec = (
         ExportSpec(max_drop=None, float_layers=[]) if has_budget else ExportSpec(max_drop=1.0 if has_accuracy else None)
     )
-    with operation("file", FILE_COST):
-        shipped, changes = shipper.ship(model, run.folder, examples, spec, has_accuracy=has_accuracy)
+    shipped, changes = shipper.ship(model, run.folder, examples, spec, has_accuracy=has_accuracy)
     if has_budget:  # the machine's speed may have drifted since the budget was set
         shipped |= {"latency_ms": result["start_latency_ms"] / shipped["speedup"]}
     result |= {key: value for key, value in shipped.items() if key not in result}

@@ -16,7 +16,7 @@ from ..profiling import Stopwatch, TimingSpec, cpu_name
 from ..pruning import Examples
 from ..runs import Result, Run, files_of_run
 from ..tasks import Changes, Judge
-from ..utils import UserError, flag, leading, log, rebatch, warn
+from ..utils import UserError, flag, leading, log, operation, rebatch, warn
 from .cuts import cuts_between
 from .report import Point, Report, write_report
 
@@ -119,14 +119,16 @@ class Shipper:
         own_task, metric = task or self.task, self.task.test_metric
 
         def work() -> Shipment:
-            file, result = self._write(model, folder, runtime or self.stopwatch.runtime, examples, spec)
-            result |= self._times(model, file) | {"image_size": model.card.image_size}
+            with operation("export", 1):
+                file, result = self._write(model, folder, runtime or self.stopwatch.runtime, examples, spec)
+                result |= self._times(model, file) | {"image_size": model.card.image_size}
             if not has_accuracy:
                 return Shipment(result, Changes())
             log("testing the file")
             # A file in floats has just been checked, and the task may know the model's answers already.
             tested = model.through(file) if any_int8([result["runtime"]]) else model
-            answers = self._start_answers, own_task.test_answers(tested)
+            with operation("test", own_task.shipping_costs()["test"]):
+                answers = self._start_answers, own_task.test_answers(tested)
             before, after, drop = own_task.test_drop(*answers)
             if math.isfinite(before):
                 result |= {f"start_{metric}": before, f"file_{metric}": after} | drop.result()

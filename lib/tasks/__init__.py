@@ -5,7 +5,7 @@ from .classifier import ClassifierTask, trained_classifier
 from .detector import DetectorTask, face_spec_for
 from .module import ModuleTask
 from .pictures import LOSS_TERM_FLAGS, HeadSpec, ObjectiveSpec, PictureSpec, PictureTask, data_spec_for, picture_result
-from .pretraining import FILE_COST, PretrainSpec, fitted_starts, pretrain
+from .pretraining import PretrainSpec, fitted_starts, pretrain
 from .profiled import ProfiledModel, ProfileSpec, load_profiled_models, read_models, shared_split
 from .referee import Comparison, Drop, Referee
 from .table import TASKS, picture_tasks, read_start, start_of_export

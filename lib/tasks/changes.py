@@ -99,9 +99,10 @@ def changed_classes(before: Answers, after: Answers, split: Split, thumbnails: b
         verdict = {1: "broken", -1: "fixed", 0: "still wrong"}[table["loss"][row]] if is_labelled else "changed"
         return verdict, {key: _plain_name(table[key][row]) for key in ["label"] * is_labelled + ["before", "after"]}
 
-    # The verdicts take turns for the room on the page, and are then shown together.
+    # The verdicts take turns for the room on the page, and are then shown together. The worst classes come first.
+    changed = changed.assign(rank=-changed["label"].map(sums["loss"])).sort_values(["rank", "label"])
     shown = changed.loc[changed.groupby("order").cumcount().sort_values(kind="stable").index[:MOST_PICTURES]]
-    rows = shown.sort_values(["order", "label"]).index.tolist()
+    rows = shown.sort_values(["order", "rank", "label"]).index.tolist()
     return Changes(f"{summary}.", counts, classes, [*_pictures(split, after.places, rows, thumbnails, describe)])
 
 

@@ -75,6 +75,10 @@ class FaceExaminer(Examiner):
     def drop_unit(self) -> str:
         return "points of easy AP" if self.test_metric == "ap_easy" else "points of AP"
 
+    @property
+    def test_size(self) -> int:
+        return len(self.test_set.pictures)
+
     def test_answers(self, model: Any) -> Any:
         return self.test_set.predictions(model)
 

@@ -277,6 +277,10 @@ class PictureTask(Task):
         outputs, labels = zip(*((model.eval()(images).float(), labels) for images, labels in batches), strict=True)
         return torch.cat(outputs), torch.cat(labels)
 
+    @property
+    def test_size(self) -> int:
+        return len(self.data.test)
+
     def test_answers(self, model: Model) -> Answers:
         test, unreadable = self.data.test, self.data.unreadable.reasons
         outputs, labels = self.answers(model, test)

@@ -24,7 +24,6 @@ from ..utils import UserError, expect, flag, log, same_as_flag, values
 from .task import Start, Task
 
 M = TypeVar("M", bound=Model)
-FILE_COST = 2000  # passes of one image take about as long as exporting, timing and testing a result
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ def pretrain(
     is_done = distributed.on_main((folder / "result.json").exists)
     all_epochs = epochs * (not is_done) + (spec.loop.epochs if later_epochs is None else later_epochs)
     most_epochs = all_epochs if spec.loop.max_steps is None else spec.loop.max_steps / len(batches)
-    expect({"training": training_cost(batches, min(all_epochs, most_epochs)), "file": FILE_COST} | later)
+    expect({"training": training_cost(batches, min(all_epochs, most_epochs))} | task.shipping_costs() | later)
     if epochs or model.card.untrained_head:
         if not is_done:
             if model.card.untrained_head:

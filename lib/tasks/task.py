@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
@@ -117,6 +118,15 @@ class Examiner(ABC):
     def is_error(self) -> bool:
         """Whether its score is best at its lowest, as a name with `error` or `mae` says."""
         return bool(LOWER_IS_BETTER.search(self.test_metric))
+
+    @property
+    def test_size(self) -> int:
+        """The number of test pictures, if that is known."""
+        return 0
+
+    def shipping_costs(self) -> Counter[str]:
+        """Return what to `expect` of exporting a result and comparing it with its original."""
+        return Counter(export=1, test=2 * self.test_size)
 
     @abstractmethod
     def test_answers(self, model: Any) -> Any:

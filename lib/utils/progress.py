@@ -16,6 +16,7 @@ from .logger import is_shown, log
 
 QUIET_SECONDS, REDRAW_SECONDS = 10, 0.2
 BAR_FORMAT = "{percentage:3.0f}%|{bar:20}| {elapsed} so far, {desc}"
+USUAL_SECONDS = {"export": 8.0}  # of the kinds of operation that are counted by the piece, until one has been seen
 _open: list["Progress"] = []  # from the outermost inwards
 
 
@@ -78,11 +79,13 @@ class Job(Progress):
         costs, seconds = self.costs.copy(), self.seconds.copy()
         if inside and cost:  # the running operation's steps tell how long it will take
             costs[kind], seconds[kind] = costs[kind] + cost, seconds[kind] + spent + inside
-        if not (self.expected and any(costs.values())):
+        by_image = [kind for kind in costs if costs[kind] and kind not in USUAL_SECONDS]
+        if not (self.expected and by_image):
             return math.nan
+        mean_pace = sum(seconds[kind] for kind in by_image) / sum(costs[kind] for kind in by_image)
 
         def pace(kind: str) -> float:
-            return seconds[kind] / costs[kind] if costs[kind] else sum(seconds.values()) / sum(costs.values())
+            return seconds[kind] / costs[kind] if costs[kind] else USUAL_SECONDS.get(kind, mean_pace)
 
         return (inside or max(0.0, cost * pace(kind) - spent)) + sum(
             pace(k) * left for k, left in self.expected.items()
