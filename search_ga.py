@@ -24,7 +24,7 @@ from torch import nn
 from lib import cli, distributed, nas, pruning
 from lib.cli import values
 from lib.data import BatchSpec
-from lib.export import RUNTIMES, channel_block
+from lib.export import channel_block
 from lib.models import Model, ModelSpec, Weights, elastic_options, space_of, starting_model, to_device
 from lib.profiling import Budget, BudgetSpec, Stopwatch, TimingSpec
 from lib.runs import Result, Run
@@ -121,8 +121,6 @@ def flags() -> cli.Parser:
     )
     parser.add_flags(BudgetSpec, nas.GeneticSpec)
     parser.add_flags(pruning.PlanSpec, needs=SUPERNET)
-    runtime = "where the file ships and is timed (default: int8 under --max-drop, else onnx)"
-    add("--latency-runtime", tuple(RUNTIMES), None, runtime)
     parser.add_flags(ShippingSpec)
     parser.add_condition(*vars(TimingSpec()), "thumbnails", needs=SUPERNET)
 

@@ -58,6 +58,7 @@ class Screening(Fitness):
         size = sum(parameter.nbytes for parameter in space.supernet.parameters())
         self.extract = lru_cache(min(8, max(2, KEPT_BYTES // size)))(space.extract)
         self._sketch = lru_cache(min(8, KEPT_BYTES // 4 // size))(space.sketch)  # for the second heat of a race
+        self._distilled: dict[str, Model] = {}
         self._judged: dict[Genes, Score] = {}
         if self.referee.examples < FEW_IMAGES:
             log("so few validation images may mislead a search; a larger --val-fraction holds out more")
@@ -113,10 +114,11 @@ class Screening(Fitness):
             return model
         identity = genes, fingerprint((referee or self.referee).original)
         name = f"distilled-{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}"
-        log(f"distilling a finalist, in {name}")
-        return self.distiller(
-            copy.deepcopy(model), referee or self.referee, self.images, (run.parent or run).inner(name)
-        )
+        if name not in self._distilled:
+            log(f"distilling a finalist, in {name}")
+            inner = (run.parent or run).inner(name)
+            self._distilled[name] = self.distiller(copy.deepcopy(model), referee or self.referee, self.images, inner)
+        return self._distilled[name]
 
     def final(self, genes: Genes, run: Run, distils: bool = True) -> Model:
         """Return a finalist as it is shipped. All ranks must call it."""

@@ -130,7 +130,7 @@ class Search:
             genes = candidate.genes
             score = self.judged.get(genes, candidate.score)
             with operation("export", 1):
-                own = speedup if genes == winner else 1 / stopwatch.share(self.space.build(genes), seconds=1)
+                own = speedup if genes == winner else 1 / stopwatch.share(self.space.build(genes), 1)
             row = replace(candidate, score=score).row(self.val_key)
             row.pop("generation")
             rows.append(

@@ -129,7 +129,7 @@ class TimingSpec:
 
     latency_batch_size: int = flag(values.positive_int, 1, "batch size at which latency is measured")
     latency_runtime: str | None = flag(
-        tuple(RUNTIMES), None, "where the result ships and is timed; all but pytorch run on the CPU (default: onnx)"
+        tuple(RUNTIMES), None, "where the result ships and is timed (default: onnx; int8 under --max-drop)", common=True
     )
 
 

@@ -105,7 +105,7 @@ def _labels(names: pd.DataFrame) -> pd.Series:
 def _originals(runs: pd.DataFrame, key: str) -> dict[str, float]:
     """By its label, the mean score of each network that runs have started from."""
     runs = runs.assign(start=pd.to_numeric(runs.get(f"start_{key}", np.nan), errors="coerce")).dropna(subset="start")
-    names = runs.reindex(columns=["model", "dataset"]).fillna("").astype(str).apply(short_names)
+    names = runs.reindex(columns=["model", "dataset"]).astype(object).fillna("").apply(short_names)
     labels = "the original" + (_labels(names) if len(names.drop_duplicates()) > 1 else pd.Series("", runs.index))
     return runs.groupby(labels, sort=False)["start"].mean().to_dict()
 
