@@ -28,7 +28,6 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True, scope="module")
 def _keep_collections_short():
     """A full collection, as after each refusal, would otherwise walk over all that PyTorch has imported."""
-    gc.unfreeze()
     gc.collect()
     gc.freeze()
 

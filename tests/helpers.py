@@ -38,6 +38,7 @@ from lib.utils.checkpoint_files import read_tensors
 ROOT = Path(__file__).resolve().parents[1]
 CPU = torch.device("cpu")
 SMALL_SUPERNET = ("--limit-train", 256, "--limit-eval", 200, "--batch-size", 64, "--calibration-images", 128)
+THIN_SPACE = {"planes": [2, 4], "depths": [[1, 2], 1], "scales": [1, 2], "kernels": [3, 5]}
 SMALL_CLASSIFIER = ("--model", "lenet300", "--limit-train", 512, "--limit-eval", 200, "--epochs", 1, "--lr", 0.02)
 TINY = ("--limit-train", 128, "--limit-eval", 64, "--batch-size", 32, "--image-size", 16, "--no-test-curve")
 EVERY_TECHNIQUE = {

@@ -4,11 +4,14 @@ import math
 import os
 import re
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from unittest.mock import MagicMock
 
 import cpuinfo
 from matplotlib.figure import Figure
+from torch.onnx._internal.exporter._registration import ONNXRegistry
+from torch.utils.module_tracker import ModuleTracker
 from torch.utils.tensorboard import SummaryWriter
 
 from lib.profiling import latency
@@ -54,3 +57,7 @@ def take():
     latency.MAX_TIMES_A_SECOND, latency.BURST_CALLS, latency.STEADY = 1, 1, math.inf
     os.fsync = lambda descriptor: None
     latency.USUAL_RUNTIME, cpuinfo.get_cpu_info = "pytorch", lambda: {"brand_raw": "a test's CPU"}
+    latency.WARMUP, latency.MIN_TURNS = 1, 2
+    # PyTorch builds the same table for each export, and tracks modules for MACs that are only read in total.
+    ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
+    ModuleTracker._fw_pre_hook = ModuleTracker._fw_post_hook = lambda *_: None

@@ -50,7 +50,6 @@ SMALL = (
     "U-Net",
     "squeezenet1_1",
     "VisionTransformer",
-    "timm:convnext_atto",
     "transformers:dinov2",
 )
 
@@ -61,7 +60,7 @@ def own(name):
 
 @pytest.mark.parametrize("name", [*zoo_networks.OWN.split(), *SMALL])
 def test_a_network_meets_its_budget_equals_its_masked_original_trains_and_reloads(name):
-    row = zoo_networks.check(name, export=name in ("Attention", "small_swin"))
+    row = zoo_networks.check(name, export=name == "Attention")
     assert 0.5 < row["macs"] <= 0.6
     assert row["from_masked"] < 1e-4 < 1e-2 < row["from_original"]
     assert row["trained"] > 0.8

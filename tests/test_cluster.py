@@ -1,5 +1,6 @@
 """Two torchrun agents on loopback stand for two nodes."""
 
+import json
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 from helpers import (
     ROOT,
     SMALL_SUPERNET,
+    THIN_SPACE,
     TINY,
     assert_identical,
     environment,
@@ -23,19 +25,8 @@ from processes import start
 
 from lib.checkpoint import load_model
 
-SUPERNET = (
-    *SMALL_SUPERNET,
-    "--image-size",
-    16,
-    "--limit-eval",
-    64,
-    "--epochs",
-    3,
-    "--log-every",
-    1,
-    "--save-minutes",
-    0,
-)
+SUPERNET = (*SMALL_SUPERNET, "--space", "space.json", "--image-size", 16, "--limit-eval", 64, "--epochs", 3)
+SUPERNET += ("--log-every", 1, "--save-minutes", 0)
 
 
 @contextmanager
@@ -64,6 +55,7 @@ def succeed(agents):
 
 
 def test_two_nodes_train_and_a_killed_worker_changes_nothing():
+    Path("space.json").write_text(json.dumps(THIN_SPACE))
     with nodes("train_supernet.py", *SUPERNET, "--out", "whole") as agents:
         succeed(agents)
     Path("runs/train_supernet/last-started").unlink()

@@ -40,6 +40,7 @@ TINY_RUNS = {name: line for name, line in tiny_runs.RUNS.items() if name != "pro
 }
 # These add no collective to the others, so one simulated GPU will do.
 VARIANTS = ("student", "table", "redrawn", "sweep", "gates", "compare", "half", "choices", "vit", "heads", "swept")
+VARIANTS += ("tied", "oneshot", "scan", "timed", "front")
 VARIANTS += ("bounded", "gathered", "shipped", "faces")
 
 

@@ -166,7 +166,7 @@ def test_the_docs_task_and_space_train_prune_export_and_search():
     lines += "train_cifar.py --init runs/train_cifar/latest --predict photos --out predicted\n"
     lines += "profile_model.py --results runs/train_cifar runs/prune --out table"
     make_folder("photos", {"red": 1})
-    steps = [[script, *flags] for _, script, flags in commands(lines)]
+    steps = [[script, *flags, *IN_PYTORCH * (script == "search_ga.py")] for _, script, flags in commands(lines)]
     driver = f"import runpy, sys\nfor sys.argv in {steps}: runpy.run_path(sys.argv[0], run_name='__main__')"
     subprocess.run([sys.executable, "-c", driver], env=environment(), check=True)
 

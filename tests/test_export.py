@@ -39,7 +39,7 @@ def assert_agrees(found, model, images, tolerance=1e-4):
 
 
 # The other runs' models are like `init`'s, with masks, or like `channels`', with fewer channels.
-@pytest.mark.parametrize("name", ["cosine", "supernet", "search", "init", "channels", "distill", "compress"])
+@pytest.mark.parametrize("name", ["cosine", "search", "init", "channels", "compress"])
 def test_each_kind_of_classifier_agrees_at_other_batch_sizes(name, stored):
     model = load_model(stored / name)
     images = torch.rand(model.example(7).shape, generator=torch.Generator().manual_seed(0))

@@ -162,7 +162,7 @@ def test_the_formula_of_cost_is_the_count(kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "runtimes"), [("transformers", ["int8", "openvino", "pt2"]), ("torchvision", ["onnx"])]
+    ("kind", "runtimes"), [("transformers", ["int8", "openvino", "pt2"]), ("torchvision", ["pt2"])]
 )
 def test_a_thinned_transformer_exports(kind, runtimes):
     plans, images = (

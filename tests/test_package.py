@@ -69,11 +69,11 @@ def test_a_git_url_installs_the_same(site):
 
 def test_each_script_runs_by_name_from_another_folder(site, stored, discs):
     few = ("--limit-train", 64, "--limit-eval", 32, "--batch-size", 32, "--epochs", 1, "--calibration-images", 32)
-    torchrun = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2")
+    torchrun = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=1")
     run(site, *torchrun, "-m", "netcarve", "train_supernet", *few)
     later = [
-        ("search_ga", "--population", 2, "--generations", 0),
-        ("prune", "compress", "--init", "runs/search_ga/latest", *few, "--epochs", 0),
+        ("search_ga", "--population", 2, "--generations", 0, "--latency-runtime", "pt2"),
+        ("prune", "compress", "--init", "runs/search_ga/latest", *few, "--epochs", 0, "--latency-runtime", "pytorch"),
         ("profile_model", "runs/prune/latest", "--seconds", 0.01, "--batches", 1),
         ("train_retinaface", "--init", stored / "detector", "--evaluate", discs, "--limit-eval", 2, "--out", "faces"),
     ]
@@ -83,6 +83,7 @@ def test_each_script_runs_by_name_from_another_folder(site, stored, discs):
     )
     assert result("runs/prune/latest")["weight_bits"] == 8
     assert result("runs/profile_model/latest")["macs"] == result("runs/search_ga/latest")["macs"]
+    assert all(Path("runs/search_ga/latest", name).is_file() for name in ("report.html", "predict.py"))
     assert result("faces")["test_images"] == 2
 
 

@@ -47,7 +47,8 @@ def test_compiled_pruning_under_ddp_gives_the_eager_weights(monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(Path("kernels").absolute()))
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool of compilers takes longer to start than to work
     monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # spares a trial compilation for each instruction set
-    flags = ("gradual", *LENET, "--batchnorm", "--lr", 0.05, "--sparsity", 0.5)
+    monkeypatch.setenv("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
+    flags = ("gradual", *LENET, "--lr", 0.05, "--sparsity", 0.5, "--latency-runtime", "pytorch")
     run_script("prune.py", *flags, "--out", "eager", processes=2)
     run_script("prune.py", *flags, "--out", "compiled", "--compile", processes=2, cold=True)
     assert any(Path("kernels").rglob("*.so"))

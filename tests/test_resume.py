@@ -1,5 +1,6 @@
 """Runs that are killed or stopped end with the weights of runs that are not."""
 
+import json
 import signal
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,7 @@ import psutil
 import pytest
 from helpers import (
     SMALL_SUPERNET,
+    THIN_SPACE,
     assert_identical,
     last_state,
     logged,
@@ -37,7 +39,20 @@ def assert_same_end(first, second):
 
 
 def test_a_supernet_killed_inside_an_epoch_resumes_bit_for_bit():
-    flags = (*SMALL_SUPERNET, "--image-size", 16, "--limit-eval", 64, "--epochs", 3, "--log-every", 1)
+    Path("space.json").write_text(json.dumps(THIN_SPACE))
+    flags = (
+        *SMALL_SUPERNET,
+        "--space",
+        "space.json",
+        "--image-size",
+        16,
+        "--limit-eval",
+        64,
+        "--epochs",
+        3,
+        "--log-every",
+        1,
+    )
     processes = 3  # with two, sums have no order
     run_script("train_supernet.py", *flags, "--out", "whole", processes=processes)
     flags += ("--save-minutes", 0, "--out", "cut")

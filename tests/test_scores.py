@@ -69,12 +69,12 @@ def test_synflow_sums_the_products_of_all_paths_through_a_weight():
     assert torch.equal(net[1].weight, before)
 
 
-def test_synflow_conserves_its_total_and_empties_no_layer_of_vgg16_where_magnitude_does():
+def test_synflow_conserves_its_total_and_empties_no_layer_of_a_vgg_where_magnitude_does():
     torch.manual_seed(0)
-    model = build(Card("vgg16", list("0123456789"), 32, [0.5] * 3, [0.25] * 3))
+    model = build(Card("vgg11", list("0123456789"), 32, [0.5] * 3, [0.25] * 3))
     names = list(pruning.select_tensors(model.net, Selection()))
     totals = [float(score.sum()) for score in Pruner("synflow").scores(model, names, None).values()]
-    assert totals == pytest.approx([totals[0]] * 14, rel=1e-9)
+    assert totals == pytest.approx([totals[0]] * 9, rel=1e-9)
     # A tenth of the usual rounds keeps the test quick, and only makes it harder.
     masks, _ = Pruner("synflow", prune_rounds=10)(model, names, SparsityTarget(0.999), None)
     assert all(mask.any() for mask in masks.values())

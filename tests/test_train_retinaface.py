@@ -143,6 +143,7 @@ def test_a_search_bounds_a_detectors_drop_in_ap(trained, discs, other_discs):
         30,
     )
     few = ("--remove", "channels", "--latency-runtime", "pytorch", "--evaluations", 1, "--latency-samples", 2)
+    few += ("--val-fraction", 0.2, "--width-multiple", 16)
     run_here("search_ga.py", *flags, *few, "--out", "run")
     found = result("run")
     assert found["start_ap"] == result(trained)["ap"]

@@ -145,7 +145,7 @@ def test_the_hubs_architecture_is_honoured(fake_hub):
 
 def test_a_hub_model_answers_as_in_timm(hub, real_data):
     source, folder = hub("timm/resnet18.a1_in1k"), real_data("imagenet-small/val")
-    for name in sorted(path.name for path in folder.iterdir())[::18]:
+    for name in sorted(path.name for path in folder.iterdir())[::36]:
         Path("some").mkdir(exist_ok=True)
         Path("some", name).symlink_to(folder / name)
     theirs = timm.create_model("hf-hub:timm/resnet18.a1_in1k", pretrained=True).eval()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..models import NMS_IOU, Model
-from ..utils import fill_template, log, write_text
+from ..utils import log, template, write_text
 from .runtimes import FILES, RUNTIMES
 
 MARK = "# netcarve writes this file again with each export, unless you delete this line."
@@ -18,5 +18,5 @@ def write_predict_script(folder: Path, model: Model, kinds: Sequence[str], has_n
     default = max(reversed(kinds), key=lambda kind: kind != "pt2")
     task = model.task if model.task in ("classifier", "detector", "module") else "own"
     facts = {"task": task, "file": FILES[default], "libraries": {RUNTIMES[kind].library for kind in kinds}}
-    template = Path(__file__).with_name("predict.py.jinja")
-    write_text(path, fill_template(template, mark=MARK, has_nms=has_nms, nms_iou=NMS_IOU, **facts))
+    script = template(Path(__file__).with_name("predict.py.jinja"))
+    write_text(path, script.render(mark=MARK, has_nms=has_nms, nms_iou=NMS_IOU, **facts))

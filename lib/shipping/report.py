@@ -12,7 +12,7 @@ from PIL import Image
 from .. import __version__
 from ..runs import Result, Run
 from ..tasks import Changes, Examiner
-from ..utils import fill_template, log, warnings_so_far, write_text
+from ..utils import log, template, warnings_so_far, write_text
 from .cuts import Cuts
 
 SCORE_NAMES = {"top1": "top-1", "ap": "AP", "ap_easy": "easy AP"}
@@ -90,8 +90,7 @@ def write_report(report: Report, run: Run) -> None:
         for number, point in enumerate(report.points, 1)
     ]
     interval = [own for key in ("drop_low", "drop_high") if (own := score(result.get(key))) is not None]
-    page = fill_template(
-        Path(__file__).with_name("report.html.jinja"),
+    page = template(Path(__file__).with_name("report.html.jinja")).render(
         **vars(report),
         rows=rows,
         plot=_plot(rows, interval),

@@ -9,7 +9,7 @@ from .errors import (
     suggest_or_list,
 )
 from .files import (
-    atomic, fill_template, is_export, model_file, read_bytes, read_json, read_text, write_json, write_listeners,
+    atomic, is_export, model_file, read_bytes, read_json, read_text, template, write_json, write_listeners,
     write_text,
 )
 from .flags import flag, flag_name, same_as_flag

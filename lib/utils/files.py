@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -72,11 +73,12 @@ def write_text(path: str | Path, text: str) -> None:
         file.write(text.encode("utf-8", "backslashreplace"))
 
 
-def fill_template(path: Path, **values: Any) -> str:
-    """Return the text of one of netcarve's Jinja templates. In an HTML one, no value can become markup."""
+@cache
+def template(path: Path) -> jinja2.Template:
+    """Return one of netcarve's Jinja templates. In an HTML one, no value can become markup."""
     options: Any = {"trim_blocks": True, "lstrip_blocks": True, "keep_trailing_newline": True}
     jinja = jinja2.Environment(autoescape=".html" in path.suffixes, undefined=jinja2.StrictUndefined, **options)
-    return jinja.from_string(read_text(path)).render(values)
+    return jinja.from_string(read_text(path))
 
 
 def _finite(value: Any) -> Any:

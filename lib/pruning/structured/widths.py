@@ -49,11 +49,12 @@ class WidthChooser:
         self.narrowest = torch.minimum(fewest_steps * self.step, self.full)
         self.time = {"macs": 1.0}  # the limit `time` is on the sum of the cost formula's totals with these weights
 
-    def _excess(self, widths: Tensor, limits: Limits) -> Tensor:
-        """[..., limit]: each cost as a share of its limit."""
-        costs = self.costs.totals(widths)
+    def _excess(self, widths: Tensor, stepped: Tensor, limits: Limits) -> tuple[Tensor, Tensor]:
+        """Each cost as a share of its limit: at these widths, and [group, limit] where one group is `stepped`."""
+        costs = self.costs.totals(torch.cat([widths[None], widths + torch.diag(stepped - widths)]))
         costs["time"] = torch.stack([weight * costs[key] for key, weight in self.time.items()]).sum(0)
-        return torch.stack([costs[key] / limit for key, limit in limits.items()], -1).cpu()
+        shares = torch.stack([costs[key] / limit for key, limit in limits.items()], -1).cpu()
+        return shares[0], shares[1:]
 
     def _pricing(self, rankings: Sequence[Ranking], bias: Tensor | None) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """The function that prices, for each group, a step from a wide to a narrow width with this saving."""
@@ -78,14 +79,15 @@ class WidthChooser:
 
         return prices
 
-    def _steps_down(self, widths: Tensor, limits: Limits) -> tuple[Tensor, Tensor]:
-        """Each group's next narrower width, and [group, limit]: the share of each limit that this step saves."""
+    def _steps_down(self, widths: Tensor, limits: Limits) -> tuple[Tensor, Tensor, Tensor]:
+        """Each group's next width, [group, limit]: the share that this step saves, and the limits exceeded."""
         narrow = torch.maximum((widths - 1) // self.step * self.step, self.narrowest)
-        return narrow, self._excess(widths, limits) - self._excess(widths + torch.diag(narrow - widths), limits)
+        now, after = self._excess(widths, narrow, limits)
+        return narrow, now - after, now > 1
 
     def next_prices(self, rankings: Sequence[Ranking], limits: Limits, widths: Tensor) -> Tensor:
         """Return the price of each group's next step down from these widths, or NaN where none would save anything."""
-        narrow, savings = self._steps_down(widths, limits)
+        narrow, savings, _ = self._steps_down(widths, limits)
         return self._pricing(rankings, None)(widths, narrow, savings.sum(1)).where(savings.sum(1) > 0, torch.nan)
 
     def path(
@@ -96,13 +98,12 @@ class WidthChooser:
         A search may `start` from other widths, and multiply each group's prices by a `bias`.
         """
         path, prices = [self.full if start is None else start], self._pricing(rankings, bias)
-        while (over := self._excess(widths := path[-1], limits) > 1).any():
-            narrow, savings = self._steps_down(widths, limits)
+        while True:
+            narrow, savings, over = self._steps_down(widths := path[-1], limits)
             if not (useful := ((saving := savings[:, over].sum(1)) > 1e-12).nonzero()[:, 0]).numel():
-                break
+                return path
             cheapest = useful[prices(widths, narrow, saving)[useful].argmin()]
             path.append(torch.where(torch.arange(len(widths)) == cheapest, narrow, widths))
-        return path
 
     def within(
         self, rankings: Sequence[Ranking], limits: Limits, start: Tensor | None = None, bias: Tensor | None = None
@@ -111,12 +112,12 @@ class WidthChooser:
         widths, prices = self.path(rankings, limits, start, bias)[-1], self._pricing(rankings, bias)
         while True:
             wide = torch.minimum(widths + self.step, self.full)
-            steps = widths + torch.diag(wide - widths)
-            excess = self._excess(steps, limits)
-            added = (excess - self._excess(widths, limits)).sum(1)
+            now, excess = self._excess(widths, wide, limits)
+            added = (excess - now).sum(1)
             if not (fits := (excess <= 1).all(1) & (added > 1e-12)).any():
                 return widths
-            widths = steps[prices(wide, widths, added).masked_fill(~fits, -torch.inf).argmax()]
+            dearest = prices(wide, widths, added).masked_fill(~fits, -torch.inf).argmax()
+            widths = torch.where(torch.arange(len(widths)) == dearest, wide, widths)
 
     def kept(self, rankings: Sequence[Ranking], widths: Tensor) -> dict[str, Tensor]:
         """Return, by group name, the mask of the channels that stay at these widths."""
