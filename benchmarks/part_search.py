@@ -14,9 +14,8 @@ from common import benchmark, run_script
 @benchmark
 def main(folder: Path, model: str, pictures: Path, max_macs: str = "50%", epochs: int = 0) -> None:
     run = folder / "-".join(re.findall(r"\w+", f"{model} {max_macs} {epochs}"))
-    found = run_script(
-        "search_ga.py", "--init", model, "--dataset", pictures, "--max-macs", max_macs, "--epochs", epochs, keep=run
-    )
+    flags = ("--init", model, "--dataset", pictures, "--max-macs", max_macs, *("--epochs", epochs) * bool(epochs))
+    found = run_script("search_ga.py", *flags, keep=run)
     print(pd.read_csv(run / "baselines.csv").to_string(index=False))
     print(f"the winner: divergence {found['val_divergence']:.4f}, {found['image_size']} pixels", end=", ")
     print(

@@ -1,7 +1,9 @@
 """The data sets that have names, read whole as uint8 NHWC arrays."""
 
+import copy
 import socket
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -89,11 +91,17 @@ def _through_torchvision(name: str, root: Path) -> tuple[list[str], Arrays]:
     return classes, {split: (np.asarray(data.data), np.asarray(data.targets)) for split, data in sets.items()}
 
 
+@cache
+def _sample() -> dict[str, np.ndarray]:
+    with np.load(SAMPLE) as file:
+        return dict(file)
+
+
 def load_named(name: str, root: Path) -> tuple[list[str], Arrays]:
     """Return a named set's class names and arrays. A set that is missing under `root` is downloaded."""
     if name == "sample":
-        with np.load(SAMPLE) as file:
-            return FASHION_CLASSES, {s: (file[f"{s}_images"], file[f"{s}_labels"]) for s in ("train", "test")}
+        arrays = copy.deepcopy(_sample())
+        return FASHION_CLASSES, {s: (arrays[f"{s}_images"], arrays[f"{s}_labels"]) for s in ("train", "test")}
     if name == "cifar10" and (folder := root / "cifar-10-batches-bin").is_dir():
         train = _cifar_binary([folder / f"data_batch_{number}.bin" for number in range(1, 6)], 1)
         return CIFAR10_CLASSES, {"train": train, "test": _cifar_binary([folder / "test_batch.bin"], 1)}
@@ -108,5 +116,4 @@ def named_ids(name: str, split: str, count: int) -> np.ndarray:
     """Return the ids of a named set's images. Such a set never changes, so an image is known by its place in it."""
     if name != "sample":
         return id_of(f"{name} {split}".encode()) + np.arange(count)
-    with np.load(SAMPLE) as file:
-        return id_of(f"fashion-mnist {split}".encode()) + file[f"{split}_places"].astype(np.int64)
+    return id_of(f"fashion-mnist {split}".encode()) + _sample()[f"{split}_places"].astype(np.int64)

@@ -134,8 +134,11 @@ class Screening(Fitness):
         if self.distiller:
             found = distributed.on_main(lambda: self.referee.against(self.start)(model))
             is_unseen = self.start is self.space.supernet
-            score = Score(found.score if is_unseen else math.nan, divergence=found.divergence)
-        return model, self.task.result(model, score.fitness) | {"val_divergence": score.divergence}
+            score = _score_of(found if is_unseen else found._replace(score=math.nan), 0)
+        return model, self.task.result(model, score.fitness) | {
+            "val_divergence": score.divergence,
+            "val_drop": score.drop,
+        }
 
     def speed(self, candidates: int, seconds: float) -> Result:
         return {"train_seconds": 0.0, "images_per_second": candidates * self.rough_images / max(seconds, 1e-9)}

@@ -138,11 +138,19 @@ class Shipper:
         return on_main_alone(work)
 
     def report(self, run: Run, model: Model, result: Result, changes: Changes, levers: Sequence[Point] = ()) -> None:
-        """Write report.html for the run's result, which has the keys of a Shipment's."""
+        """Write report.html for the run's result, which has the keys of a Shipment's.
+
+        The result's own `val_drop` is shown with the levers, since estimates are comparable only with each other.
+        """
         runtime = result["runtime"]
         start_runtime = self.stopwatch.runtime if runtime != "pytorch" else runtime
         original = Point("the original", RUNTIMES[start_runtime].describe(), 1.0, 0.0 if "drop" in result else None)
         shipped = Point(result["file"], RUNTIMES[runtime].describe(), result["speedup"], result.get("drop"))
+        if levers and result.get("val_drop") is not None:
+            levers = [
+                shipped._replace(name="the same, as estimated", drop=result["val_drop"], is_estimated=True),
+                *levers,
+            ]
         timing = f"batch {self.stopwatch.batch_size}" + "; PyTorch on a GPU" * model.mean.is_cuda
 
         def write() -> None:

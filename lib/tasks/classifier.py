@@ -70,7 +70,7 @@ class ClassifierTask(PictureTask):
         expected = Drop.of(expected_losses(outputs, original), whole_loss=100)
         if self.data.seen_val:
             softened = POINTS_PER_NAT * float(kl_divergence(outputs, original, at_usual_confidence(original)))
-            expected = expected._replace(points=max(expected.points, softened))
+            expected = expected._replace(points=min(100.0, max(expected.points, softened)))
         if split.metric != "top1":
             return {"expected": expected}
         losses = self.score(original, labels) - self.score(outputs, labels)
