@@ -166,7 +166,7 @@ def search_embedding(net: nn.Module, max_drop: float, folder: Path) -> None:
 
 
 @benchmark
-def main(folder: Path, part: str, epochs: int = 20, embedding_drop: float = 10) -> None:
+def main(folder: Path, part: str, epochs: int = 11, embedding_drop: float = 10) -> None:
     import transformers
 
     if part == "distil":

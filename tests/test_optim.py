@@ -6,7 +6,7 @@ from torch import nn
 from torch.optim import lr_scheduler as peers
 
 from lib.schedulers import ScheduleSpec, build_schedule
-from lib.training import OptimizerSpec, build_optimizer
+from lib.training import OptimizerSpec, WhitenedAdam, build_optimizer
 from lib.training.muon import Muon, orthogonalise
 from lib.training.optimizers import load_optimizer_state
 from lib.utils import UserError
@@ -91,3 +91,25 @@ def test_muon_steps_from_a_fixed_norm():
     Muon([weight], lr=0.1).step()
     expected = 2 * start / start.norm() - 0.1 * orthogonalise(weight.grad.flatten(1)).view_as(start)
     torch.testing.assert_close(weight.detach(), expected)
+
+
+def test_whitened_adam_fits_a_layer_whose_inputs_are_nearly_equal_where_adam_stalls():
+    torch.manual_seed(0)
+    images = 5 + torch.randn(64, 4, 1, 1) + 0.2 * torch.randn(64, 4, 6, 6)
+    teacher = torch.nn.Conv2d(4, 4, 3, groups=2, bias=False)
+    teacher.weight.data -= teacher.weight.data.mean((2, 3), keepdim=True)  # edge filters, which see only the 0.2
+    wanted, start = teacher(images).detach(), teacher.weight.data.roll(1, 3)
+
+    def error_after(make_optimizer):
+        student = torch.nn.Conv2d(4, 4, 3, groups=2, bias=False)
+        student.weight.data = start.clone()
+        optimizer = make_optimizer(student)
+        for _ in range(100):
+            optimizer.zero_grad()
+            (error := (student(images) - wanted).square().mean() / wanted.var()).backward()
+            optimizer.step()
+        return error.item()
+
+    whitened = error_after(lambda net: WhitenedAdam(net, 0.1, [images]))
+    plain = min(error_after(lambda net, lr=lr: torch.optim.Adam(net.parameters(), lr)) for lr in (1e-3, 3e-3))
+    assert whitened < min(0.02, plain / 3)

@@ -18,17 +18,16 @@ from ..tasks import Referee
 from ..training import (
     DistillationSpec,
     LoopSpec,
-    RelativeAdam,
     TrainingSetup,
     Unlabelled,
+    WhitenedAdam,
 )
-from ..utils import UserError, alike_examples, batch_length, log, rebatch, suggest_or_list, values
+from ..utils import UserError, batch_length, leading, log, suggest_or_list, values
 from .inputs import beside, prepare
 from .networks import Net, apart_from_the_caller, like_the_original
 
 DISTILLATION = DistillationSpec(label_weight=0.0, temperature=1.0, feature_weight=1.0)
-BATCH_SIZE, LR = 8, 3e-3
-FEWEST_NORMALISED, STATISTICS_EXAMPLES = 4, 64  # in a batch whose statistics serve: for a step, and for the result
+BATCH_SIZE, LR, WHITENING_EXAMPLES = 8, 5e-3, 64
 
 
 def listed(names: str | Collection[str] | None) -> list[str] | None:
@@ -123,13 +122,10 @@ def distiller(examples: Sequence[Any], epochs: int, lr: float | None = None, bat
     if min(epochs, batch_size) < 1 or (lr is not None and not lr > 0):
         raise UserError("epochs, batch_size and lr must be above 0")
     batches = ExampleBatches(examples, BatchSpec(batch_size=batch_size))
-    make_optimizer = partial(RelativeAdam, lr=lr or LR)
+    make_optimizer = partial(WhitenedAdam, lr=lr or LR, batches=leading(examples, WHITENING_EXAMPLES))
     schedule = build_schedule(ScheduleSpec(epochs, warmup_epochs=0.05 * epochs), len(batches))
     loop = LoopSpec(epochs=epochs, freeze_batchnorm=True)
-    training = TrainingSetup(batches, Unlabelled(), make_optimizer, schedule, loop)
-    if min(map(len, alike_examples(batches.examples, batch_size))) < FEWEST_NORMALISED:
-        return Distiller(training, DISTILLATION)
-    return Distiller(training, DISTILLATION, next(rebatch(batches.examples, STATISTICS_EXAMPLES)))
+    return Distiller(TrainingSetup(batches, Unlabelled(), make_optimizer, schedule, loop), DISTILLATION)
 
 
 @apart_from_the_caller()

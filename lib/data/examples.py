@@ -10,19 +10,19 @@ from torch import Tensor
 from ..utils import alike_examples, batch_length, generator, rebatch
 from .batches import BatchSpec
 
-SMALLEST_SIDE = 0.5  # of a crop, as a share of the picture's
+ZOOM = 0.25  # a crop's side differs from the picture's by up to this share. More would blur what a network sees
 WHOLE_SHARE = 0.25  # of the pictures, which are not cropped
 
 
 def _cropped_and_mirrored(pictures: Tensor, rng: torch.Generator) -> Tensor:
     count = len(pictures)
-    sides = SMALLEST_SIDE + (1 - SMALLEST_SIDE) * torch.rand(count, 2, generator=rng)
+    sides = 1 + ZOOM * (2 * torch.rand(count, 2, generator=rng) - 1)
     sides = sides.where(torch.rand(count, 1, generator=rng) > WHOLE_SHARE, 1)
     centres = (1 - sides) * (2 * torch.rand(count, 2, generator=rng) - 1)
     sides[:, 0] *= 2 * torch.randint(2, (count,), generator=rng) - 1
     transforms = torch.cat([sides.diag_embed(), centres[..., None]], 2).to(pictures.device)
     grid = F.affine_grid(transforms, list(pictures.shape), align_corners=False)
-    return F.grid_sample(pictures, grid, padding_mode="border", align_corners=False)
+    return F.grid_sample(pictures, grid, "bicubic", "reflection", align_corners=False)
 
 
 class ExampleBatches:

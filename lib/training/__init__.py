@@ -7,7 +7,7 @@ from .loop import (
 from .metric_logger import Row
 from .optimizers import MANY_IMAGES, OptimizerSpec, build_optimizer, suitable_optimizer
 from .precision import autocast_type, rough_precision
-from .relative_adam import RelativeAdam
 from .setup import TrainingSetup
 from .step import Batch, Loss, M, Method, Objective, Stepper, StepSpec
 from .supervised import Criterion, Supervised
+from .whitened_adam import WhitenedAdam
