@@ -24,8 +24,8 @@ def _inputs(layer: nn.Linear | nn.Conv2d, x: Tensor) -> Tensor:
     if isinstance(layer, nn.Linear):
         rows = x.reshape(1, -1, x.shape[-1])
     else:
-        padding = [spacing * (side // 2) for side, spacing in zip(layer.kernel_size, layer.dilation, strict=True)]
-        strides = [max(1, side // SAMPLED_SIDE) for side in x.shape[-2:]]
+        padding = tuple(gap * (side // 2) for side, gap in zip(layer.kernel_size, layer.dilation, strict=True))
+        strides = tuple(max(1, side // SAMPLED_SIDE) for side in x.shape[-2:])
         patches = F.unfold(x.reshape(-1, *x.shape[-3:]), layer.kernel_size, layer.dilation, padding, strides)
         rows = patches.unflatten(1, (layer.groups, -1)).permute(1, 0, 3, 2).flatten(1, 2)
     block = max(size for size in range(1, LARGEST_BLOCK + 1) if rows.shape[2] % size == 0)
