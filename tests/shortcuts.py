@@ -19,6 +19,7 @@ from lib.utils import plots
 from lib.utils.files import atomic
 
 OF_EVERY_RUN = ("curves.png", "confusion.png", "density.png", "widths.png", "layers.png")
+TRACKER_HOOKS = {name: getattr(ModuleTracker, name) for name in ("_fw_pre_hook", "_fw_post_hook")}
 drawn = set()  # the names of the plots that this process has rendered, and `graph` for TensorBoard's
 draws = True
 
@@ -60,4 +61,5 @@ def take():
     latency.WARMUP, latency.MIN_TURNS = 1, 2
     # PyTorch builds the same table for each export, and tracks modules for MACs that are only read in total.
     ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
-    ModuleTracker._fw_pre_hook = ModuleTracker._fw_post_hook = lambda *_: None
+    for name in TRACKER_HOOKS:
+        setattr(ModuleTracker, name, lambda *_: None)

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
+import shortcuts
 import torch
 import torchvision
 from helpers import CPU, in_process, result, run_script, sample_data, table
@@ -74,7 +75,9 @@ def test_the_peak_is_the_weights_a_batch_and_what_is_alive_at_once():
 
 
 @pytest.mark.parametrize(("name", "size"), [("resnet50", 224), ("mobilenet_v2", 32)])
-def test_a_name_has_the_macs_of_the_flop_counter(name, size):
+def test_a_name_has_the_macs_of_the_flop_counter(name, size, monkeypatch):
+    for hook, original in shortcuts.TRACKER_HOOKS.items():
+        monkeypatch.setattr(shortcuts.ModuleTracker, hook, original)
     found = in_process("profile_model.py", name, *(("--image-size", size) if size != 224 else ()), *QUICK)
     with FlopCounterMode(display=False) as counter:
         torchvision.models.get_model(name).eval()(torch.rand(1, 3, size, size))

@@ -32,6 +32,7 @@ ROUND_SHARES = (0.5, 0.3, 0.2)  # of the evaluations. Each round ends in a file,
 LEAD, MOST_GROWTH = 0.05, 1.3  # of a round over the best file so far: added to its saving, and the factor on that
 SAVING_POWER = 1.3  # the divergence grows as about this power of that logarithm's fall
 FILE_PASSES = 2  # over the validation pictures take about as long as making a file and measuring it
+SAMPLE_FILES = 0.6  # of that goes into timing one sample for the formula of latency
 AIMED_SHARE, ENOUGH_SHARE = 0.93, 0.85  # of the allowed divergence
 
 
@@ -66,6 +67,7 @@ class Contender:
         self.board = Scoreboard(run, self.space, fitness)
         self.latency_samples = samples
         self.file_cost = FILE_PASSES * fitness.referee.examples  # the work of measuring one, as `expect` counts it
+        self.timing_cost = round(SAMPLE_FILES * samples * self.file_cost)
         self.probes: list[Comparison] = []
         self.files: list[File] = []
         self.float_layers: list[str] = []
@@ -207,7 +209,7 @@ class Contender:
     def latency(self) -> LatencyLimit:
         """The formula of its latency, in the runtime that its files are likely to have."""
         stopwatch = self.workshop.stopwatch.timing_in(self.runtimes[0])
-        with operation("timing", self.file_cost):
+        with operation("file", self.timing_cost):
             latency = LatencyLimit(
                 self.space, stopwatch, None, self.latency_samples, self.run.folder if self.run.resume else None
             )

@@ -131,7 +131,7 @@ class FineTuning(Fitness):
     def race(self, scores: SharedScores, networks: Sequence[Genes]) -> list[Score]:
         return self.halving(scores, networks)
 
-    def cost(self, effort: int) -> float:
+    def cost(self, genes: Genes, effort: int) -> float:
         return effort
 
     def round_cost(self, spec: GeneticSpec, front: int | None) -> float:

@@ -35,7 +35,7 @@ class Fitness(ABC):
         """Return the scores of one generation."""
         return scores(networks, 0)
 
-    def cost(self, effort: int) -> float:
+    def cost(self, genes: Genes, effort: int) -> float:
         """Return the work of one score, as `expect` counts it."""
         return 1
 

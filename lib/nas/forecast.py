@@ -39,7 +39,7 @@ def of_rounds(contender: Contender, first: int = 0) -> Costs:
     for number, share in list(enumerate(ROUND_SHARES))[first:]:
         costs = Counter(score=round(share * fitness.round_cost(contender.spec, None)), file=contender.file_cost)
         rounds.append(_times(LAST_ROUND_CHANCE if first < number == len(ROUND_SHARES) - 1 else 1, costs + finalist))
-    return total(rounds) + space.preparation_costs() + Counter(timing=contender.file_cost * (not first))
+    return total(rounds) + space.preparation_costs() + Counter(file=contender.timing_cost * (not first))
 
 
 def of_shipping(contender: Contender, files: int) -> Costs:

@@ -118,6 +118,9 @@ class PartSpace(pruning.Plans, Space):
         if self.parts.groups and not self.parts.rankings:
             self.rank(self.first_examples(self.ranking_images), self.cache)
 
+    def sketching_cost(self, genes: Genes) -> int:
+        return pruning.REFIT_PASSES * pruning.SKETCH_IMAGES * self.refits_sketch(genes)
+
     def preparation_costs(self) -> Counter[str]:
         images = sum(map(batch_length, self.first_examples(self.ranking_images)))
         return Counter(ranking=pruning.RANKING_PASSES * images * bool(self.parts.groups and not self.parts.rankings))

@@ -44,7 +44,7 @@ class Scoreboard:
         for first in range(0, len(new), self.fitness.scored_together * ranks):
             began, some = time.perf_counter(), new[first : first + self.fitness.scored_together * ranks]
             mine = some[len(some) * rank // ranks : len(some) * (rank + 1) // ranks]
-            with operation("score", len(some) * self.fitness.cost(effort)):
+            with operation("score", sum(self.fitness.cost(genes, effort) for genes in some)):
                 scores = [score for share in distributed.gather(self.fitness.scores(mine, effort)) for score in share]
             self.known |= {(genes, effort): score for genes, score in zip(some, scores, strict=True)}
             self.seconds += time.perf_counter() - began

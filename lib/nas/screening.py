@@ -25,6 +25,7 @@ SCORING_MACS = 10**12  # of one pass over the pictures that score a promising ca
 FEWEST_SCORED, MOST_SCORED = 96, 512
 ROUGH_SHARE, FEWEST_ROUGH = 0.25, 32  # of those pictures, for every candidate
 PROMOTED_SHARE = 1 / 3  # of a generation
+BLOCK_CUT_SHARE = 0.8  # of the candidates lose a block, where they can
 FEWEST_JUDGED, MOST_JUDGED, MOST_JUDGED_PIXELS = 512, 4096, 10**8  # of the pictures that judge a finalist
 FEW_IMAGES = 200
 KEPT_BYTES = 2**27  # of refitted models that may yet win
@@ -88,12 +89,13 @@ class Screening(Fitness):
         found.update(zip(best, scores(best, self.images), strict=True))
         return [found[genes] for genes in networks]
 
-    def cost(self, effort: int) -> float:
-        return effort
+    def cost(self, genes: Genes, effort: int) -> float:
+        return effort + self.space.sketching_cost(genes) * (effort == self.rough_images)
 
     def round_cost(self, spec: GeneticSpec, front: int | None) -> float:
         promoted = sum(max(1, round(PROMOTED_SHARE * size)) for size in spec.sizes())
-        return sum(spec.sizes()) * self.rough_images + promoted * self.images * (self.rough_images < self.images)
+        rough = self.rough_images + BLOCK_CUT_SHARE * self.space.sketching_cost(self.space.smallest())
+        return sum(spec.sizes()) * rough + promoted * self.images * (self.rough_images < self.images)
 
     def finalist_costs(self) -> Counter[str]:
         return self.space.extraction_costs() + Counter(training=self.distiller.cost if self.distiller else 0)

@@ -136,6 +136,10 @@ class Space(GeneSpace):
         """Return a subnet that is good enough to be ranked. This rank makes it alone."""
         return self.extract(genes)
 
+    def sketching_cost(self, genes: Genes) -> int:
+        """Return the work of `sketch`, in passes of one image."""
+        return 0
+
     def preparation_costs(self) -> Counter[str]:
         """Return what to `expect` before its first subnet is cut."""
         return Counter()

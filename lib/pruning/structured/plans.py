@@ -244,15 +244,16 @@ class Plans(GeneSpace):
             return self.grid.merging(copy.deepcopy(model).eval(), grid)
         return self.grid.merging(pack_channels(model, self.parts.groups, self.parts.kept(widths)).eval(), grid)
 
-    def sketch(self, plan: Plan) -> Model:
-        """Return a plan's network after a QuickRepair, which this rank makes alone.
+    def refits_sketch(self, plan: Plan) -> bool:
+        """A QuickRepair does nothing for a removed block, so a small network that loses one is refitted."""
+        return 0 in self.split(plan)[0] and all(map(operator.le, self.cost(self.largest()), SMALL_NETWORK))
 
-        That does nothing for a removed block, so a small network that loses one is refitted on a few examples.
-        """
+    def sketch(self, plan: Plan) -> Model:
+        """Return a plan's network after a QuickRepair or a short refit, which this rank makes alone."""
         widths, grid = self.split(plan)
         if widths == self.parts.largest():
             return self.build(plan)
-        if 0 in widths and all(map(operator.le, self.cost(self.largest()), SMALL_NETWORK)):
+        if self.refits_sketch(plan):
             return self._refitted(widths, grid, SKETCH_IMAGES)
         if "repair" not in self._measured:
             few = self.first_examples(min(MOMENT_IMAGES, self.refit_images or MOMENT_IMAGES))
