@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from lib.export import Exporter, ExportSpec, export_model
-from lib.export.int8.float_layers import costliest_layers, harmful_layers
+from lib.export.int8.float_layers import costliest_layers, harmful_layers, ranking_effort
 from lib.export.int8.quantiser import round_kernels
 from lib.export.runtimes import OnnxModel
 from lib.models import Card, Classifier
@@ -128,8 +128,17 @@ def test_the_layers_that_stay_in_floats_are_the_costliest():
         return sum(costs[layer] for layer in layers)
 
     assert harmful_layers([*costs], total) == ["b", "f"]
-    assert costliest_layers([*costs], total, total, 0.1) == (["b", "f", "d"], pytest.approx(0.07))
-    assert costliest_layers([*costs], total, total, 1) == ([], pytest.approx(0.62))
+    assert costliest_layers([*costs], total, total, 0.1, 7) == (["b", "f", "d"], pytest.approx(0.07))
+    assert costliest_layers([*costs], total, total, 1, 7) == ([], pytest.approx(0.62))
+    assert costliest_layers([*costs], total, total, 0.1, 3) == (["a", "b", "e", "f", "g"], pytest.approx(0.07))
+
+
+def test_ranking_a_large_networks_layers_takes_a_bounded_number_of_passes():
+    assert ranking_effort(54, 4_090_000_000) == (54, 16)
+    for layers, macs in ((165, 23 * 10**9), (1650, 230 * 10**9)):
+        trials, images = ranking_effort(layers, macs)
+        assert 16 <= trials < layers
+        assert trials * images <= max(64, 5e12 / macs)
 
 
 def test_a_bound_holds_for_the_file_that_is_written(exporters):

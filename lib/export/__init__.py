@@ -2,7 +2,7 @@
 
 from .checked import ExportSpec, export_model, write_exports
 from .exporter import Exporter
-from .int8.float_layers import costliest_layers
+from .int8.float_layers import costliest_layers, ranking_effort
 from .opening import open_export
 from .runtimes import (
     FILES, RUNTIMES, FileModel, any_int8, as_traced, channel_block, has_vnni, require,

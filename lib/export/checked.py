@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..models import AnyModule, Model, apply_nms
+from ..models import AnyModule, Model, apply_nms, cost_of
 from ..utils import UserError, atomic, batch_length, generator, log, map_tensors, rebatch, tensors_in, warn
 from .exporter import Exporter
 from .graphs import quiet_exporter
-from .int8.float_layers import costliest_layers, harmful_layers
+from .int8.float_layers import costliest_layers, harmful_layers, ranking_effort
 from .predict_script import write_predict_script
 from .runtimes import FILES, RUNTIMES, any_int8, require
 
@@ -23,7 +23,6 @@ TOLERANCE = 1e-4  # of the largest difference, as a share of the largest output
 INT8_TOLERANCE = 0.5  # of the differences' norm, as a share of the outputs': past it, the file is of no use
 NUDGE = 1e-5
 CHECKED_BATCH, CHECKED_PICTURE = 3, (227, 301)  # not the traced ones
-TRIAL_IMAGES = 16  # of the calibration's, on which layers are tried in int8
 FEWEST_HELD_OUT, HELD_OUT_SHARE = 4, 0.2  # of the calibration's examples, where nothing else can judge int8
 
 
@@ -123,7 +122,9 @@ def _choose_float_layers(
     exporter: Exporter, kind: str, max_drop: float | None, drop_of: Callable[[Model], float] | None
 ) -> dict[str, Any]:
     """Return the `float_layers` of an int8 file, and under a bound its `held_out_drop`."""
-    layers, images = [*exporter.quantiser.layers], _first(exporter.calibration, TRIAL_IMAGES, exporter.model)
+    layers = [*exporter.quantiser.layers]
+    trials, count = ranking_effort(len(layers), cost_of(exporter.model).macs)
+    images = _first(exporter.calibration, count, exporter.model)
     wanted = _outputs(exporter.model, images)
 
     def error(integer: Sequence[str]) -> float:
@@ -131,11 +132,14 @@ def _choose_float_layers(
 
     def drop(integer: Sequence[str]) -> float:
         assert drop_of
-        return drop_of(exporter.convert(kind, integer).model)
+        lost = drop_of(exporter.convert(kind, integer).model)
+        if lost > (max_drop or 0):
+            log(f"with {len(layers) - len(integer)} of {len(layers)} layers in floats, int8 loses {lost:.2f} points")
+        return lost
 
     floats, facts = harmful_layers(layers, error) if layers else [], {}
     if max_drop is not None:
-        more, lost = costliest_layers([name for name in layers if name not in floats], error, drop, max_drop)
+        more, lost = costliest_layers([name for name in layers if name not in floats], error, drop, max_drop, trials)
         if lost > max_drop:
             raise UserError(f"{FILES[kind]} loses {lost:.2f} points even with every layer in floats; raise --max-drop")
         log(f"{FILES[kind]} loses {lost:.2f} points on held-out images, of the {max_drop:g} allowed")

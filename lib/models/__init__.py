@@ -7,6 +7,7 @@ from .catalogue import BUILT_IN, PROVIDERS, build, build_detector, load_into, mi
 from .classifier import (
     Classifier, Predictor, at_usual_confidence, expected_losses, head_name, kl_divergence, logits_of, predictor_of,
 )
+from .counts import MacCounter, cost_of, count, describe_cost, weight_uses
 from .detector import MIN_SCORE, NMS_IOU, RAW_PARTS, Detector, PriorBox, apply_nms, decode_faces
 from .elastic import ResNetNAS, resnet_nas, subnet_slice
 from .placement import refuse_random_outputs, set_layout, to_device

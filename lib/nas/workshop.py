@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from .. import distributed
 from ..checkpoint import fingerprint, save_model
-from ..export import RUNTIMES, Exporter, costliest_layers, require
+from ..export import RUNTIMES, Exporter, costliest_layers, ranking_effort, require
 from ..genes import Genes
 from ..models import Model
 from ..shipping import Shipper, ShippingSpec, int8_calibration, on_main_alone
 from ..tasks import Comparison, Judge, Referee
 from ..utils import UserError, silence, write_json
 from .space import Space
-
-TRIAL_IMAGES = 16  # that rank the layers of int8
 
 
 def write_subnet(space: Space, model: Model, genes: Genes, folder: Path) -> None:
@@ -65,16 +64,15 @@ class Workshop(Shipper):
             exporter, runtime = self._exporter(space, model), self.int8 or ""
 
             def divergence(layers: Sequence[str], count: int = images) -> float:
-                return referee(model, count, file=exporter.convert(runtime, layers).model).divergence
+                with silence():
+                    return referee(model, count, file=exporter.convert(runtime, layers).model).divergence
 
             floats = exporter.convert(self.floats).model
             if self.speedup(model, exporter.convert(runtime).model) < least_speedup * self.speedup(model, floats):
                 return []  # with fewer layers it would gain even less
-            with silence():
-                layers = [*exporter.quantiser.layers]
-                return costliest_layers(layers, lambda own: divergence(own, TRIAL_IMAGES), divergence, most_divergence)[
-                    0
-                ]
+            layers = [*exporter.quantiser.layers]
+            trials, few = ranking_effort(len(layers), space.start_cost().macs)
+            return costliest_layers(layers, partial(divergence, count=few), divergence, most_divergence, trials)[0]
 
         return on_main_alone(choose)
 

@@ -2,7 +2,7 @@
 
 from .budget import Budget, BudgetSpec, LatencyLimit
 from .comparison import TimedModel, compare, log_batches
-from .counts import MacCounter, cost_of, count, describe_cost, weight_uses
+from ..models import MacCounter, cost_of, count, describe_cost, weight_uses
 from .latency import Stopwatch, TimingSpec, cpu_name, time_in_turns
 from .layers import profile_layers
 from .no_faster import NO_FASTER, why_smaller_is_no_faster

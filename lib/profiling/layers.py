@@ -17,9 +17,8 @@ from torch import Tensor, nn
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from ..models import Model
+from ..models import MacCounter, Model
 from ..utils import atomic, batch_length, cannot_write, examples_of, tensors_in
-from .counts import MacCounter
 from .latency import time_ms
 
 Rows = dict[str, dict[str, Any]]

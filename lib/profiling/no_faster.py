@@ -2,8 +2,7 @@
 
 from ..export import RUNTIMES, channel_block, has_vnni
 from ..layers import kind_of, shape_of
-from ..models import Model
-from .counts import count
+from ..models import Model, count
 
 NO_FASTER = 1.05  # a speed-up below this
 

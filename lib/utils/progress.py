@@ -17,6 +17,7 @@ from .logger import is_shown, log
 QUIET_SECONDS, REDRAW_SECONDS = 10, 0.2
 BAR_FORMAT = "{percentage:3.0f}%|{bar:20}| {elapsed} so far, {desc}"
 USUAL_SECONDS = {"export": 8.0}  # of the kinds of operation that are counted by the piece, until one has been seen
+TELLING_SHARE = 0.1  # of an operation. Its first steps may include the setting up of all
 _open: list["Progress"] = []  # from the outermost inwards
 
 
@@ -77,6 +78,8 @@ class Job(Progress):
         kind, cost, began = self.running or ("", 0.0, time.monotonic())
         spent = time.monotonic() - began
         costs, seconds = self.costs.copy(), self.seconds.copy()
+        if self.costs and spent < TELLING_SHARE * (spent + inside):
+            inside = 0.0
         if inside and cost:  # the running operation's steps tell how long it will take
             costs[kind], seconds[kind] = costs[kind] + cost, seconds[kind] + spent + inside
         by_image = [kind for kind in costs if costs[kind] and kind not in USUAL_SECONDS]

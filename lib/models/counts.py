@@ -13,8 +13,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..layers import ARGUMENTS, evaluating, kind_of, own_weights, weights_of
-from ..models import Cost, Model
 from ..utils import format_count, tensors_in
+from .architecture import Cost
+from .base import Model
 
 MATRIX_PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "einsum"}
 
