@@ -62,7 +62,7 @@ class Screening(Fitness):
         self._distilled: dict[str, Model] = {}
         self._judged: dict[Genes, Score] = {}
         if self.referee.examples < FEW_IMAGES:
-            log("so few validation images may mislead a search; a larger --val-fraction holds out more")
+            log(f"{self.referee.examples} validation images are so few that they may mislead a search; give more")
 
     @distributed.alone()
     def compare(self, genes: Genes, images: int | None = None) -> Comparison:
