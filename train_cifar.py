@@ -173,7 +173,7 @@ def main(args: cli.Args) -> Result:
     device, spec = distributed.start(args.device), args.fill(PictureSpec)
     start_spec = args.fill(StartSpec, dataset=args.evaluate, teacher=None)
     tasks = picture_tasks() if args.predict else ["classifier"]  # --evaluate takes a folder of classes
-    file = open_export(args.init, "classifier") if is_export(args.init) else None
+    file = open_export(args.init, "classifier", is_scored=not args.predict) if is_export(args.init) else None
     start = start_of_export(start_spec, file, tasks) if file else read_start(start_spec, tasks)
     args.set_defaults(task=start.task_name)
 

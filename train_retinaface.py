@@ -158,7 +158,7 @@ def main(args: cli.Args) -> Result:
         return score_predictions(args)
     pictures, source = list_pictures(args.detect or ()), args.init or args.backbone_init
     if is_export(args.init) and (args.evaluate or pictures) and not (args.epochs or args.labels):
-        file = open_export(args.init, "detector").to(device)
+        file = open_export(args.init, "detector", is_scored=bool(args.evaluate)).to(device)
         test = detection.load_unseen_test_set(args.fill(detection.FaceSpec), file.card.split) if args.evaluate else None
         run = cli.open_run(args, aside=True)
         return run.finish(detect_and_score(args, file, pictures, test, run))

@@ -4,16 +4,21 @@ import json
 import os
 import shlex
 import shutil
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, predicted_alone, prune, result, run_here, sample_folder, table
+from helpers import TINY, predicted_alone, prune, refused, result, run_here, sample_folder, table
+from PIL import Image
 from selenium import webdriver
 
+from lib.checkpoint import load_model
 from lib.data import MemorySplit
+from lib.export import export_model
 from lib.profiling import latency
 from lib.runs import Run
 from lib.shipping.cuts import Cuts
@@ -127,6 +132,46 @@ def test_predict_py_gives_netcarves_own_answers(pruned):
     wanted, lines = answers(pruned, "run"), predicted_alone(pruned / "run", pruned / "photos/val")
     assert {path: name for path, name, _ in lines} == {path: row[0] for path, row in wanted.items()}
     assert max(abs(float(share) - float(wanted[path][2])) for path, _, share in lines) < 1e-4
+
+
+def test_predict_py_takes_and_skips_the_pictures_that_netcarve_does(pruned):
+    good = next((pruned / "photos/val").glob("*/*"))
+    for name in ("odd/z.PNG", "odd/.ipynb_checkpoints/a.png", "elsewhere/linked.png", "odd/notes.pdf"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(good, name)
+    Path("odd/link").symlink_to(Path("elsewhere").resolve())
+    Image.fromarray(np.int32([[-500, 600]])).save("odd/signed.tif")
+    Image.fromarray(np.float32([[np.nan, 1]])).save("odd/nan.tif")
+    Path("odd/cut.png").write_bytes(good.read_bytes()[:60] + bytes(200))
+    Path("empty").mkdir()
+    done = subprocess.run([sys.executable, pruned / "run/predict.py", "odd", "empty"], capture_output=True, text=True)
+    assert [line.split("\t")[0] for line in done.stdout.splitlines()] == ["odd/link/linked.png", "odd/z.PNG"]
+    unread = [f"cannot read odd/{name}" for name in ("cut.png", "nan.tif", "signed.tif")]
+    assert [line.split(":")[0] for line in done.stderr.splitlines()] == [*unread, "there is no picture in empty"]
+    assert done.returncode == 1
+
+
+def test_an_export_that_has_moved_is_not_scored_on_its_training_pictures(pruned, monkeypatch):
+    shutil.copy(pruned / "run/model.onnx", "moved.onnx")
+    scoring = ("train_cifar.py", "--workers", 0, "--evaluate")
+    assert "may have learnt from all" in refused(*scoring, pruned / "photos/train", "--init", "moved.onnx")
+
+    monkeypatch.setattr("lib.export.graphs.LONGEST_SPLIT", 10)
+    export_model(load_model(pruned / "run"), ["onnx"], Path(), [torch.rand(3, 3, 16, 16)])
+    assert "put its model.pt beside it" in refused(*scoring, pruned / "photos/val", "--init", "model.onnx")
+    shutil.copy(pruned / "run/model.pt", "model.pt")
+    assert "may have learnt from all" in refused(*scoring, pruned / "photos/train", "--init", "model.onnx")
+
+
+def test_a_comparison_starts_from_the_largest_model_and_its_command_outlasts_latest(pruned):
+    Path("latest").symlink_to(shutil.copytree(pruned / "run", "small", symlinks=True))
+    run_here(
+        "profile_model.py", "latest", pruned / "start", "--names", "small", "big", "--seconds", 0.1, "--out", "out"
+    )
+    found = result("out")
+    small, big = (row["latency_ms"] for row in found["models"])
+    assert (found["fastest"]["model"], found["fastest"]["speedup"]) == ("small", pytest.approx(big / small))
+    assert "profile_model.py small " in Path("out/report.html").read_text(encoding="utf-8")
 
 
 def test_a_network_that_cannot_be_exported_is_still_pruned(monkeypatch):

@@ -103,6 +103,15 @@ def _without_placement(words: Sequence[str]) -> list[str]:
     return placement.parse_known_args(words)[1]
 
 
+def _pinned(word: str) -> str:
+    """A path through a `latest` link names the run that the link leads to now, since it will move on."""
+    name, equals, path = word.partition("=") if word.startswith("--") else ("", "", word)
+    if "latest" not in Path(path).parts or not os.path.exists(path):
+        return word
+    real = Path(path).resolve()
+    return name + equals + str(real.relative_to(Path.cwd()) if real.is_relative_to(Path.cwd()) else real)
+
+
 class Parser(argparse.ArgumentParser):
     """argparse with recipes, resumed settings, a short and a long help, and errors of one line."""
 
@@ -237,7 +246,7 @@ class Parser(argparse.ArgumentParser):
             open=self._shared - self._own_defaults - saved.keys() - given.keys(),
             changed={key for key, value in given.items() if value != before[key]},
             saved=saved,
-            typed=_without_placement(words),
+            typed=[*map(_pinned, _without_placement(words))],
         )
         return Args(**before | given, resumed=bool(saved), origin=origin)
 

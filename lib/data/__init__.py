@@ -6,7 +6,7 @@ from .classes import IMAGENET_CLASSES, describe_class, imagenet_classes, match_c
 from .content import file_ids
 from .dataset import IMAGENET_MEAN, IMAGENET_STD, Data, DataSpec, SplitSpec, calibration_order
 from .examples import ExampleBatches
-from .folders import each_picture, find_pictures, is_picture, list_pictures, split_named
+from .folders import PICTURE_EXTENSIONS, each_picture, find_pictures, is_picture, list_pictures, split_named
 from .holdout import hold_out, hold_out_by_name
 from .loading import dataset_key, load_data, load_test_folder, view_of
 from .named import FASHION_CLASSES

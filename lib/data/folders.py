@@ -13,7 +13,7 @@ from .classes import match_classes
 from .listing import Listing
 from .pictures import is_known_format
 
-EXTENSIONS = (
+PICTURE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".pnm"),
     *(".avif", ".heic", ".heif", ".hif", ".jp2", ".tga", ".jxl"),  # Pillow reads JPEG XL only with a plug-in
 )
@@ -26,7 +26,7 @@ def _hidden(name: str) -> bool:
 
 def is_picture(name: str) -> bool:
     """Return whether a file of this name is taken for a picture."""
-    return name.lower().endswith(EXTENSIONS) and not _hidden(name)
+    return name.lower().endswith(PICTURE_EXTENSIONS) and not _hidden(name)
 
 
 def _is_picture_file(folder: str, name: str) -> bool:

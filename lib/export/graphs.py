@@ -24,6 +24,7 @@ from ..layers import drop_masks
 from ..models import AnyModule, Model, set_layout
 from ..utils import UserError, batch_length, first_line, is_out_of_memory, map_tensors, tensors_in
 
+LONGEST_SPLIT = 400_000  # characters, or about 100,000 pictures: a longer list would swell a small file
 OPSET = 20  # the first with Gelu, which ONNX Runtime would otherwise run as five nodes
 TRACED_BATCH, TRACED_PICTURE = 2, (160, 224)  # the tracer takes a size of 1 for a constant, and equal sizes for one
 OUTPUTS = {"classifier": ["logits"], "detector": ["boxes", "scores", "landmarks"]}
@@ -53,6 +54,8 @@ def metadata(model: Model) -> dict[str, str]:
     facts: dict[str, Any] = {"task": model.task, "model": card.name, "netcarve": __version__}
     if model.task != "module":
         facts |= {"classes": card.classes, "channels": card.channels} | asdict(card.view)
+        if len(json.dumps(card.split)) <= LONGEST_SPLIT:
+            facts["split"] = card.split
     elif rescale := card.edits.get("rescale", {}).get(""):
         facts["rescale"] = rescale
     return {key: json.dumps(value) for key, value in facts.items()}

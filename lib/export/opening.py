@@ -26,15 +26,15 @@ def _opened(path: Path) -> tuple[Model, dict[str, str]]:
     return OpenVinoModel(path, NO_CARD), dict(notes["netcarve"].astype(dict)) if "netcarve" in notes else {}
 
 
-def _split_beside(path: Path, classes: list[str]) -> dict[str, Any]:
-    """An export does not list the pictures that it has learnt from, but the model file of its run does."""
+def _split_beside(path: Path, classes: list[str]) -> dict[str, Any] | None:
+    """Where an export does not list the pictures that it has learnt from, the model file of its run does."""
     with suppress(UserError):
         card = read_checkpoint(path.with_name("model.pt"), "model")["card"]
-        return card["split"] if card["classes"] == classes else {}
-    return {}
+        return card["split"] if card["classes"] == classes else None
+    return None
 
 
-def open_export(source: str, task: str) -> Model:
+def open_export(source: str, task: str, is_scored: bool = True) -> Model:
     """Return a file in its runtime, with the card that its metadata give. It must be a `classifier` or a `detector`."""
     if (path := Path(source)).suffix.lower() == ".pt2":
         raise UserError(f"{source} can hold code, so netcarve does not open it; give the ONNX file or model.pt")
@@ -52,5 +52,8 @@ def open_export(source: str, task: str) -> Model:
     view = {part.name: facts[part.name] for part in fields(View) if part.name in facts}
     card = Card(facts["model"], facts["classes"], mean=[0.0] * facts["channels"], std=[1.0] * facts["channels"], **view)
     own_task = None if facts["task"] in ("classifier", "detector") else facts["task"]
-    model.card = replace(card, own_task=own_task, split=_split_beside(path, card.classes))
+    split = facts["split"] if "split" in facts else _split_beside(path, card.classes)
+    if split is None and is_scored:
+        raise UserError(f"{source} does not list the pictures that it has learnt from; put its model.pt beside it")
+    model.card = replace(card, own_task=own_task, split=split or {})
     return model

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..data import PICTURE_EXTENSIONS
 from ..models import NMS_IOU, Model
 from ..utils import log, template, write_text
 from .runtimes import FILES, RUNTIMES
@@ -19,4 +20,4 @@ def write_predict_script(folder: Path, model: Model, kinds: Sequence[str], has_n
     task = model.task if model.task in ("classifier", "detector", "module") else "own"
     facts = {"task": task, "file": FILES[default], "libraries": {RUNTIMES[kind].library for kind in kinds}}
     script = template(Path(__file__).with_name("predict.py.jinja"))
-    write_text(path, script.render(mark=MARK, has_nms=has_nms, nms_iou=NMS_IOU, **facts))
+    write_text(path, script.render(mark=MARK, has_nms=has_nms, nms_iou=NMS_IOU, endings=PICTURE_EXTENSIONS, **facts))

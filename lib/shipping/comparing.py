@@ -14,12 +14,15 @@ Group = tuple[ProfiledModel, Sequence[TimedModel]]  # a model, and its rows: PyT
 
 
 def report_comparison(groups: Sequence[Group], machine: Result, thumbnails: bool, run: Run) -> Result:
-    """Set the fastest entry against the first model, and return what it gains and loses.
+    """Set the fastest entry against the original, and return what it gains and loses.
 
-    The first model counts in floats in the same runtime, if it has been exported so. `machine` has `cpu` and `threads`.
+    That is the first of the models with most MACs. It counts in floats in the same runtime, if it has been exported so.
+    `machine` has `cpu` and `threads`.
     """
-    (first, originals), entries = groups[0], [(owner, entry) for owner, own in groups for entry in own]
-    owner, fastest = min(entries[1:], key=lambda pair: pair[1].row["latency_ms"])
+    first, originals = max(groups, key=lambda group: group[1][0].row["macs"])
+    entries = [(owner, entry) for owner, own in groups for entry in own]
+    others = [(owner, entry) for owner, entry in entries if entry is not originals[0]]
+    owner, fastest = min(others, key=lambda pair: pair[1].row["latency_ms"])
     runtime = fastest.row["format"]
     alike = (
         own for own in originals if own.row["format"] == (RUNTIMES[runtime].floats or runtime) and own is not fastest

@@ -78,7 +78,7 @@ class ClassifierTask(PictureTask):
 
     @property
     def drop_unit(self) -> str:
-        return "points of top-1" + ", as expected with no labels" * self.data.is_unlabelled
+        return "points of expected top-1" if self.data.is_unlabelled else "points of top-1"
 
     def test_drop(self, before: Answers, after: Answers) -> tuple[float, float, Drop]:
         """With no labels it is the expected drop. A backbone's columns may be others than the start's."""
