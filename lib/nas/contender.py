@@ -90,6 +90,7 @@ class Contender:
         self._settled_curve = self.curve
         for lever in GRID_LEVERS:
             if any(file.lever == lever for file in self.files) and not self.within(lever):
+                log(f"{self.name}, {lever}: by what the other levers have shown, its files are over the bound")
                 self.pull(lever)
 
     def drop(self, file: File) -> float:
