@@ -271,6 +271,10 @@ class Fastest:
 
         assert self.winning_model
         levers = [point(entry) for entry in self._baselines()[1:] if isinstance(entry, Entry)]
+        for lever in (own for own in self._baselines() if isinstance(own, str)):
+            if tried := [file for file in self.start.files if file.lever == lever]:
+                mildest = point(Entry(self.start, min(tried, key=self.start.drop)))
+                levers.append(mildest._replace(name=f"{mildest.name}, over the bound"))
         self.start.workshop.report(self.run, self.winning_model, result, self._changes, levers)
 
     def _comment(self, result: Result) -> None:

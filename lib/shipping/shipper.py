@@ -147,10 +147,9 @@ class Shipper:
         original = Point("the original", RUNTIMES[start_runtime].describe(), 1.0, 0.0 if "drop" in result else None)
         shipped = Point(result["file"], RUNTIMES[runtime].describe(), result["speedup"], result.get("drop"))
         if levers and result.get("val_drop") is not None:
-            levers = [
-                shipped._replace(name="the same, as estimated", drop=result["val_drop"], is_estimated=True),
-                *levers,
-            ]
+            estimate = shipped._replace(name="the same, as estimated", drop=result["val_drop"], is_estimated=True)
+            is_a_lever = any((own.speedup, own.drop) == (estimate.speedup, estimate.drop) for own in levers)
+            levers = levers if is_a_lever else [estimate, *levers]
         timing = f"batch {self.stopwatch.batch_size}" + "; PyTorch on a GPU" * model.mean.is_cuda
 
         def write() -> None:
