@@ -132,9 +132,9 @@ def distil(epochs: int) -> None:
     print(f"AP50 {score(net):.1f}; pruned {score(small):.1f}; after {minutes:.1f} minutes {score(taught):.1f}")
 
 
-def search_detector(net: nn.Module, view: Any, boxes: Any, max_drop: float, folder: Path) -> None:
+def search_detector(net: nn.Module, view: Any, boxes: Any, max_drop: float, folder: Path, remove: Any) -> None:
     pictures, score = [*map(view, paths_in("coco-small/images/train"))], scorer("train", view, boxes)
-    found, test = api.fastest(net, pictures, folder, max_drop, score=score), scorer("val", view, boxes)
+    found, test = api.fastest(net, pictures, folder, max_drop, score=score, remove=remove), scorer("val", view, boxes)
     describe(found, folder, test(net), test(file_of(found)))
 
 
@@ -166,16 +166,18 @@ def search_embedding(net: nn.Module, max_drop: float, folder: Path) -> None:
 
 
 @benchmark
-def main(folder: Path, part: str, epochs: int = 11, embedding_drop: float = 10) -> None:
+def main(
+    folder: Path, part: str, epochs: int = 11, embedding_drop: float = 10, remove: list[str] | None = None
+) -> None:
     import transformers
 
     if part == "distil":
         distil(epochs)
     elif part == "fastestdet":
-        search_detector(fastestdet(), fastestdet_view, fastestdet_boxes, 1, folder / part)
+        search_detector(fastestdet(), fastestdet_view, fastestdet_boxes, 1, folder / part, remove)
     elif part == "detr":
         net = transformers.AutoModelForObjectDetection.from_pretrained("facebook/detr-resnet-50")
-        search_detector(net.eval(), detr_view, detr_boxes, 2, folder / part)
+        search_detector(net.eval(), detr_view, detr_boxes, 2, folder / part, remove)
     else:
         backbone = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
         search_embedding(Embedding(backbone).eval(), embedding_drop, folder / part)

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lib import api
 from lib.api.inputs import prepare
+from lib.export import Exporter
 from lib.layers import Selections
 from lib.profiling import count, latency
 from lib.utils import UserError, tensors_in
@@ -275,6 +276,31 @@ def test_the_fastest_segmenter_keeps_its_bound_and_takes_the_originals_pictures(
     assert found.candidates["winner"].sum() == 1
     assert_reloads(found.model, net, new)
     torch.testing.assert_close(api.load("out", net)(new), found.model(new))
+
+
+@torch.no_grad()
+def test_plain_int8_wins_if_the_users_score_allows_it(monkeypatch):
+    int8_files, convert = [], Exporter.convert
+
+    def noting(exporter, kind, layers=None, *more):
+        converted = convert(exporter, kind, layers, *more)
+        if kind == "int8" and (layers is None or len(layers) == len(exporter.quantiser.layers)):
+            int8_files.append(converted.model)
+        return converted
+
+    def score(network):
+        error = (network(pictures) - wanted).norm() / wanted.norm()
+        return 100 if error < 1e-4 else 99.1 if error < 0.05 else 50
+
+    monkeypatch.setattr(Exporter, "convert", noting)
+    monkeypatch.setattr(latency, "latencies_ms", lambda models, *_, **__: [2 - (own in int8_files) for own in models])
+    net, pictures = dense_network(), smooth_pictures(32)
+    wanted = net(pictures)
+    monkeypatch.setattr("lib.nas.Contender.pull", lambda *_: None)
+    monkeypatch.setattr("lib.nas.Contender.breed", lambda *_: None)
+    found = api.fastest(net, [pictures], "out", 1, score=score, remove="channels")
+    assert (found.file.name, found.speedup, found.drop) == ("model.int8.onnx", 2, pytest.approx(0.9))
+    assert found.candidates["lever"].tolist().count("int8") == 2  # the other has layers in floats
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ import bisect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 from .. import distributed
 from ..genes import Genes
@@ -45,6 +45,7 @@ class File:
     speedup: float  # over the start's float file
     comparison: Comparison  # with its own original
     lever: str
+    float_layers: tuple[str, ...] = ()  # of a file in int8
 
 
 class Contender:
@@ -93,14 +94,24 @@ class Contender:
                 log(f"{self.name}, {lever}: by what the other levers have shown, its files are over the bound")
                 self.pull(lever)
 
+    def _own_drop(self, file: File) -> float:
+        """Plain int8 was not picked from many files, so an exact score of it, such as a user's, is not flattered."""
+        measured = file.comparison.measured
+        if file.lever == INT8 and not file.float_layers and measured and not measured.error:
+            return measured.points
+        return self.curve.estimate(file.comparison)
+
     def drop(self, file: File) -> float:
         """Return a file's estimated drop against the start."""
-        return self.handicap + self.curve.estimate(file.comparison)
+        return self.handicap + self._own_drop(file)
+
+    def allows(self, file: File) -> bool:
+        """Return whether a file is within the bound."""
+        return self._own_drop(file) <= self.bound
 
     def within(self, *levers: str) -> list[File]:
         """Return the files that are within the bound, from the fastest on: all, or those of these levers."""
-        curve = self.curve
-        files = [file for file in self.files if curve.allows(file.comparison) and (not levers or file.lever in levers)]
+        files = [file for file in self.files if self.allows(file) and (not levers or file.lever in levers)]
         return sorted(files, key=lambda file: -file.speedup)
 
     def _measure(self, genes: Genes, lever: str, runtimes: Sequence[str] = ()) -> File:
@@ -120,14 +131,16 @@ class Contender:
                 )
             return [[runtime, speedup, comparison.to_list()] for runtime, speedup, comparison in found]
 
-        rows = self.board.recorded(("files", genes, [*runtimes], distils), work)
+        rows = self.board.recorded(("files", genes, [*runtimes], distils, len(self.float_layers)), work)
+        floats = tuple(self.float_layers)
         files = [
-            File(genes, runtime, speedup, Comparison.from_list(listed), lever) for runtime, speedup, listed in rows
+            File(genes, runtime, speedup, Comparison.from_list(listed), lever, floats * (runtime == self.workshop.int8))
+            for runtime, speedup, listed in rows
         ]
         for file in files:
             if not any((own.genes, own.speedup, own.lever) == (genes, file.speedup, lever) for own in self.files):
                 self.files.append(file)
-                verdict = "within" if self.curve.allows(file.comparison) else "over"
+                verdict = "within" if self.allows(file) else "over"
                 log(
                     f"{self.name}, {lever}: {format_count(self.space.cost(genes).macs)} MACs in {file.runtime} are "
                     f"{file.speedup:.2f}x as fast, for about {self.drop(file):.2f} points; {verdict} the bound"
@@ -149,16 +162,15 @@ class Contender:
             floats = self._measure(whole, WHOLE, [workshop.floats])
         if workshop.int8 is None:
             return
-        most = self.curve.most_divergence
-        self.float_layers = self.board.recorded(
-            "float layers",
-            lambda: workshop.float_layers(
-                self.space, fitness.referee, fitness.rough_images, INT8_SHARE * most, LEAST_INT8_GAIN
-            ),
-        )
         int8 = self._measure(whole, INT8, [workshop.int8])
+        most = INT8_SHARE * self.curve.most_divergence
+        leaves_enough = self.allows(int8) and (int8.comparison.divergence <= most or not self.space.levers)
+        if not leaves_enough and int8.speedup >= LEAST_INT8_GAIN * floats.speedup:
+            choose = partial(workshop.float_layers, self.space, fitness.referee, fitness.rough_images, most)
+            self.float_layers = self.board.recorded("float layers", choose)
+            int8 = self._measure(whole, INT8, [workshop.int8])
         price = WHOLE_BOUND_SAVES * int8.comparison.divergence / max(self.curve.most_divergence, 1e-12)
-        if math.log(int8.speedup / floats.speedup) > price and self.curve.allows(int8.comparison):
+        if math.log(int8.speedup / floats.speedup) > price and self.allows(int8):
             self.runtimes, self.int8_divergence = [workshop.int8, workshop.floats], int8.comparison.divergence
 
     def pull(self, lever: str, best_speedup: float = 0.0) -> None:
@@ -182,7 +194,7 @@ class Contender:
             step, tries = max(min(step, 1), round(FAR_BEHIND_STEP * step)), 1
         while tries and near < step < far and (genes := plan_at(step)) is not None:
             file, most = self._measure(genes, lever), self.curve.most_divergence
-            is_within = self.curve.allows(file.comparison)
+            is_within = self.allows(file)
             if is_within and self._spent(file) > (ENOUGH_SHARE if lever in GRID_LEVERS else INT8_SHARE) * most:
                 break
             alike = [own for own in range(max(1, step - 8), min(LEVER_STEPS, step + 9)) if plan_at(own) == genes]
@@ -204,7 +216,7 @@ class Contender:
         shared = self.int8_divergence * (file.runtime == self.workshop.int8)
         allowed, spent = AIMED_SHARE * self.curve.most_divergence - shared, self._spent(file) - shared
         factor = min(2.0, max(0.3, (max(0.0, allowed) / max(spent, 1e-12)) ** (1 / SAVING_POWER)))
-        return factor if self.curve.allows(file.comparison) else min(0.95, factor)
+        return factor if self.allows(file) else min(0.95, factor)
 
     @cached_property
     def latency(self) -> LatencyLimit:
@@ -249,7 +261,8 @@ class Contender:
     def _aim(self, least: float) -> tuple[Genes, float]:
         """The file to start a round from, and the saving at which its best candidate should be at the bound.
         That lies between the best file within it, or the `least` saving, and the search's mildest file over it."""
-        best = (allowed := self.within())[0]
+        allowed = [own for own in self.within() if own.lever != INT8 or [*own.float_layers] == self.float_layers]
+        best = allowed[0]
         within, over = max(least, self.saving(best.genes)), [own for own in self.files if own not in allowed]
         over = [own for own in over if own.runtime == self.runtimes[0] and self.saving(own.genes) > within]
         if missed := [own for own in over if own.lever == SEARCH]:
@@ -271,7 +284,7 @@ class Contender:
             before_round(number)
             genes, saving = self._aim(least)
             file, done = self.round(saving, evaluations, genes, limits, shown_in), done + evaluations
-            if file and self.curve.allows(file.comparison):
+            if file and self.allows(file):
                 is_close, least = self._spent(file) > ENOUGH_SHARE * self.curve.most_divergence, saving
                 if number and (is_close or file.genes == self.space.smallest()):
                     break

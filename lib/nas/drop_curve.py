@@ -60,10 +60,11 @@ class DropCurve:
         return self.slope * divergence**self.power if divergence > 1e-9 else 0.0
 
     def estimate(self, comparison: Comparison) -> float:
-        """Return a model's drop. Far over the bound, its own figure is better than the curve."""
+        """Return a model's drop. It is the curve's, unless the model's own figure is clearly over the bound."""
         own = comparison.measured or comparison.expected
-        is_far = own is not None and own.points - 2 * own.error > TELLING_BOUNDS * self.bound
-        return own.points if own and is_far else self.points(self.divergence_of(comparison))
+        if own is not None and own.points - 2 * own.error > self.bound:
+            return own.points
+        return self.points(self.divergence_of(comparison))
 
     @property
     def most_divergence(self) -> float:
@@ -71,7 +72,5 @@ class DropCurve:
         return (max(0.0, self.bound) / self.slope) ** (1 / self.power)
 
     def allows(self, comparison: Comparison) -> bool:
-        """Return whether a model is within the bound: by the curve, unless its own figure clearly says no."""
-        own = comparison.measured or comparison.expected
-        is_contradicted = own is not None and own.points - 2 * own.error > self.bound
-        return self.points(self.divergence_of(comparison)) <= self.bound and not is_contradicted
+        """Return whether a model is within the bound."""
+        return self.estimate(comparison) <= self.bound

@@ -182,7 +182,7 @@ class Fastest:
         (contender, file), task = entry, entry.contender.fitness.task
         model = contender.fitness.final(file.genes, contender.run, distils=file.lever == SEARCH)
         write_subnet(contender.space, model, file.genes, folder)
-        spec = ExportSpec(max_drop=None, float_layers=contender.float_layers)
+        spec = ExportSpec(max_drop=None, float_layers=file.float_layers)
         result = task.result(model, None if math.isnan(file.comparison.score) else file.comparison.score)
         with operation("file", 2 * contender.file_cost):
             shipment = contender.workshop.ship(model, folder, contender.space.examples, spec, file.runtime, task)
@@ -253,7 +253,7 @@ class Fastest:
             row(own) if isinstance(own, Entry) else row(unpruned) | {"lever": own} for own in self._baselines()
         ]
         files = [
-            row(own) | {"within": int(own.contender.curve.allows(own.file.comparison)), "winner": int(own == winner)}
+            row(own) | {"within": int(own.contender.allows(own.file)), "winner": int(own == winner)}
             for own in self._entries()
         ]
         distributed.on_main(lambda: write_csv(self.run.folder / "baselines.csv", baselines))

@@ -54,9 +54,7 @@ class Workshop(Shipper):
             self._exporters[key] = Exporter(model, int8_calibration(space.examples, model))
         return self._exporters[key]
 
-    def float_layers(
-        self, space: Space, referee: Referee, images: int, most_divergence: float, least_speedup: float
-    ) -> list[str]:
+    def float_layers(self, space: Space, referee: Referee, images: int, most_divergence: float) -> list[str]:
         """Return the layers of a supernet that must stay in floats to keep int8's divergence on so many images."""
         model = space.supernet
 
@@ -67,9 +65,6 @@ class Workshop(Shipper):
                 with silence():
                     return referee(model, count, file=exporter.convert(runtime, layers).model).divergence
 
-            floats = exporter.convert(self.floats).model
-            if self.speedup(model, exporter.convert(runtime).model) < least_speedup * self.speedup(model, floats):
-                return []  # with fewer layers it would gain even less
             layers = [*exporter.quantiser.layers]
             trials, few = ranking_effort(len(layers), space.start_cost().macs)
             return costliest_layers(layers, partial(divergence, count=few), divergence, most_divergence, trials)[0]
