@@ -47,6 +47,15 @@ def finished(run: Path, *flags: object) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.exists() else run_script("search_ga.py", *flags, keep=run)
 
 
+def single_levers(run: Path) -> list[dict[str, Any]]:
+    """Each lever's fastest file within the bound, or else its mildest."""
+    rows = []
+    for _, own in pd.read_csv(run / "files.csv").query("lever not in ('none', 'int8', 'search')").groupby("lever"):
+        within = own.query("within == 1")
+        rows += (within.nlargest(1, "speedup") if len(within) else own.nsmallest(1, "val_drop")).to_dict("records")
+    return rows
+
+
 def int8_file(model: Model, data: Data, folder: Path) -> Path:
     folder.mkdir(exist_ok=True)
     calibration = [*map(model.sized, data.calibration(128))]
@@ -69,7 +78,7 @@ def main(photos: Path, folder: Path, source: str = "hf:timm/resnet18.a1_in1k", m
 
     whole = int8_file(start, data, folder / "whole")
     files = [(ORIGINAL, "floats", whole.with_name("model.onnx")), (LEVER, "int8 alone", whole)]
-    for row in pd.read_csv(alone / "baselines.csv").query(f"macs < {found['start_macs']}").to_dict("records"):
+    for row in single_levers(alone):
         own = ("--remove", row["lever"], "--max-macs", row["macs"], "--evaluations", 1, "--latency-runtime", "pytorch")
         finished(run := folder / row["lever"], "--init", alone / "start.pt", "--dataset", photos, *own)
         model = load_model(run)

@@ -13,7 +13,8 @@ from helpers import CPU, in_process, result, run_script, sample_data, table
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from lib.checkpoint import load_model
+from lib.checkpoint import load_model, save_model
+from lib.detection import starting_detector
 from lib.models import Card, Classifier
 from lib.profiling import TimedModel, compare, count, latency, profile_layers
 from lib.utils import UserError, generator
@@ -171,3 +172,10 @@ def test_a_mistake_is_refused_before_anything_is_written(words, message):
     with pytest.raises(UserError, match=message):
         in_process("profile_model.py", *words)
     assert not Path("run").exists()
+
+
+def test_detectors_are_compared_at_one_size():
+    for size in (64, 96):
+        save_model(starting_detector(None, "mobilenet0.25", size, seed=0), Path(f"at-{size}.pt"))
+    first, second = in_process("profile_model.py", "at-64.pt", "at-96.pt", *QUICK)["models"]
+    assert (first["image_size"], first["macs"]) == (second["image_size"], second["macs"])

@@ -219,6 +219,7 @@ class _Loader:
         self.spec, self.device, self.int8 = spec, device, any_int8(spec.export or ())
         self.earlier: list[SplitRecord] = [weights.split for weights in all_weights if weights]
         self._tasks: dict[str, PictureTask] = {}
+        self._detector_size = spec.pictures.data.image_size  # a detector takes any, so all get the first one's
 
     def start(self, weights: Weights | None, name: str | None = None) -> Start:
         task = weights.task if weights and weights.task in picture_tasks() else "classifier"
@@ -279,8 +280,8 @@ class _Loader:
             raise UserError(f"there is no model {word!r}; give {DETECTOR}-mobilenet0.25 or {DETECTOR}-resnet50")
         if spec.start.dataset:
             raise UserError("leave out --dataset: a detector is scored by --evaluate, and calibrated on --labels")
-        model = detection.starting_detector(weights, backbone, spec.pictures.data.image_size, seed=spec.start.seed)
-        model = to_device(model, self.device)
+        model = detection.starting_detector(weights, backbone, self._detector_size, seed=spec.start.seed)
+        model, self._detector_size = to_device(model, self.device), model.card.image_size
         profiled, size = ProfiledModel(word, model, 0, _noise(model, spec)), model.card.image_size
         if self.int8:
             data = detection.load_faces(face_spec_for(faces, self.start(weights)), size, self.device)
