@@ -14,7 +14,7 @@ from ..layers import recalibrate
 from ..models import Model, ModelSpec, Weights, starting_model, to_device
 from ..runs import Result, Run
 from ..tasks import PictureTask
-from ..training import Row, TrainingSetup
+from ..training import Row, TrainingSetup, training_cost
 from ..utils import DivergedError, log, silence
 from .candidates import Score
 from .fitness import Fitness, SharedScores
@@ -124,6 +124,7 @@ class FineTuning(Fitness):
 
     def __init__(self, target: FineTuner, halving: SuccessiveHalving, source: Remapping | None = None) -> None:
         self.target, self.halving, self.source, self.task = target, halving, source, target.task
+        self.unit_cost = training_cost(target.training.batches, 1)
 
     def scores(self, networks: Sequence[Genes], effort: int) -> list[Score]:
         return [self.target.score(genes, effort) for genes in networks]
@@ -132,13 +133,13 @@ class FineTuning(Fitness):
         return self.halving(scores, networks)
 
     def cost(self, genes: Genes, effort: int) -> float:
-        return effort
+        return effort * self.unit_cost
 
     def round_cost(self, spec: GeneticSpec, front: int | None) -> float:
-        return self.halving.total_epochs(spec, front)
+        return self.halving.total_epochs(spec, front) * self.unit_cost
 
     def finalist_costs(self) -> Counter[str]:
-        return Counter(score=self.halving.epochs)
+        return Counter(training=self.halving.epochs * self.unit_cost)
 
     def make(self, genes: Genes, score: Score, run: Run, name: str) -> tuple[Model, Result]:
         log(f"fine-tuning {name} on the target data")

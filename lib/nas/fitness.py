@@ -22,6 +22,7 @@ class Fitness(ABC):
 
     task: Judge
     scored_together = 1  # candidates, by each rank between two saves
+    unit_cost = 1  # of a score, or of each epoch in it: passes of one image
 
     @abstractmethod
     def scores(self, networks: Sequence[Genes], effort: int) -> Sequence[Score]:
@@ -37,15 +38,15 @@ class Fitness(ABC):
 
     def cost(self, genes: Genes, effort: int) -> float:
         """Return the work of one score, as `expect` counts it."""
-        return 1
+        return self.unit_cost
 
     def round_cost(self, spec: GeneticSpec, front: int | None) -> float:
         """Return the `cost` of all scores in one round of a search."""
-        return sum(spec.sizes())
+        return sum(spec.sizes()) * self.unit_cost
 
     def finalist_costs(self) -> Counter[str]:
         """Return what to `expect` of each model that is made."""
-        return Counter(score=1)
+        return Counter(score=self.unit_cost)
 
     def of_original(self, model: Model) -> Score | None:
         """Return the score of the model that the search starts from, if it has one. All ranks must call it."""
@@ -76,6 +77,7 @@ class Inheritance(Fitness):
             self._scorer = table
         else:
             assert self.val
+            self.unit_cost = len(self.val)
             log(f"scoring candidates on {len(self.val)} validation images")
             with distributed.alone():
                 self._scorer = space.scorer(task, self.val)
