@@ -132,9 +132,9 @@ class Contender:
             return [[runtime, speedup, comparison.to_list()] for runtime, speedup, comparison in found]
 
         rows = self.board.recorded(("files", genes, [*runtimes], distils, len(self.float_layers)), work)
-        floats = tuple(self.float_layers)
+        float_layers = {self.workshop.int8: tuple(self.float_layers)}  # by runtime
         files = [
-            File(genes, runtime, speedup, Comparison.from_list(listed), lever, floats * (runtime == self.workshop.int8))
+            File(genes, runtime, speedup, Comparison.from_list(listed), lever, float_layers.get(runtime, ()))
             for runtime, speedup, listed in rows
         ]
         for file in files:

@@ -270,8 +270,9 @@ class Fastest:
             return Point(name, RUNTIMES[file.runtime].describe(), speedup, contender.drop(file), is_estimated=True)
 
         assert self.winning_model
-        levers = [point(entry) for entry in self._baselines()[1:] if isinstance(entry, Entry)]
-        for lever in (own for own in self._baselines() if isinstance(own, str)):
+        baselines = self._baselines()
+        levers = [point(entry) for entry in baselines[1:] if isinstance(entry, Entry)]
+        for lever in (own for own in baselines if isinstance(own, str)):
             if tried := [file for file in self.start.files if file.lever == lever]:
                 mildest = point(Entry(self.start, min(tried, key=self.start.drop)))
                 levers.append(mildest._replace(name=f"{mildest.name}, over the bound"))
