@@ -38,7 +38,9 @@ def start(tmp_path_factory):
     home = tmp_path_factory.mktemp("fastest")
     (home / "own.py").write_text(NETWORK)
     model = ("--model", f"{home}/own.py:net")
-    run_here("train_cifar.py", *model, "--epochs", 4, "--shift", 0, "--val-fraction", 0.2, "--out", home / "start")
+    run_here(
+        "train_cifar.py", *model, "--epochs", 4, "--shift", 0, "--val-fraction", 0.2, "--out", home / "start", cwd=home
+    )
     return (*model, "--init", home / "start")
 
 

@@ -84,7 +84,7 @@ def as_subnet(home, path):
 
 @pytest.fixture(scope="module")
 def searched(home):
-    run_here("search_ga.py", *search_flags(home, "--max-macs", "40%", "--out", home / "searched"))
+    run_here("search_ga.py", *search_flags(home, "--max-macs", "40%", "--out", home / "searched"), cwd=home)
     return home / "searched"
 
 
