@@ -264,6 +264,7 @@ def remapping(args: cli.Args, task: PictureTask) -> tuple[nas.ResNetSpace, nas.R
 
     spec = model_spec(task, task.spec.model_options)
     whole = to_device(starting_model(spec, task.data, weights), task.device)
+    task.check_start(whole, needs_accuracy=False)
     space = nas.ResNetSpace(whole, choices)
     target = nas.Remapping(space, task, training(args, task, whole), spec, weights, args.calibration_images)
     if not args.source_dataset:
@@ -307,7 +308,7 @@ def search_within_drop(args: cli.Args, task: Task, space: nas.Space) -> Result:
     limits.require(space.cost(space.smallest()))
     distils, rivals = distiller(args, task, space.supernet), []
     for source in nas.backbone_sources(args.backbones):
-        start = read_start(args.fill(StartSpec, init=source, model=None), TASKS)
+        start = read_start(args.fill(StartSpec, init=source, model=None, classes=None), TASKS)
         rival = load_task(args, start, "backbone", task.device)
         nas.require_same_pictures(rival, task)
         own = args.replace(exclude=None)  # the start's layers are not a backbone's

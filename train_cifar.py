@@ -15,17 +15,19 @@ from lib import cli, distributed
 from lib.classification import (
     confusion_size,
     evaluate,
+    logits_of_split,
     predict,
     with_tta,
     write_answers,
     write_confusion,
     write_graph,
+    write_label_answers,
 )
 from lib.cli import values
 from lib.data import BatchSpec, Data, list_pictures, load_test_folder
 from lib.export import open_export
 from lib.layers import drop_masks, masks_of
-from lib.models import Predictor
+from lib.models import MULTILABEL, Predictor
 from lib.profiling import BenchSpec, benchmark
 from lib.pruning import Masking
 from lib.runs import Result, Run
@@ -37,6 +39,7 @@ from lib.tasks import (
     Start,
     StartSpec,
     data_spec_for,
+    map_score,
     picture_result,
     picture_tasks,
     read_start,
@@ -44,7 +47,7 @@ from lib.tasks import (
     trained_classifier,
 )
 from lib.training import DistillationSpec, LoopSpec, OptimizerSpec, build_optimizer, train
-from lib.utils import UserError, describe_accuracy, is_export, is_user_code, log
+from lib.utils import UserError, describe_accuracy, is_export, is_user_code, log, wilson_interval
 
 DEFAULT_MODEL = "resnet20"
 TRAINING = "no --predict and no --evaluate"  # the condition of the flags that are for training
@@ -69,7 +72,7 @@ def flags() -> cli.Parser:
         "--evaluate",
         values.path,
         None,
-        "only score --init on this folder of classes",
+        "only score --init on this folder of classes, or table of labels",
         metavar="DIR",
         needs="no --predict",
     )
@@ -92,8 +95,16 @@ def score_on_test(args: cli.Args, model: Predictor, data: Data, run: Run, val_to
     result = picture_result(model, data, test, {"val_top1": val_top1})
     if args.tta:
         result["top1_tta"] = evaluate(with_tta(model, data.flips), data.test, args.eval_batch_size).top1
-        log(f"with test-time augmentation, top1 {describe_accuracy(result['top1_tta'], test.images)}")
+        interval = wilson_interval(result["top1_tta"], test.images * test.independent_share)
+        log(f"with test-time augmentation, top1 {describe_accuracy(result['top1_tta'], test.images, interval)}")
     return result
+
+
+def score_labels_on_test(args: cli.Args, model: Predictor, data: Data, run: Run) -> Result:
+    """Score a multi-label model on the test images, and write each picture's answer."""
+    logits, labels, places = logits_of_split(model, data.test, args.eval_batch_size)
+    write_label_answers(model.card, logits, data, places, run)
+    return picture_result(model, data, map_score(model, data.test, logits, labels), {})
 
 
 def load_task(args: cli.Args, start: Start, device: torch.device) -> PictureTask:
@@ -114,7 +125,7 @@ def train_classifier(args: cli.Args) -> Result:
     start = read_start(args.fill(StartSpec, default_model=DEFAULT_MODEL), picture_tasks())
     args.set_defaults(**start.defaults)  # such as the split that its weights were trained on
     task = load_task(args, start, device)
-    model, batches, data = task.starting_model(), task.batches(args.fill(BatchSpec)), task.data
+    model, batches, data = task.starting_model(needs_accuracy=False), task.batches(args.fill(BatchSpec)), task.data
 
     is_trained, chosen = start.is_trained(model), args.chosen("optimizer", "lr")
     sgd_lr = 0.01 if is_trained else 0.1
@@ -140,14 +151,15 @@ def train_classifier(args: cli.Args) -> Result:
     schedule = build_schedule(args.fill(ScheduleSpec), len(batches))
     loop = args.fill(LoopSpec, keep_start=is_trained and bool(data.val))
 
-    run = cli.open_run(args, data, makes_model=loop.trains)
+    fits_head = is_trained and model.card.untrained_head
+    run = cli.open_run(args, data, makes_model=loop.trains or fits_head)
     if args.bench:
         return run.finish(benchmark(args.fill(BenchSpec), model, objective, batches, optimizer, schedule, loop, method))
     write_graph(model, run)
     metrics: Result = {}
+    if fits_head:
+        task.fit_head(model)
     if is_trained and args.epochs:
-        if model.card.untrained_head:
-            task.fit_head(model)
         metrics = task.measure("start", model)
 
     def validate(model: Predictor) -> dict[str, float]:
@@ -172,7 +184,7 @@ def main(args: cli.Args) -> Result:
         return train_classifier(args)
     device, spec = distributed.start(args.device), args.fill(PictureSpec)
     start_spec = args.fill(StartSpec, dataset=args.evaluate, teacher=None)
-    tasks = picture_tasks() if args.predict else ["classifier"]  # --evaluate takes a folder of classes
+    tasks = picture_tasks() if args.predict else ["classifier", MULTILABEL]  # --evaluate takes classes
     file = open_export(args.init, "classifier", is_scored=not args.predict) if is_export(args.init) else None
     start = start_of_export(start_spec, file, tasks) if file else read_start(start_spec, tasks)
     args.set_defaults(task=start.task_name)
@@ -185,6 +197,8 @@ def main(args: cli.Args) -> Result:
     model = trained_classifier(spec, start, device, data, file)
     run = cli.open_run(args, data, aside=True)
     log(f"scoring {model.card.name} on {len(data.test)} pictures, with {data.view.describe()}")
+    if start.task_name == MULTILABEL:
+        return run.finish(score_labels_on_test(args, model, data, run))
     return run.finish(score_on_test(args, model, data, run))
 
 

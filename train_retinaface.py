@@ -17,7 +17,7 @@ from typing import Any
 from lib import cli, detection, distributed
 from lib.checkpoint import save_model
 from lib.cli import values
-from lib.data import BatchSpec, list_pictures
+from lib.data import BatchSpec, ColumnSpec, list_pictures
 from lib.export import open_export
 from lib.layers import masks_of
 from lib.models import Detector, Weights, read_weights, to_device
@@ -30,6 +30,7 @@ from lib.training import MANY_IMAGES, LoopSpec, OptimizerSpec, build_optimizer, 
 from lib.utils import UserError, is_export, log
 
 LR, FINE_TUNING_LR = 1e-3, 1e-4
+CLASSIFIER_FLAGS = ("model", "pretrained", "classes", "check_start", "fold_weights", "view_rule", *vars(ColumnSpec()))
 
 
 def flags() -> cli.Parser:
@@ -54,7 +55,7 @@ def flags() -> cli.Parser:
     add("--task", ("detector",), "detector", None)
     parser.add_flags(detection.FaceSpec, LoopSpec, OptimizerSpec, ScheduleSpec)
     parser.add_flags(BatchSpec, without=("augment", "shift", "padding", "flip", "early_size", "early_epochs"))
-    parser.add_flags(StartSpec, without=("model", "pretrained", "fold_weights", "view_rule"))
+    parser.add_flags(StartSpec, without=CLASSIFIER_FLAGS)
     cli.add_run_flags(parser)
     parser.add_condition(
         "init", "backbone_init", "labels", "detect", "epochs", "limit_eval", "test_scale", needs="no --predictions"

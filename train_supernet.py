@@ -257,7 +257,7 @@ def elastic_resnet(args: cli.Args, task: PictureTask) -> nas.ResNetSpace:
     choices = space_of(weights, args.space)[0] if weights else load_space(args.space or "tiny")
     spec = replace(spec, options=choices.options(choices.largest()) | spec.options, supernet=True)
     spec = replace(spec, **args.only("calibration_images"))
-    return nas.ResNetSpace(task.starting_model(starting_model(spec, task.data, weights)), choices)
+    return nas.ResNetSpace(task.starting_model(starting_model(spec, task.data, weights), needs_accuracy=False), choices)
 
 
 def main(args: cli.Args) -> Result:

@@ -82,6 +82,20 @@ def best_workers(model: str, steps: int) -> int:
     return max(speeds, key=speeds.__getitem__)
 
 
+def fashion_folder(root: Path, train: int, test: int, dataset: str = "fashion-mnist") -> Path:
+    """Write the first pictures of a named data set's splits as a folder of classes."""
+    from PIL import Image
+
+    from lib.data.named import load_named
+
+    names, arrays = load_named(dataset, Path(DATA_DIR))
+    for split, count in (("train", train), ("test", test)):
+        for number, (pixels, label) in enumerate(zip(*(array[:count] for array in arrays[split]), strict=True)):
+            (folder := root / split / names[label].replace("/", "_")).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels.squeeze()).save(folder / f"{number}.png")
+    return root
+
+
 def published_resnet20() -> tuple[Any, Any]:
     """Return Yerlan Idelbayev's model, and CIFAR-10."""
     from lib import distributed, models  # only now is the checkout on the import path

@@ -12,6 +12,7 @@ import time
 from io import BytesIO
 from pathlib import Path
 
+import numpy as np
 from common import DATA_DIR, benchmark, run_script
 from linked_folders import linked_folder
 from PIL import Image
@@ -38,14 +39,16 @@ def write_shards(folder: Path, shards: Path) -> Path:
 
 
 def first_step(picture: Path, root: Path) -> None:
-    """Every file has content of its own: a small picture, and its name after the JPEG's end."""
-    Image.open(picture).resize((32, 32)).save(content := BytesIO(), "JPEG")
+    """Every file has content of its own: a random crop of one picture, at 32 pixels, under some noise."""
+    pixels, rng = np.asarray(Image.open(picture).convert("RGB").resize((128, 128))), np.random.default_rng(0)
     for per_class in (1, 1281):
         for split, count in (("train", per_class), ("val", 1)):
             for name in (f"n{label:08}" for label in range(1000)):
                 (folder := root / str(per_class) / split / name).mkdir(parents=True)
                 for path in (folder / f"{name}_{number}.JPEG" for number in range(count)):
-                    path.write_bytes(content.getvalue() + bytes(path))
+                    top, left = rng.integers(96, size=2)
+                    noise = rng.integers(64, size=(8, 8, 1), dtype=np.uint8).repeat(4, 0).repeat(4, 1)
+                    Image.fromarray(pixels[top : top + 32, left : left + 32] // 2 + noise).save(path)
         for run in ("first", "second"):
             found = run_script("train_cifar.py", "--dataset", root / str(per_class), *LIGHT, "--max-steps", 1)
             cost = f"{found['wall_seconds']:.0f} s and {found['peak_mb']:.0f} MB"

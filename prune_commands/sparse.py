@@ -171,7 +171,7 @@ def main(args: cli.Args) -> Result:
     start = read_start(args.fill(StartSpec))
     args.set_defaults(**start.defaults)  # such as the split that its weights were trained on
     task = args.once("task", lambda: start.task(args.fill(start.task.Spec), start, device))
-    model, batches = task.starting_model(), task.batches(args.fill(BatchSpec))
+    model, batches = task.starting_model(needs_accuracy=False), task.batches(args.fill(BatchSpec))
     if args.schedule_file:  # whose rates are SGD's
         args.set_defaults(optimizer="sgd")
     pretraining, chosen = args.fill(PretrainSpec), args.chosen("optimizer", "lr")

@@ -8,6 +8,7 @@ import shortcuts
 from helpers import ROOT, SMALL_SUPERNET, make_discs, run_here
 from huggingface_hub import hf_hub_download
 from hypothesis import settings
+from own_models import make_user
 
 from lib.runs import resuming
 from lib.utils import end_progress
@@ -100,6 +101,12 @@ def lenet_run(tmp_path_factory):
     flags = ("--model", "lenet5", "--batchnorm", "--image-size", 16, "--shift", 0, "--epochs", 2, "--lr", 0.05)
     run_here("train_cifar.py", *flags, "--out", "run", cwd=folder)
     return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def user(tmp_path_factory):
+    """A user's own network, its weights and its pictures: see own_models.py."""
+    return make_user(tmp_path_factory.mktemp("user"))
 
 
 @pytest.fixture(scope="session")

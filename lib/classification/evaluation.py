@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,7 +25,7 @@ class Accuracy:
     top5: float
     confusion: Tensor | None = None  # [true class, predicted class]
     metric: str = "top1"  # or `agreement`, where the labels are another model's answers
-    copies: int = 0  # images that repeat another, and so do not narrow the interval
+    independent_share: float = 1.0  # as in Split
     answers: Sequence[tuple[int, int, float]] = ()  # of each image: its place, its likeliest class, and how likely
 
     @property
@@ -37,15 +36,18 @@ class Accuracy:
     def metrics(self, prefix: str = "") -> dict[str, float]:
         """Return the loss, the accuracies and the count, under keys that start with `prefix`."""
         top5 = {f"{prefix}top5": self.top5} if self.metric == "top1" else {}
-        return {f"{prefix}loss": self.loss, f"{prefix}{self.metric}": self.top1, **top5, f"{prefix}images": self.images}
+        scores = self._scores(prefix) if self.independent_share < 1 else {prefix + self.metric: self.top1}
+        return {f"{prefix}loss": self.loss, **scores, **top5, f"{prefix}images": self.images}
+
+    def _scores(self, prefix: str = "") -> dict[str, float]:
+        name, count = prefix + self.metric, self.images * self.independent_share
+        low, high = (math.nan, math.nan) if math.isnan(self.top1) else wilson_interval(self.top1, count)
+        return {name: self.top1, f"{name}_low": low, f"{name}_high": high}
 
     def result(self) -> dict[str, Any]:
         """Return its keys of result.json, as a test's."""
-        is_known = not math.isnan(self.top1)
-        low, high = wilson_interval(self.top1, max(1, self.images - self.copies)) if is_known else (math.nan,) * 2
         scores = {"top1": None, "top5": self.top5 if self.metric == "top1" else None}
-        scores |= {self.metric: self.top1, f"{self.metric}_low": low, f"{self.metric}_high": high}
-        return scores | {"test_loss": self.loss, "test_images": self.images}
+        return scores | self._scores() | {"test_loss": self.loss, "test_images": self.images}
 
 
 @torch.no_grad()
@@ -62,7 +64,7 @@ def evaluate(
     A model whose head is still partly random has no accuracy: it is NaN, with a warning.
     """
     sums = torch.zeros(4 + confusion_classes**2, dtype=torch.float64, device=split.device)
-    numbered = split.with_answers(torch.arange(len(split))) if keeps_answers else split  # unreadable ones are left out
+    numbered = split.numbered() if keeps_answers else split
     answers: list[Any] = []
     for images, labels in numbered.batches(batch_size, shard=True):
         logits = model(images).float()
@@ -88,8 +90,8 @@ def evaluate(
         warn("the head has new, random rows until it is trained, so there is no accuracy to report before that")
         return Accuracy(int(count), loss / count, math.nan, math.nan)
     confusion = sums[4:].long().view(confusion_classes, confusion_classes) if confusion_classes else None
-    top1, top5, copies = 100 * first / count, 100 * first_five / count, len(split) - len(np.unique(split.ids))
-    return Accuracy(int(count), loss / count, top1, top5, confusion, split.metric, copies, answers)
+    top1, top5 = 100 * first / count, 100 * first_five / count
+    return Accuracy(int(count), loss / count, top1, top5, confusion, split.metric, split.independent_share, answers)
 
 
 def with_tta(model: Callable[[Tensor], Tensor], flips: bool = True) -> Callable[[Tensor], Tensor]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from .. import distributed
 from ..data import Data, Split, Unreadable, UnreadableError, describe_class, open_picture, to_float
 from ..layers import evaluating
-from ..models import Card, Predictor, own_network, restore, to_device
+from ..models import MULTILABEL, Card, Predictor, own_network, restore, to_device
 from ..utils import UserError, finished_model_file, is_user_code, log, read_checkpoint, true_float32, write_csv
 from .evaluation import with_tta
 
@@ -29,8 +30,15 @@ def load_predictor(path: str, model: str | None, device: torch.device) -> Predic
     return to_device(restore(content, own_network(model, card) if model and is_own else None), device)
 
 
-def _answers(card: Card, outputs: Tensor) -> list[dict[str, Any]]:
-    """Return each picture's class and its probability or, for a user's own task, its outputs by name."""
+def answer_rows(card: Card, outputs: Tensor) -> list[dict[str, Any]]:
+    """Return each picture's class or labels with their probabilities or, for a user's own task, its outputs by name."""
+    if card.own_task == MULTILABEL:
+        columns = [f"probability of {name}" for name in card.classes]
+        return [
+            {"labels": "|".join(compress(card.classes, logits > 0))}
+            | dict(zip(columns, logits.sigmoid().tolist(), strict=True))
+            for logits in outputs.cpu()
+        ]
     if card.own_task:
         return [dict(zip(card.classes, numbers, strict=True)) for numbers in outputs.tolist()]
     shares, labels = (part.tolist() for part in outputs.softmax(1).max(1))
@@ -61,18 +69,21 @@ def predict(
             views = [(path, view) for path, view in zip(paths, pool.map(read, paths), strict=True) if view is not None]
             if views:
                 images = torch.stack([view for _, view in views]).to(model.mean.device).permute(0, 3, 1, 2)
-                answers = _answers(card, classify(to_float(images)))
+                answers = answer_rows(card, classify(to_float(images)))
                 rows += [{"path": path} | answer for (path, _), answer in zip(views, answers, strict=True)]
 
     rows, skipped = [row for part in distributed.gather(rows) for row in part], unreadable.everywhere()
     if not rows:
         raise UserError("none of the pictures could be read; check the files")
     for row in rows:
-        if card.own_task:
+        if card.own_task == MULTILABEL:
+            log(f"{row['path']}\t{row['labels']}")
+        elif card.own_task:
             log("\t".join([row["path"], *(f"{name} {row[name]:.4g}" for name in card.classes)]))
-            continue
-        row |= {"description": english} if (english := describe_class(row["class"])) else {}
-        log(f"{row['path']}\t{row['class']}\t{row['probability']:.1%}\t{english}".rstrip())
+        else:
+            english = describe_class(row["class"])
+            row |= {"description": english} if english else {}
+            log(f"{row['path']}\t{row['class']}\t{row['probability']:.1%}\t{english}".rstrip())
     distributed.on_main(lambda: write_csv(table, rows))
     return {"predictions": rows, "unreadable_images": len(skipped)}
 
@@ -80,11 +91,11 @@ def predict(
 @torch.no_grad()
 @true_float32()
 def _with_answers(split: Split, model: Predictor, batch_size: int) -> Split:
-    answers = model.mean.new_zeros(len(split), dtype=torch.long)
-    numbered = split.with_answers(torch.arange(len(split)))  # so that a batch tells which pictures could be read
+    blank = model.answers(model.mean.new_zeros(1, len(model.card.classes)))
+    answers = blank.new_zeros(len(split), *blank.shape[1:])
     with evaluating(model):
-        for images, places in numbered.batches(batch_size, shard=True):
-            answers[places] = model(images).argmax(1)
+        for images, places in split.numbered().batches(batch_size, shard=True):
+            answers[places] = model.answers(model(images))
     return split.with_answers(distributed.sum_over_ranks(answers))
 
 

@@ -5,6 +5,7 @@ A random head's gradients would distort the features, so this comes before any f
 
 import copy
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -54,6 +55,8 @@ def _features(model: Predictor, data: Data, split: Split, batch_size: int) -> tu
 
 @torch.enable_grad()
 def _logistic_regression(features: Tensor, labels: Tensor, classes: int, has_bias: bool) -> tuple[Tensor, Tensor]:
+    """The labels are classes, or a row of 0 and 1 for each picture."""
+    criterion: Any = F.binary_cross_entropy_with_logits if labels.ndim > 1 else F.cross_entropy
     mean = features.mean(0) * has_bias
     scale = (features - mean).square().sum(1).mean().sqrt().clamp_min(1e-12)
     features = (features - mean) / scale
@@ -67,7 +70,7 @@ def _logistic_regression(features: Tensor, labels: Tensor, classes: int, has_bia
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        total = F.cross_entropy(F.linear(features, weight, bias * has_bias), labels, reduction="sum")
+        total = criterion(F.linear(features, weight, bias * has_bias), labels, reduction="sum")
         total = total + RIDGE / 2 * (weight.square().sum() + bias.square().sum())
         total.backward()
         return total
@@ -78,6 +81,7 @@ def _logistic_regression(features: Tensor, labels: Tensor, classes: int, has_bia
 
 @true_float32()
 def _fit(model: Predictor, features: list[Tensor], labels: Tensor) -> None:
+    labels = labels[:, None].float() if model.card.one_output else labels
     for head, own in zip(map(model.net.get_submodule, model.heads), features, strict=True):
         weight, bias = head.get_parameter("weight"), getattr(head, "bias", None)
         fitted, shift = _logistic_regression(own, labels, len(weight), bias is not None)

@@ -5,15 +5,18 @@ import io
 import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from itertools import compress
 
 import pandas as pd
+from torch import Tensor
 
 from .. import distributed
 from ..data import Data
-from ..models import Predictor
+from ..models import Card, Predictor
 from ..runs import Run
 from ..utils import first_line, log, plots, write_csv
 from .evaluation import Accuracy
+from .prediction import answer_rows
 
 MAX_CLASSES, MAX_NAMED, MAX_NUMBERED = 2000, 40, 16
 
@@ -30,6 +33,17 @@ def write_answers(accuracy: Accuracy, data: Data, run: Run) -> None:
             {"path": data.test.name(place), "class": data.classes[guess], "probability": probability}
             | {"true class": data.classes[data.test.label(place)]}
             for place, guess, probability in accuracy.answers
+        ]
+        write_csv(run.folder / "predictions.csv", rows)
+
+
+def write_label_answers(card: Card, logits: Tensor, data: Data, places: Sequence[int], run: Run) -> None:
+    """Write predictions.csv of a multi-label model, for the test images at these places."""
+    if distributed.is_main():
+        rows = [
+            {"path": data.test.name(place), "true labels": "|".join(compress(data.classes, data.test.label(place)))}
+            | answer
+            for place, answer in zip(places, answer_rows(card, logits), strict=True)
         ]
         write_csv(run.folder / "predictions.csv", rows)
 

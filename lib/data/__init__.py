@@ -17,5 +17,6 @@ from .seen import (
     unseen_validation_pictures,
 )
 from .splits import MemorySplit, Split, Unreadable, UnreadableError, packed, refuse_unreadable, to_float
+from .tables import ColumnSpec, is_multilabel
 from .views import CROP_FRACTION, INTERPOLATIONS, View, centre_view, resize
 from .workers import read_in_workers

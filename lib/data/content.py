@@ -7,11 +7,13 @@ import hashlib
 import io
 import os
 import time
+import zipfile
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -60,33 +62,60 @@ def _cache_keys(listing: Listing) -> np.ndarray:
     return keys + listing.spans[:, 0]  # a shard's pictures differ by their offsets
 
 
+def cache_file(listing: Listing, kind: str) -> Path:
+    """Return where one kind of fact about a listing's pictures is cached."""
+    folder = os.path.commonpath([os.path.abspath(bytes(listing.paths[place])) for place in (0, -1)])
+    return Path(torch.hub.get_dir(), "netcarve-pictures", f"{id_of(os.fsencode(folder)):x}-{kind}.npz")
+
+
+def read_cache(file: Path) -> dict[str, np.ndarray]:
+    """Return a cache's arrays, or none if it is missing or damaged."""
+    with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(file) as arrays:
+        return dict(arrays)
+    return {}
+
+
+def write_cache(file: Path, began: float, **arrays: Any) -> None:
+    """Keep arrays whose making `began` long enough ago, by `time.perf_counter`."""
+    if time.perf_counter() - began > SECONDS_WORTH_CACHING:
+        with suppress(OSError):  # a read-only home
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with atomic(file) as content:
+                np.savez(content, **arrays)
+
+
+def fill_in_workers(values: np.ndarray, places: np.ndarray, reader: Any, workers: int, purpose: str) -> None:
+    """Set `values[places]` to `reader[places]`, a part at a time."""
+    parts = [places[first : first + FILES_AT_A_TIME] for first in range(0, len(places), FILES_AT_A_TIME)]
+    batches = read_in_workers(reader, parts, workers if len(parts) > 1 else 0, torch.device("cpu"))
+    progress = Progress(len(parts), unit="batch")
+    for part, found in zip(parts, batches, strict=True):
+        values[part] = found.numpy()
+        progress.tick(purpose)
+    progress.close()
+
+
+def fill_from_cache(values: np.ndarray, keys: np.ndarray, cache: dict[str, np.ndarray]) -> np.ndarray:
+    """Set those `values` whose keys a cache has, and return the places of the others."""
+    if not cache:
+        return np.arange(len(keys))
+    order = cache["keys"].argsort()
+    places = order[np.searchsorted(cache["keys"], keys, sorter=order).clip(max=len(order) - 1)]
+    is_known = cache["keys"][places] == keys
+    values[is_known] = cache["values"][places[is_known]]
+    return np.flatnonzero(~is_known)
+
+
 def picture_ids(listing: Listing, workers: int = 0) -> np.ndarray:
     """Return the id of each picture, or UNREADABLE for a file that is in no known format."""
     ids = np.full(len(listing), UNREADABLE, np.int64)
     if not listing:
         return ids
-    folder = os.path.commonpath([os.path.abspath(bytes(listing.paths[place])) for place in (0, -1)])
-    cache = Path(torch.hub.get_dir(), "netcarve-pictures", f"{id_of(os.fsencode(folder)):x}.npy")
-    keys = _cache_keys(listing)
-    with suppress(OSError, ValueError, EOFError):  # a damaged cache is only made again
-        known_keys, known_ids = np.load(cache)
-        places = np.searchsorted(known_keys, keys).clip(max=len(known_keys) - 1)
-        ids = np.where(known_keys[places] == keys, known_ids[places], UNREADABLE)
-
-    began, missing = time.perf_counter(), np.flatnonzero(ids == UNREADABLE)
-    parts = [missing[first : first + FILES_AT_A_TIME] for first in range(0, len(missing), FILES_AT_A_TIME)]
-    reader = read_in_workers(_IdReader(listing), parts, workers if len(parts) > 1 else 0, torch.device("cpu"))
-    progress = Progress(len(parts), unit="batch")
-    for part, found in zip(parts, reader, strict=True):
-        ids[part] = found.numpy()
-        progress.tick("reading each picture once, to know its copies")
-    progress.close()
-
-    if time.perf_counter() - began > SECONDS_WORTH_CACHING:
-        with suppress(OSError):  # a read-only home
-            cache.parent.mkdir(parents=True, exist_ok=True)
-            with atomic(cache) as file:
-                np.save(file, np.stack([keys, ids])[:, keys.argsort()])
+    file, keys = cache_file(listing, "ids"), _cache_keys(listing)
+    fill_from_cache(ids, keys, read_cache(file))
+    began = time.perf_counter()
+    fill_in_workers(ids, np.flatnonzero(ids == UNREADABLE), _IdReader(listing), workers, "reading each picture once")
+    write_cache(file, began, keys=keys, values=ids)
     return ids
 
 

@@ -12,10 +12,11 @@ from torch import Tensor
 from ..utils import flag, format_list, generator, same_as_flag, values
 from .seen import SplitRecord
 from .splits import Split, Unreadable
+from .tables import ColumnSpec
 from .views import CROP_FRACTION, INTERPOLATIONS, View
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-DATASET_HELP = f"{', '.join(values.DATASETS)}, an image folder, or FILE.py:FUNCTION"
+DATASET_HELP = f"{', '.join(values.DATASETS)}, an image folder, a table of labels, or FILE.py:FUNCTION"
 
 
 def _data_dir() -> str:
@@ -46,7 +47,7 @@ class DataSpec(SplitSpec):
 
     dataset: str = flag(values.dataset, "sample", DATASET_HELP, common=True)
     image_size: int | None = flag(
-        values.pixels, None, "side of the input (default: the model's; 224 for a folder)", common=True
+        values.image_size, None, "side of the input, or HxW (default: the model's; 224 for a folder)", common=True
     )
     crop_fraction: float | None = flag(
         values.crop_fraction,
@@ -55,14 +56,29 @@ class DataSpec(SplitSpec):
     )
     interpolation: str | None = flag(INTERPOLATIONS, None, "how to resize (default: as the model's, or bilinear)")
     test_fraction: float = flag(values.fraction, 0.15, "share of a folder to test on, if it has no test/ or val/")
-    squash: bool = False  # this and the next three are as in View
-    aspect: float = 1.0
+    squash: bool | None = flag(
+        bool, None, "resize both sides to --image-size, and crop nothing (default: as the model)"
+    )
+    group_by: str | None = flag(
+        ("subfolder", "none"), None, "whether each subfolder of a class stays on one side of a split (default: if many)"
+    )
+    columns: ColumnSpec = field(default_factory=ColumnSpec)
+    find_groups: bool = flag(bool, True, None)  # whether patients, clips and inexact copies are looked for
+    aspect: float | None = None  # this and the next two are as in View
     border: Sequence[int] | None = None
     crop_rounds_down: bool = False
     classes: Sequence[str] | None = None  # a model's. If it has all the data's classes, the labels follow it
     keep_absent_classes: bool = True  # whether those of `classes` that the data lacks stay
     accept_unlabelled: bool = False  # whether a folder may have pictures and no class folders
     targets: Sequence[str] = ()  # the names of the numbers that a label consists of, if it is no class
+    multilabel: bool = False  # whether a label is a 0 or a 1 for each class
+
+    def __post_init__(self) -> None:
+        size: int | str | None = self.image_size
+        if isinstance(size, str):  # the flag's HxW
+            height, width = map(int, size.split("x"))
+            object.__setattr__(self, "image_size", height)
+            object.__setattr__(self, "aspect", width / height)
 
 
 def calibration_order(count: int, seed: int = 0) -> Tensor:
@@ -88,6 +104,7 @@ class Data:
     split: dict[str, Any] = field(default_factory=dict)  # how it was split and what is `seen`, for a model's card
     seen_val: Split | None = None  # held out, but the starting model has learnt from it: see `label_by_model`
     seen_test_images: int = 0  # that are left out of `test`, since they have been trained on
+    left_out: dict[str, int] = field(default_factory=dict)  # other pictures, counted by their keys in result.json
     is_unlabelled: bool = False  # if so, its labels mean nothing until `label_by_model` has set them
 
     def __post_init__(self) -> None:
@@ -135,6 +152,8 @@ class Data:
                 unused[name] = f"for data with no {split} split of their own"
         if self.kind == "own":
             unused |= dict.fromkeys(("augment", "crop_fraction"), "for data with no transforms of their own")
+        if self.kind != "folder":
+            unused |= dict.fromkeys(("group_by", *vars(ColumnSpec())), "for a folder of pictures, or a table")
         if self.kind != "memory":
             unused |= dict.fromkeys(("shift", "padding"), "for the named data sets")
         return unused

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
 from ..utils import UserError, format_list, log, owner_of, suggest, warn
@@ -18,6 +18,8 @@ PICTURE_EXTENSIONS = (
     *(".avif", ".heic", ".heif", ".hif", ".jp2", ".tga", ".jxl"),  # Pillow reads JPEG XL only with a plug-in
 )
 SPLIT_WORDS = {"train": "train(ing)?|trn", "val": "val(id(ation)?)?|dev|eval(uation)?", "test": "test(ing)?|tst"}
+GROUP_WORD = "patient|subject|person|participant|lesion|case|study|clip|video|sequence|session|group"
+GROUP_FOLDER = rf"({GROUP_WORD})[\W_]*\d"  # how a name such as patient_07 starts
 
 
 def _hidden(name: str) -> bool:
@@ -85,6 +87,11 @@ def find_pictures(folder: str | Path) -> list[str]:
     return sorted(each_picture(folder))
 
 
+def shared_length(paths: Sequence[Sequence[str]]) -> int:
+    """Return how many leading parts all of these paths have in common."""
+    return sum(1 for _ in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False)))
+
+
 def split_named(name: str) -> str | None:
     """Return the split that a name such as `training`, `seg_test`, `ValSet` or `train2017` stands for, if any."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
@@ -118,10 +125,11 @@ def split_folders(root: Path) -> dict[str, Path]:
 def _refuse_unnamed_splits(root: Path, folders: Mapping[str, Path]) -> None:
     """Folders that all have some of the same subfolders may as well be splits, whose subfolders are the classes."""
     inner = [set(subfolders(path)) for path in islice(folders.values(), 8)]
-    if len(inner) > 1 and len(names := sorted(set.intersection(*inner))) > 1:
+    names = sorted(set.intersection(*inner)) if len(inner) > 1 else []
+    if len(names) > 1 and not all(re.match(GROUP_FOLDER, name, re.I) for name in names):
         raise UserError(
             f"the classes of {root} may be {format_list(folders, 3)}, or the folders {format_list(names, 3)} in each "
-            "of them; put the class folders into train/, and any others into val/ or test/"
+            "of them; put the class folders into train/, and any others into val/ or test/, or give --group-by"
         )
 
 
@@ -143,11 +151,11 @@ def list_classes(folders: Mapping[str, Path], classes: Sequence[str], every_clas
     return Listing.joined(parts)
 
 
-def scan(root: Path) -> tuple[list[str], dict[str, Listing]]:
+def scan(root: Path, subfolders_are_explained: bool = False) -> tuple[list[str], dict[str, Listing]]:
     """Return an image folder's class names, and its listings: `train`, and perhaps `val` and `test`."""
     named = split_folders(root)
     splits = {split: data_folders(path) for split, path in (named or {"train": root}).items()}
-    if not named:
+    if not named and not subfolders_are_explained:
         _refuse_unnamed_splits(root, splits["train"])
     classes = list(splits["train"])
     if len(classes) < 2:

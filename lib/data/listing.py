@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .pictures import open_picture
-from .splits import UNREADABLE, UnreadableError, ViewSampling
+from .splits import UNREADABLE, Label, UnreadableError, ViewSampling
 from .views import View
 
 WHOLE_FILE = -1  # as a picture's `size`
@@ -21,18 +22,22 @@ class Listing:
 
     paths: np.ndarray  # as bytes: the class folder or the shard, a slash, and the picture's name in it
     name_starts: np.ndarray  # in the path
-    labels: np.ndarray
+    labels: np.ndarray  # a class each, or a row of 0 and 1 where a picture may have several labels
     spans: np.ndarray  # the picture's offset and size in its shard
     ids: np.ndarray  # of content.py, once the pictures have been read
+    group_names: np.ndarray  # as bytes: the picture's patient or clip, or nothing
+    originals: np.ndarray  # a number that its copies share, also the resized and re-encoded ones
+    groups: np.ndarray  # a number that all pictures share which must stay on one side of a split
 
     @staticmethod
-    def of(holder: str | Path, names: Sequence[str], labels: Sequence[int], spans: Sequence = ()) -> "Listing":
+    def of(holder: str | Path, names: Sequence[str], labels: ArrayLike, spans: Sequence = ()) -> "Listing":
         """List the pictures of one folder, or with their `spans` those of one shard."""
         prefix = os.fsencode(os.path.join(holder, ""))
         paths = np.array([prefix + os.fsencode(name) for name in names], bytes)
         places = np.array(spans or [(0, WHOLE_FILE)] * len(names), np.int64).reshape(-1, 2)
+        labels = labels if np.ndim(labels) > 1 else np.array(labels, np.int64)
         starts, ids = np.full(len(names), len(prefix), np.int16), np.full(len(names), UNREADABLE, np.int64)
-        return Listing(paths, starts, np.array(labels, np.int64), places, ids)
+        return Listing(paths, starts, np.asarray(labels), places, ids, np.zeros(len(names), "S1"), ids, ids)
 
     @staticmethod
     def joined(parts: Sequence["Listing"]) -> "Listing":
@@ -43,10 +48,13 @@ class Listing:
     def __len__(self) -> int:
         return len(self.paths)
 
+    def part(self, places: np.ndarray) -> "Listing":
+        """Return the pictures at these places."""
+        return Listing(*(column[places] for column in vars(self).values()))
+
     def sorted_part(self, chosen: np.ndarray) -> "Listing":
         """Return the pictures that a mask chooses, in the order of their paths."""
-        order = np.flatnonzero(chosen)[self.paths[chosen].argsort(kind="stable")]
-        return Listing(*(column[order] for column in vars(self).values()))
+        return self.part(np.flatnonzero(chosen)[self.paths[chosen].argsort(kind="stable")])
 
     def names(self) -> list[str]:
         """Return each picture's path below its class folder, or in its shard."""
@@ -70,22 +78,22 @@ class Listing:
 
 
 class FolderSource:
-    """The pictures of one split of an image folder. `labels` has the model's label for each of the folder's."""
+    """The pictures of one split of an image folder, with their `labels` in the order of the model's classes."""
 
-    def __init__(self, listing: Listing, labels: Sequence[int], view: View) -> None:
-        self.listing, self.paths, self.ids, self.view = listing, listing.paths, listing.ids, view
-        self.labels = np.array(labels)[listing.labels]
+    def __init__(self, listing: Listing, labels: np.ndarray, view: View) -> None:
+        self.listing, self.labels, self.view = listing, labels, view
+        self.paths, self.ids = listing.paths, listing.ids
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def label(self, index: int) -> int:
-        return int(self.labels[index])
+    def label(self, index: int) -> Label:
+        return self.labels[index].tolist()
 
     def label_bytes(self, indices: np.ndarray) -> bytes:
         return self.labels[indices].tobytes()
 
-    def load(self, index: int, draw: ViewSampling | None) -> tuple[Tensor, int]:
+    def load(self, index: int, draw: ViewSampling | None) -> tuple[Tensor, Label]:
         picture = open_picture(os.fsdecode(self.paths[index]), self.listing.content(index))
         if draw is None or draw.min_area is None:
             return self.view.of_picture(picture), self.label(index)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from .. import distributed
-from ..utils import UserError, generator, is_user_code, log, suggest
+from ..utils import UserError, format_list, generator, is_user_code, log, suggest
 from .classes import match_classes, unmatched
 from .dataset import IMAGENET_MEAN, IMAGENET_STD, Data, DataSpec
 from .folder_splits import FolderSplits, list_test_folder, split_folder, workers_of
@@ -27,7 +27,8 @@ from .seen import (
     unseen_test_pictures,
     unseen_validation_pictures,
 )
-from .splits import MemorySplit, Source, Split, StreamSplit, Unreadable
+from .splits import UNREADABLE, MemorySplit, Source, Split, StreamSplit, Unreadable
+from .tables import is_table
 from .unlisted import trained_on_by_order, trained_on_in_folders
 from .views import CROP_FRACTION, View
 
@@ -39,8 +40,8 @@ def dataset_key(dataset: str) -> str:
 
 def view_of(spec: DataSpec, size: int, crop_fraction: float) -> View:
     """Return the spec's evaluation view. `size` and `crop_fraction` are for what it leaves open."""
-    size, crop_fraction = spec.image_size or size, spec.crop_fraction or crop_fraction
-    particulars = spec.squash, spec.aspect, spec.border, spec.crop_rounds_down
+    size, crop_fraction = spec.image_size or size, spec.crop_fraction or (1.0 if spec.squash else crop_fraction)
+    particulars = bool(spec.squash), spec.aspect or 1.0, spec.border, spec.crop_rounds_down
     return View(size, crop_fraction, spec.interpolation or "bilinear", *particulars)
 
 
@@ -83,11 +84,12 @@ def _load_named(spec: DataSpec, device: torch.device) -> Data:
 
 def _load_own(spec: DataSpec, device: torch.device) -> Data:
     """The user's transforms have cropped already, so these images are only resized."""
-    classes, sources, image = load_own(spec.dataset, spec.data_dir, spec.classes, spec.targets)
-    view, channels = view_of(spec, len(image), 1.0), image.shape[2]
+    classes, sources, image = load_own(spec.dataset, spec.data_dir, spec.classes, spec.targets, spec.multilabel)
+    height, width, channels = image.shape
+    view = view_of(replace(spec, aspect=spec.aspect or width / height), height, 1.0)
     if spec.targets:  # they may be places in the picture, which a crop would move
         view = replace(view, crop_fraction=1.0)
-    else:
+    elif not spec.multilabel:
         classes, labels = _labelling(classes, spec)
         for source in sources.values():
             source.labels = [labels[label] for label in source.labels]
@@ -97,14 +99,30 @@ def _load_own(spec: DataSpec, device: torch.device) -> Data:
     return Data("own", train, val, test, classes, channels, mean, std, True, train.unreadable, view)
 
 
+def _model_labels(labels: np.ndarray, places: Sequence[int], classes: int, multilabel: bool) -> np.ndarray:
+    """A listing's labels among the model's `classes`, which has each of the listing's at one of the `places`."""
+    if not multilabel:
+        return np.array(places)[labels]
+    rows = np.zeros((len(labels), classes), np.uint8)
+    rows[:, places] = labels if labels.ndim > 1 else labels[:, None] == np.arange(len(places))
+    return rows
+
+
 def _of_folder(found: FolderSplits, spec: DataSpec, device: torch.device) -> Data:
-    classes, labels = _labelling(found.classes or list(spec.classes or ()), spec)
+    names, known = found.classes, list(spec.classes or ())
+    if "columns" in found.settings and names == [*map(str, range(len(known)))] and unmatched(names, known):
+        log(f"the table's numbers are taken for the model's own classes: {format_list(known, 3)}")
+        names = known
+    classes, places = _labelling(names or known, spec)
     view = view_of(spec, 224, CROP_FRACTION)
-    sources = {name: FolderSource(listing, labels, view) for name, listing in found.listings.items()}
+    sources = {
+        name: FolderSource(listing, _model_labels(listing.labels, places, len(classes), spec.multilabel), view)
+        for name, listing in found.listings.items()
+    }
     splits = _streams(sources, view, spec, device)
     train, val, test = splits.get("train", splits["test"]), splits.get("val"), splits["test"]
     data = Data("folder", train, val, test, classes, 3, IMAGENET_MEAN, IMAGENET_STD, True, test.unreadable, view)
-    data.is_unlabelled = not found.classes
+    data.is_unlabelled, data.left_out = not found.classes, dict(found.left_out)
     return data
 
 
@@ -140,6 +158,22 @@ def _learnt_before(data: Data, spec: DataSpec, training_side: np.ndarray | None)
     return np.concatenate(ids), open_rules
 
 
+def _with_their_groups(ids: np.ndarray, splits: Sequence[Split]) -> np.ndarray:
+    """These ids, and those of the pictures that share a patient, a clip or an original with one of them."""
+    all_ids, groups = (np.concatenate([getattr(split, name) for split in splits]) for name in ("ids", "groups"))
+    return np.concatenate([ids, all_ids[is_among(groups, groups[is_among(all_ids, ids)])]])
+
+
+def _without_repeats(split: Split, spec: DataSpec, purpose: str) -> Split:
+    """Keep one copy of each picture, so that each counts once."""
+    originals = split.originals
+    places = np.union1d(np.unique(originals, return_index=True)[1], np.flatnonzero(originals == UNREADABLE))
+    if len(places) == len(split) or not spec.find_groups:
+        return split
+    log(f"{len(split) - len(places)} {purpose} pictures repeat another, and each picture counts once")
+    return split.subset(torch.from_numpy(places))
+
+
 def _keep_unseen_test(data: Data, spec: DataSpec, seen: np.ndarray) -> None:
     places = unseen_test_pictures(data.test.ids, seen, may_be_none=spec.resumed)
     data.seen_test_images = len(data.test) - len(places)
@@ -147,15 +181,19 @@ def _keep_unseen_test(data: Data, spec: DataSpec, seen: np.ndarray) -> None:
         data.test.metric = None
     elif data.seen_test_images:
         data.test = data.test.subset(torch.from_numpy(places))
-    data.test = _limit(data.test, spec.limit_eval, spec.split_seed)
+    distinct = _without_repeats(data.test, spec, "test")
+    if len(distinct) < len(data.test):
+        data.left_out["repeated_test_images"] = len(data.test) - len(distinct)
+    data.test = _limit(distinct, spec.limit_eval, spec.split_seed)
 
 
 def _keep_unseen_val(data: Data, spec: DataSpec, val: Split, seen: np.ndarray) -> None:
-    """Its copies of training and test pictures go in any case."""
-    others = np.flatnonzero(~is_among(val.ids, np.concatenate([data.train.ids, data.test.ids])))
+    """Its copies of training and test pictures go in any case, and so does the rest of their groups."""
+    others = np.flatnonzero(~is_among(val.groups, np.concatenate([data.train.groups, data.test.groups])))
     if len(others) < len(val):
-        log(f"{len(val) - len(others)} validation pictures are copies of training or test pictures, and are left out")
+        log(f"{len(val) - len(others)} validation pictures belong with training or test pictures, and are left out")
         val = val.subset(torch.from_numpy(others))
+    val = _without_repeats(val, spec, "validation")
     if not val:
         return
     if (unseen := unseen_validation_pictures(val.ids, seen)) is None:
@@ -170,17 +208,23 @@ def load_data(spec: DataSpec, device: torch.device) -> Data:
     No picture that this run or the `earlier` models train on is in the result's `val` or `test`.
     """
     fractions: dict[str, float] = {}
+    settings: dict[str, Any] = {}
     if spec.targets and not is_user_code(spec.dataset):
         raise UserError("this task's labels are numbers, not classes; give --dataset FILE.py:FUNCTION")
     if spec.dataset in NAMED:
+        if spec.multilabel:
+            raise UserError(f"each picture of {spec.dataset} has one class; give --dataset a table of several labels")
         data = _load_named(spec, device)
     elif is_user_code(spec.dataset):
         data = _load_own(spec, device)
-    elif Path(spec.dataset).is_dir():
+    elif Path(spec.dataset).is_dir() or is_table(spec.dataset):
         found = distributed.on_main(lambda: split_folder(spec))
-        data, fractions = _of_folder(found, spec, device), found.fractions
+        data, fractions, settings = _of_folder(found, spec, device), found.fractions, found.settings
     else:
-        advice = suggest(spec.dataset, NAMED) or f"; give a folder, FILE.py:FUNCTION or one of {', '.join(NAMED)}"
+        advice = (
+            suggest(spec.dataset, NAMED)
+            or f"; give a folder, a CSV or JSON Lines file, FILE.py:FUNCTION or one of {', '.join(NAMED)}"
+        )
         raise UserError(f"--dataset {spec.dataset} is neither a known name nor a folder{advice}")
 
     train, val = data.train, data.val
@@ -191,13 +235,14 @@ def load_data(spec: DataSpec, device: torch.device) -> Data:
         if spec.val_fraction:
             kept, held = hold_out(len(train), spec.val_fraction, spec.split_seed)
             train, val = train.subset(kept.sort().values), train.subset(held.sort().values)
+    splits = [split for split in (train, val, data.test) if split]
     data.train, data.val = _limit(train, spec.limit_train, spec.split_seed), None
-    seen = np.concatenate([before, data.train.ids])
+    before, seen = (_with_their_groups(ids, splits) for ids in (before, np.concatenate([before, data.train.ids])))
     _keep_unseen_test(data, spec, seen)
     if val:
         _keep_unseen_val(data, spec, val, before)
     data.split = {"dataset": dataset_key(spec.dataset), "split_rule": spec.split_rule, "split_seed": spec.split_seed}
-    data.split |= fractions | {"seen": pack_ids(seen)} | ({"unlisted": open_rules} if open_rules else {})
+    data.split |= fractions | settings | {"seen": pack_ids(seen)} | ({"unlisted": open_rules} if open_rules else {})
     return data
 
 
@@ -207,5 +252,5 @@ def load_test_folder(spec: DataSpec, device: torch.device) -> Data:
     All ranks must call it.
     """
     data = _of_folder(distributed.on_main(lambda: list_test_folder(spec)), spec, device)
-    _keep_unseen_test(data, spec, _learnt_before(data, spec, None)[0])
+    _keep_unseen_test(data, spec, _with_their_groups(_learnt_before(data, spec, None)[0], [data.test]))
     return data

@@ -158,12 +158,16 @@ def _source(dataset: Any, classes: list[str], by_name: bool, reference: str, ids
 
 
 def load_own(
-    reference: str, data_dir: str, known: Sequence[str] | None = None, targets: Sequence[str] = ()
+    reference: str,
+    data_dir: str,
+    known: Sequence[str] | None = None,
+    targets: Sequence[str] = (),
+    multilabel: bool = False,
 ) -> tuple[list[str], dict[str, OwnSource], Tensor]:
     """Call the user's function. Returns the class names, the sources by split, and one image.
 
     A data set with no names of its own takes the `known` ones, if it has as many classes. With `targets`, a label
-    is a number for each of those names.
+    is a number for each of those names. With `multilabel`, it is a 0 or a 1 for each class.
     """
     function = load_function(reference)
     datasets = function(data_dir=data_dir) if "data_dir" in inspect.signature(function).parameters else function()
@@ -173,6 +177,9 @@ def load_own(
         raise UserError(f"{reference} must return data sets that are not empty and can be indexed, not loaders")
     names = ("train", "test") if len(datasets) == 2 else ("train", "val", "test")
     named = _class_names(datasets[0])
+    if multilabel:
+        count = np.size(np.asarray(datasets[0][0][1]))
+        targets = named or (known if known and len(known) == count else [str(number) for number in range(count)])
     classes = list(targets) or named or _unnamed_classes(datasets[0], reference, known)
     known_ids: dict[int, np.ndarray] = {}
     sources: dict[str, OwnSource] = {}
@@ -186,8 +193,8 @@ def load_own(
         images = [source.load(index, None)[0] for index in range(min(16, len(source)))]
         for image in images:
             shape = list(image.movedim(-1, 0).shape)
-            if image.ndim != 3 or shape[0] not in (1, 3) or shape[1] != shape[2] or image.shape != images[0].shape:
-                wanted = "square CHW images of one size, with 1 or 3 channels"
+            if image.ndim != 3 or shape[0] not in (1, 3) or image.shape != images[0].shape:
+                wanted = "CHW images of one size, with 1 or 3 channels"
                 raise UserError(f"{reference} must give {wanted}; its {name} set gives {shape}")
             if image.is_floating_point() and not (image.min() > -0.1 and image.max() < 1.1):
                 raise UserError(f"{reference} must give images in [0, 1]; drop its Normalize and use --mean and --std")

@@ -50,12 +50,17 @@ def to_rgb(picture: Image.Image) -> Image.Image:
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
-def open_picture(path: str | Path, content: bytes | None = None) -> Image.Image:
-    """Read a file, or its `content`, as an upright 8-bit RGB picture on white. Raises UnreadableError."""
+def open_picture(path: str | Path, content: bytes | None = None, enough_pixels: int | None = None) -> Image.Image:
+    """Read a file, or its `content`, as an upright 8-bit RGB picture on white. Raises UnreadableError.
+
+    A JPEG is read faster at a part of its size, with sides of at least `enough_pixels`.
+    """
     try:
         with warnings.catch_warnings(), Image.open(path if content is None else io.BytesIO(content)) as file:
             warnings.simplefilter("ignore")  # of odd EXIF data, in pictures that read well
             deep_colour = file.mode in ("RGB", "RGBA") and any(f"{file.mode};16" in str(tile) for tile in file.tile)
+            if enough_pixels:
+                file.draft(None, (enough_pixels, enough_pixels))
             ImageOps.exif_transpose(file, in_place=True)  # which loads it
             picture = to_rgb(file)
             if deep_colour and np.asarray(picture).max() < 16:  # Pillow has kept only the high bytes

@@ -75,7 +75,7 @@ def unseen_test_pictures(ids: np.ndarray, seen: np.ndarray, may_be_none: bool = 
     if len(ids) and not len(places) and not may_be_none:
         raise UserError(
             f"this run or its starting model may have learnt from all {len(ids)} test pictures, or from copies of "
-            "them; test on other pictures"
+            "them, or from their patients or clips; test on other pictures"
         )
     if len(places) < len(ids):
         log(f"{len(ids) - len(places)} of the {len(ids)} test pictures have been trained on, and are not scored")

@@ -36,7 +36,7 @@ def _split_of(shard: Path, root: Path) -> str | None:
 
 def find_shards(root: Path) -> dict[str, list[Path]]:
     """Return the shards of each split. An image folder has none, even if its archives still lie in it."""
-    if any(Path(picture).parent != root for picture in each_picture(root)):
+    if root.is_file() or any(Path(picture).parent != root for picture in each_picture(root)):
         return {}
     named = {shard: _split_of(shard, root) for shard in _shards_under(root)}
     if named and not any(named.values()):

@@ -19,6 +19,7 @@ from .workers import read_in_workers
 
 UNREADABLE = -1  # in place of a picture's id
 STRAY_PICTURES, STRAY_SHARE = 3, 0.01  # so many of a split's pictures may be unreadable, or this share if that is more
+Label = Any  # the number of a class, or a list of floats: one for each label or target
 
 
 def refuse_unreadable(names: Sequence[str], total: int) -> None:
@@ -54,7 +55,7 @@ class Split(ABC):
     device: torch.device
     size: int
     view: View | None = None  # of the images that `read` yields; None only resizes them
-    ids: np.ndarray  # a number for each image, which its copies share
+    ids: np.ndarray  # a number for each image, which its exact copies share
     metric: str | None = "top1"  # `agreement` if its labels are a model's answers; None if it may not be scored
 
     @abstractmethod
@@ -65,7 +66,7 @@ class Split(ABC):
         """Return the split of the images at these indices."""
 
     @abstractmethod
-    def label(self, index: int) -> int:
+    def label(self, index: int) -> Label:
         """Return one image's label."""
 
     @abstractmethod
@@ -84,11 +85,34 @@ class Split(ABC):
         """Return an image's path, or its number if it has none."""
         return str(index)
 
+    @property
+    def originals(self) -> np.ndarray:
+        """A number for each image, which its resized and re-encoded copies share too."""
+        return self.ids
+
+    @property
+    def groups(self) -> np.ndarray:
+        """A number for each image, which the other images of its patient or clip share too."""
+        return self.ids
+
+    @property
+    def independent_share(self) -> float:
+        """The share of its images that count in an interval. A group counts once, and unequal groups count for less.
+
+        This is Kish's effective sample size, for images that are fully correlated within a group.
+        """
+        sizes = np.unique(self.groups[self.groups != UNREADABLE], return_counts=True)[1]
+        return float(sizes.sum() / np.square(sizes).sum()) if len(sizes) else 1.0
+
     def viewed(self, view: View) -> "Split":
         """Return the same pictures in another evaluation view."""
         split = copy.copy(self)
         split.size, split.view = view.image_size, view
         return split
+
+    def numbered(self) -> "Split":
+        """Return the same images with their places as their labels, so that a batch tells which could be read."""
+        return self.with_answers(torch.arange(len(self)))
 
     def sample(self, images: int | None) -> "Split":
         """Return a fixed random subset of so many images, or the split itself if it has no more."""
@@ -159,11 +183,11 @@ class Source(Protocol):
 
     def __len__(self) -> int: ...
 
-    def label(self, index: int) -> int: ...
+    def label(self, index: int) -> Label: ...
 
     def label_bytes(self, indices: np.ndarray) -> bytes: ...
 
-    def load(self, index: int, draw: ViewSampling | None) -> tuple[Tensor, int]:
+    def load(self, index: int, draw: ViewSampling | None) -> tuple[Tensor, Label]:
         """An HWC image and its label. Here the draw's seed is this image's own."""
 
 
@@ -201,16 +225,17 @@ class _BatchReader:
         examples = [example for position in positions if (example := self._example(int(position), failures))]
         if not examples or (self.draw and len(examples) < len(positions)):
             return None, None, failures
-        return torch.stack([image for image, _ in examples]), torch.tensor([label for _, label in examples]), failures
+        labels = torch.tensor([label for _, label in examples])
+        return torch.stack([image for image, _ in examples]), labels.float() if labels.ndim > 1 else labels, failures
 
-    def _example(self, position: int, failures: dict[str, str]) -> tuple[Tensor, int] | None:
+    def _example(self, position: int, failures: dict[str, str]) -> tuple[Tensor, Label] | None:
         # In training the next readable picture stands in, so that every rank keeps a full batch.
         for offset in range(len(self.members) if self.draw else 1):
             index = int(self.members[(position + offset) % len(self.members)])
             draw = self.draw and ViewSampling(derive_seed(self.draw.seed, index), self.draw.min_area)
             try:
                 image, label = self.source.load(index, draw)
-                return image, label if self.answers is None else int(self.answers[index])
+                return image, label if self.answers is None else self.answers[index].tolist()
             except UnreadableError as error:
                 failures[error.args[0]] = error.args[1]
         return None
@@ -250,15 +275,25 @@ class StreamSplit(Split):
         paths = getattr(self.source, "paths", None)
         return str(index) if paths is None else os.fsdecode(paths[self.members[index]])
 
-    def label(self, index: int) -> int:
+    @property
+    def originals(self) -> np.ndarray:
+        listing = getattr(self.source, "listing", None)
+        return self.ids if listing is None else listing.originals[self.members]
+
+    @property
+    def groups(self) -> np.ndarray:
+        listing = getattr(self.source, "listing", None)
+        return self.ids if listing is None else listing.groups[self.members]
+
+    def label(self, index: int) -> Label:
         member = int(self.members[index])
-        return self.source.label(member) if self.answers is None else int(self.answers[member])
+        return self.source.label(member) if self.answers is None else self.answers[member].tolist()
 
     def label_bytes(self) -> bytes:
         return self.source.label_bytes(self.members)
 
     def with_answers(self, answers: Tensor) -> "StreamSplit":
-        by_source = np.zeros(len(self.source), np.int64)
+        by_source = np.zeros((len(self.source), *answers.shape[1:]), np.int64)
         by_source[self.members] = answers.cpu().numpy()
         return dataclasses.replace(self, answers=by_source, metric="agreement")
 

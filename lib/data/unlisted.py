@@ -15,6 +15,7 @@ from .dataset import DataSpec
 from .folder_splits import split_folder
 from .holdout import hold_out
 from .seen import is_among
+from .tables import ColumnSpec
 
 SETTINGS = ("split_rule", "split_seed", "test_fraction", "val_fraction")
 
@@ -30,7 +31,9 @@ def _replay(rule: Mapping[str, Any], folder: str, workers: int | None) -> tuple[
     settings = {key: rule[key] for key in SETTINGS if key in rule}
     try:
         with silence(), own_warnings():
-            found = split_folder(DataSpec(folder, workers=workers, **settings))
+            found = split_folder(
+                DataSpec(folder, workers=workers, columns=ColumnSpec(["none"]), find_groups=False, **settings)
+            )
     except UserError:  # it is gone, or no data set
         return None
     train = found.listings["train"]

@@ -47,10 +47,9 @@ class View:
 
     def describe(self) -> str:
         """Write the view as the flags that give it."""
-        flags = f"--image-size {self.image_size} --crop-fraction {self.crop_fraction:.4g}"
-        remarks = [" (squashed)"] * self.squash + [" (with a border)"] * bool(self.border)
-        remarks += [f" ({self.shape[1]} pixels wide)"] * (self.aspect != 1)
-        return f"{flags} --interpolation {self.interpolation}" + "".join(remarks)
+        size = self.image_size if self.aspect == 1 else "x".join(map(str, self.shape))
+        flags = f"--image-size {size} --crop-fraction {self.crop_fraction:.4g} --interpolation {self.interpolation}"
+        return flags + " --squash" * self.squash + " (with a border)" * bool(self.border)
 
     def resized(self, height: int, width: int) -> tuple[int, int]:
         """Return the height and the width of such a picture before the crop."""
@@ -105,9 +104,10 @@ class View:
     def random_crop(self, picture: Image.Image, seed: int, min_area: float) -> Tensor:
         """Return the random resized crop of Szegedy et al. (2015), at this view's size."""
         rng = random.Random(seed)
+        usual_aspect = picture.width / picture.height if self.squash else self.aspect  # of what evaluation keeps
         for _ in range(10):
             area = picture.width * picture.height * rng.uniform(min_area, 1)
-            aspect = self.aspect * ASPECT ** rng.uniform(-1, 1)
+            aspect = usual_aspect * ASPECT ** rng.uniform(-1, 1)
             width, height = math.sqrt(area * aspect), math.sqrt(area / aspect)
             if width <= picture.width and height <= picture.height:
                 break

@@ -21,13 +21,13 @@ from torch.overrides import TorchFunctionMode
 
 from .. import __version__
 from ..layers import drop_masks
-from ..models import AnyModule, Model, set_layout
+from ..models import MULTILABEL, AnyModule, Model, set_layout
 from ..utils import UserError, batch_length, first_line, is_out_of_memory, map_tensors, tensors_in
 
 LONGEST_SPLIT = 400_000  # characters, or about 100,000 pictures: a longer list would swell a small file
 OPSET = 20  # the first with Gelu, which ONNX Runtime would otherwise run as five nodes
 TRACED_BATCH, TRACED_PICTURE = 2, (160, 224)  # the tracer takes a size of 1 for a constant, and equal sizes for one
-OUTPUTS = {"classifier": ["logits"], "detector": ["boxes", "scores", "landmarks"]}
+OUTPUTS = {"classifier": ["logits"], MULTILABEL: ["logits"], "detector": ["boxes", "scores", "landmarks"]}
 
 
 @contextmanager

@@ -46,7 +46,10 @@ def open_export(source: str, task: str, is_scored: bool = True) -> Model:
     except Exception as error:  # each runtime has errors of its own
         raise UserError(f"cannot open {source} ({first_line(error)[:200]}); check the file") from error
     if "classes" not in facts:
-        raise UserError(f"{source} does not say its classes and its view; give a file that a script has exported")
+        raise UserError(
+            f"{source} does not say its classes and its view, as netcarve's own exports do; "
+            "give the checkpoint that it was exported from, with its --model"
+        )
     if (facts["task"] == "detector") != (task == "detector") or "min_score" in facts:
         raise UserError(f"{source} is no {task} that netcarve can score; give one, exported without --nms")
     view = {part.name: facts[part.name] for part in fields(View) if part.name in facts}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..data import PICTURE_EXTENSIONS
-from ..models import NMS_IOU, Model
+from ..models import MULTILABEL, NMS_IOU, Model
 from ..utils import log, template, write_text
 from .runtimes import FILES, RUNTIMES
 
@@ -17,7 +17,7 @@ def write_predict_script(folder: Path, model: Model, kinds: Sequence[str], has_n
         log(f"{path} is your own, so it stays as it is")
         return
     default = max(reversed(kinds), key=lambda kind: kind != "pt2")
-    task = model.task if model.task in ("classifier", "detector", "module") else "own"
+    task = model.task if model.task in ("classifier", MULTILABEL, "detector", "module") else "own"
     facts = {"task": task, "file": FILES[default], "libraries": {RUNTIMES[kind].library for kind in kinds}}
     script = template(Path(__file__).with_name("predict.py.jinja"))
     write_text(path, script.render(mark=MARK, has_nms=has_nms, nms_iou=NMS_IOU, endings=PICTURE_EXTENSIONS, **facts))

@@ -2,7 +2,7 @@
 
 from .any_module import AnyModule, signature_of
 from .architecture import EXPANSION, Arch, Block, Cost, arch_from_json, arch_to_json, cost
-from .base import Card, Model
+from .base import MULTILABEL, Card, Model
 from .catalogue import BUILT_IN, PROVIDERS, build, build_detector, load_into, mismatches, restore, torchvision_name
 from .classifier import (
     Classifier, Predictor, at_usual_confidence, expected_losses, head_name, kl_divergence, logits_of, predictor_of,
@@ -18,6 +18,6 @@ from .resnets import WideResNet
 from .retinaface import RetinaFace, prior_heads
 from .starting import (
     ModelSpec, fresh_model, loads_own_weights, own_network, refuse_detector, reinitialise, starting_model,
-    starting_weights, with_implied_input,
+    starting_weights, with_given_classes,
 )
 from .weights import Weights, read_weights

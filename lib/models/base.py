@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from ..data import View, grey, to_float
 from ..utils import generator, tensors_in
 
+MULTILABEL = "multilabel"  # the task in which a picture has any number of labels
+
 
 @dataclass(frozen=True)
 class Card:
@@ -33,7 +35,15 @@ class Card:
     border: list[int] | None = None
     crop_rounds_down: bool = False
     bgr: bool = False  # whether the network takes blue first. The model still takes RGB
-    own_task: str | None = None  # the name of a task that a user has added to TASKS
+    own_task: str | None = None  # the name of its task in TASKS, unless it is a classifier or a detector
+    one_output: bool = False  # whether the network tells two classes apart by one number, which is the second's
+    probabilities: bool = False  # whether the network ends in a softmax or a sigmoid. The model still returns logits
+    logit_layer: str | None = None  # the layer whose output goes into that softmax or sigmoid, if there is one
+
+    @property
+    def output_count(self) -> int:
+        """The number of the network's outputs."""
+        return 1 if self.one_output else len(self.classes)
 
     @property
     def view(self) -> View:

@@ -15,6 +15,7 @@ from .classifier import Head, Predictor, predictor_of
 from .detector import Detector
 from .elastic import resnet_nas
 from .fastnet import FastNet
+from .foreign import without_prefix
 from .from_timm import TIMM, build_timm
 from .from_transformers import TRANSFORMERS, build_transformers, with_todays_names
 from .nas_bench_macro import nas_bench_macro
@@ -83,7 +84,7 @@ def _network(card: Card) -> nn.Module:
     for key in options:
         if key not in accepted:
             raise UserError(f"{card.name} has no option --{key.replace('_', '-')}; leave it out")
-    shape: dict[str, Any] = {"channels": card.channels, "classes": len(card.classes), "size": card.image_size}
+    shape: dict[str, Any] = {"channels": card.channels, "classes": card.output_count, "size": card.image_size}
     shape |= {"shape": card.view.shape}
     return builder(**{key: value for key, value in shape.items() if key in accepted}, **options)
 
@@ -136,9 +137,10 @@ def load_tensors(net: nn.Module, tensors: Mapping[str, Any]) -> None:
 def load_into(net: nn.Module, weights: Weights) -> None:
     """Give a network the structure, the values and the masks of the weights."""
     apply_edits(net, weights.edits)
-    if problems := mismatches(net, weights.tensors):
+    tensors = without_prefix(weights.tensors, net.state_dict(), weights.source)
+    if problems := mismatches(net, tensors):
         raise UserError(f"{weights.source} does not fit the network ({problems}); check --model")
-    load_tensors(net, weights.tensors)
+    load_tensors(net, tensors)
     apply_masks(net, weights.masks)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..layers import evaluating, forward_hooks, kind_of, shape_of
-from ..utils import UserError, tensors_in
-from .base import Card, Model
+from ..utils import UserError, mean_average_precision, tensors_in
+from .base import MULTILABEL, Card, Model
 
 TEMPERATURE = 3.0  # a network is sure of its training images, so their plain KL divergence rests on very few of them
 LEAST_CONFIDENCE = 0.8  # label smoothing and binary losses leave a network far less sure than it is right
@@ -83,7 +83,18 @@ class Predictor(Model):
         self, images: Tensor, raw: bool = True, run: Callable[[Tensor], Any] | None = None, **options: Any
     ) -> Tensor:
         """`run` takes the place of the network, as a subnet does that shares its weights."""
-        return logits_of((run or self.net)(self.normalise(images), **options))
+        card, logits = self.card, list[Tensor]()
+        layers = [self.net.get_submodule(card.logit_layer)] if card.logit_layer else []
+        with forward_hooks(layers, lambda _, __, output: logits.append(output)) if layers else nullcontext():
+            outputs = logits_of((run or self.net)(self.normalise(images), **options))
+        if logits:  # a sure network's probabilities have been rounded to 0 and 1, and its logits have not
+            outputs = logits[-1]
+        if card.probabilities or card.one_output:
+            outputs = outputs.reshape(images.shape[0], -1)
+        if card.probabilities and not logits:
+            is_softmax = not card.one_output and card.own_task != MULTILABEL
+            outputs = outputs.clamp_min(1e-30).log() if is_softmax else outputs.logit(eps=1e-6)
+        return torch.cat([torch.zeros_like(outputs), outputs], 1) if card.one_output else outputs
 
     @torch.enable_grad()
     def find_heads(self, training_branches: bool = False) -> list[str]:
@@ -107,9 +118,8 @@ class Predictor(Model):
                 seen.add(node)
                 found |= {made[node]} if node in made else set()
                 nodes += [] if node in made else [earlier for earlier, _ in node.next_functions]
-        return [
-            name for layer, name in names.items() if layer in found and shape_of(layer)[0] == len(self.card.classes)
-        ]
+        heads = [layer for layer in names if layer in found and shape_of(layer)[0] == self.card.output_count]
+        return [names[layer] for layer in heads]
 
     @cached_property
     def heads(self) -> list[str]:
@@ -120,6 +130,10 @@ class Predictor(Model):
         name, classes = self.card.name, len(self.card.classes)
         if not isinstance(raw, Tensor) or raw.shape != (2, classes):
             raise UserError(f"{name} must return logits with {classes} columns, one a class")
+
+    def answers(self, logits: Tensor) -> Tensor:
+        """Return what a batch's outputs say, in the form of the batch's labels."""
+        return logits.argmax(1)
 
     def freeze_backbone(self) -> None:
         """From now on only the head learns, and the BatchNorm statistics stay as they are."""
@@ -158,6 +172,39 @@ class Classifier(Predictor):
         return (log_shares * (log_shares.detach() / 2).exp() * torch.randn(raw.shape, generator=rng).to(raw)).sum()
 
 
+class MultiLabelClassifier(Predictor):
+    """A model that returns a logit for each label. A picture has the labels whose logits are positive."""
+
+    def answers(self, logits: Tensor) -> Tensor:
+        return (logits > 0).float()
+
+    def distillation_loss(self, raw: Tensor, wanted: Tensor, temperature: float) -> Tensor:
+        """Each label is a choice between two classes, and their divergences are added."""
+        ours, theirs = (torch.stack([torch.zeros_like(x), x], -1).flatten(0, 1) for x in (raw, wanted))
+        return temperature**2 * raw.shape[1] * kl_divergence(ours, theirs, temperature)
+
+    def own_temperature(self, outputs: Sequence[Tensor]) -> float:
+        return max(1.0, float(torch.cat(list(outputs)).square().mean().sqrt()) / 2)
+
+    def divergence(self, raw: Tensor, wanted: Tensor) -> Tensor:
+        return self.distillation_loss(raw, wanted, TEMPERATURE) / TEMPERATURE**2
+
+    def points_lost(self, outputs: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
+        """The points of mAP that are lost, if the labels are drawn from this model's probabilities."""
+        ours, theirs = (torch.cat(list(logits)).float().cpu().numpy() for logits in (outputs, wanted))
+        labels = torch.from_numpy(theirs).sigmoid().numpy()
+        return float(mean_average_precision(theirs, labels) - mean_average_precision(ours, labels))
+
+    def probe(self, raw: Tensor, rng: torch.Generator) -> Tensor:
+        """Its covariance is the Fisher matrix, so small changes are weighed as by `divergence`."""
+        shares = (raw.detach() / TEMPERATURE).sigmoid()
+        return (
+            raw / TEMPERATURE * (shares * (1 - shares)).sqrt() * torch.randn(raw.shape, generator=rng).to(raw)
+        ).sum()
+
+
 def predictor_of(net: nn.Module, card: Card) -> Predictor:
     """Return the network as the kind of model that its card's task has."""
+    if card.own_task == MULTILABEL:
+        return MultiLabelClassifier(net, card)
     return Predictor(net, card) if card.own_task else Classifier(net, card)

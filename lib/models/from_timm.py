@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -105,6 +106,33 @@ def timm_facts(config: Mapping[str, Any]) -> dict[str, Any]:
         names = [names.get(str(index), index) for index in range(count)]
     if names:
         facts["classes"] = [str(name) for name in names]
+    return facts
+
+
+def timm_checkpoint_facts(
+    checkpoint: Mapping[str, Any], arguments: Mapping[str, Any], stated: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the view that a checkpoint has `stated`, in the words of a `pretrained_cfg`, as the fields of a card.
+
+    One that timm's own saver wrote also names its network, whose defaults hold for the `arguments` that were not given.
+    """
+    name = checkpoint.get("arch")
+    if isinstance(name, str) and isinstance(checkpoint.get("version"), int) and ":" not in name:
+        import timm
+
+        if timm.is_model(name):
+            defaults = timm.get_pretrained_cfg(name.partition(".")[0])
+            with suppress(RuntimeError):  # there is no such tag
+                defaults = timm.get_pretrained_cfg(name)
+            config = {
+                "architecture": name.partition(".")[0],
+                "pretrained_cfg": (vars(defaults) if defaults else {}) | dict(stated),
+            }
+            options = {"global_pool": arguments.get("gp"), "model_args": arguments.get("model_kwargs") or {}}
+            return timm_facts(config | options)
+    facts = _input_facts({"interpolation": "bilinear"} | dict(stated))
+    if "crop_pct" not in stated:  # the default of the network or of the data holds
+        facts.pop("crop_fraction", None)
     return facts
 
 

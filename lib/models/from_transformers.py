@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..data import IMAGENET_CLASSES
 from ..utils import UserError, first_line, format_list
+from .base import MULTILABEL
 from .image_processors import processor_facts
 
 TRANSFORMERS = "transformers:"
@@ -139,8 +140,10 @@ def read_transformers(
     }
     facts: dict[str, Any] = {"name": TRANSFORMERS + name, "options": {"config": plain}}
     facts["outputs"] = len(labels) if has_classifier and not any("classifier" in key for key in missing) else 0
+    if facts["outputs"] > 1 and settings.problem_type == "multi_label_classification":
+        facts["own_task"] = MULTILABEL
     if (
-        facts["outputs"]
+        facts["outputs"] > 1
         and labels[0] != "LABEL_0"
         and not (len(labels) == IMAGENET_CLASSES and labels[0].startswith("tench"))
     ):
@@ -166,7 +169,8 @@ def with_todays_names(
         return card, tensors, masks
     with torch.device("meta"):
         name, config = card["name"].removeprefix(TRANSFORMERS), card["options"].get("config")
-        net = build_transformers(name, len(card["classes"]), card["image_size"], config=config)
+        outputs = 1 if card.get("one_output") else len(card["classes"])
+        net = build_transformers(name, outputs, card["image_size"], config=config)
     known = net.state_dict()
     names = {old: old if old in known else renamed_by_transformers(net, old) for old in tensors}
     if all(old in known for old in names):

@@ -5,16 +5,30 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..data import match_classes
+from ..data import match_classes, unmatched
 from ..layers import qualified
-from ..utils import format_list, log
+from ..utils import UserError, format_list, log
 from .classifier import Predictor
 from .weights import Weights
+
+
+def _check_given_classes(classes: list[str], weights: Weights, count: int) -> None:
+    """A slip in --classes would otherwise look like a new task, and cost the trained head."""
+    given = weights.hints["classes"]
+    if len(given) != count:
+        raise UserError(f"--classes has {len(given)} names, and {weights.source} tells {count} classes apart")
+    new, absent = unmatched(classes, given), unmatched(given, classes)
+    if new and absent:
+        raise UserError(
+            f"--classes has {format_list(absent)}, where the data have {format_list(new)}; use the same names"
+        )
 
 
 def _old_rows(model: Predictor, weights: Weights, count: int) -> list[int | None]:
     """For each of the model's classes, its row in the weights' head, which has `count`."""
     classes, known = model.card.classes, weights.facts.get("classes")
+    if weights.hints.get("classes_are_given"):
+        _check_given_classes(classes, weights, count)
     if known and len(known) == count:
         return match_classes(classes, known)
     if count != len(classes):
@@ -37,10 +51,15 @@ def fit_head(model: Predictor, weights: Weights) -> Weights:
     old = weights.tensors.get(keys[0]) if keys else None
     is_backbone = old is None and weights.hints.get("outputs") == 0
     if not is_backbone and (
-        old is None or old.shape[1:] != own[keys[0]].shape[1:] or len(own[keys[0]]) != len(classes)
+        old is None or old.shape[1:] != own[keys[0]].shape[1:] or len(own[keys[0]]) != model.card.output_count
     ):
         return weights  # another network, or a user's with outputs of its own, which the caller reports
     count = 0 if old is None else len(old)
+    if model.card.one_output:  # its one row serves both classes, or neither
+        if count == 1 and _old_rows(model, weights, 2) != [0, 1]:
+            log(f"the head (layer {model.heads[0]}) is fitted anew, since it was trained for other classes")
+            model.card = replace(model.card, untrained_head=True)
+        return weights
     same_kind = model.card.options.get("head", "linear") == weights.facts.get("options", {}).get("head", "linear")
     rows = _old_rows(model, weights, count) if same_kind else [None] * len(classes)
     if rows == list(range(count)):

@@ -24,8 +24,9 @@ def check_forward(model: Model, size: int | None = None) -> None:
     except (RuntimeError, AssertionError) as error:
         if is_hardware_error(error):
             raise
-        shape = f"{card.channels}x{size}x{size}"
-        raise UserError(f"{card.name} cannot take images of {shape} ({first_line(error)}); change the size") from None
+        shape = "x".join(map(str, model.example(1, size).shape[1:]))
+        advice = "change the size by --image-size, which also takes HEIGHTxWIDTH"
+        raise UserError(f"{card.name} cannot take images of {shape} ({first_line(error)}); {advice}") from None
     finally:
         model.train(training)
     model.check_output(raw)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .. import distributed
-from ..data import Data
+from ..data import Data, unmatched
 from ..layers import apply_masks, recalibrate, weights_of
 from ..utils import UserError, is_user_code, load_function, log, seed_torch
 from .base import Card, Model
@@ -18,10 +18,13 @@ from .catalogue import HEAD_OPTIONS, PROVIDERS, TORCHVISION, build, load_tensors
 from .classifier import Predictor
 from .elastic import ResNetNAS
 from .fastnet import FastNet
+from .foreign import without_prefix
 from .from_timm import TIMM, facts_by_timm_name, loaded_by_timm, resample_positions
 from .from_transformers import TRANSFORMERS
 from .heads import fit_head
+from .outputs import note_outputs
 from .published import torchvision_facts
+from .rebuilding import builder_advice
 from .remap import elastic_options, remap
 from .weights import Weights, read_weights, torchvision_weights
 
@@ -39,9 +42,12 @@ class ModelSpec:
     calibration_images: int = 1024  # for new BatchNorm statistics, if the weights have to be cut to fit
     image_size: int | None = None  # as the user gave it, for weights that do not say theirs
     own_task: str | None = None  # as in Card
+    bgr: bool | None = None  # as in Card; None leaves it to the weights
 
 
-def starting_weights(init: str | None, pretrained: bool, model: str | None) -> Weights | None:
+def starting_weights(
+    init: str | None, pretrained: bool, model: str | None, classes: Sequence[str] | None = None
+) -> Weights | None:
     """Read the weights that --init or --pretrained names, if either does. All ranks must call it."""
     if init and pretrained:
         raise UserError("--init and --pretrained both give starting weights; keep one")
@@ -49,14 +55,27 @@ def starting_weights(init: str | None, pretrained: bool, model: str | None) -> W
         name = torchvision_name(model) if model else None
         if name is None:
             raise UserError(f"--pretrained needs a torchvision --model, such as resnet18 or {TORCHVISION}vgg16")
-        return torchvision_weights(name)
-    return with_implied_input(read_weights(init), model) if init else None
+        weights = torchvision_weights(name)
+    elif init:
+        weights = _with_implied_input(read_weights(init), model)
+    elif classes:
+        raise UserError("leave out --classes: it names the outputs of the weights that --init gives")
+    else:
+        return None
+    return with_given_classes(weights, classes) if classes else weights
 
 
-def with_implied_input(weights: Weights, model: str | None) -> Weights:
-    """Return the weights with the published normalisation and view of their network, if they say none themselves."""
+def with_given_classes(weights: Weights, classes: Sequence[str]) -> Weights:
+    """Return foreign weights with the names that the user has given to their outputs."""
+    if weights.card:
+        raise UserError(f"leave out --classes: {weights.source} is netcarve's own file, which names its classes")
+    return replace(weights, hints=weights.hints | {"classes": list(classes), "classes_are_given": True})
+
+
+def _with_implied_input(weights: Weights, model: str | None) -> Weights:
+    """Return the weights with the published normalisation and view of their network, where they say none themselves."""
     name = model or weights.hints.get("name") or ""
-    if "mean" in weights.facts or weights.is_detector:
+    if weights.card or weights.is_described or weights.is_detector:
         return weights
     if name in ("", "resnet_nas"):
         implied = torchvision_facts("resnet50") if elastic_options(weights) else {}
@@ -64,7 +83,8 @@ def with_implied_input(weights: Weights, model: str | None) -> Weights:
         implied = facts_by_timm_name(name.removeprefix(TIMM))
     else:
         implied = torchvision_facts(known) if (known := torchvision_name(name)) else {}
-    return replace(weights, hints=implied | {"view_is_implied": bool(implied)} | weights.hints)
+    is_implied = bool(implied) and "image_size" not in weights.hints
+    return replace(weights, hints=implied | {"view_is_implied": is_implied} | weights.hints)
 
 
 def loads_own_weights(reference: str | None, model: Model) -> bool:
@@ -82,7 +102,7 @@ def loads_own_weights(reference: str | None, model: Model) -> bool:
 def own_network(reference: str, card: Card) -> nn.Module:
     """Call the user's function with the card's options, and those of `offered` below that it names."""
     function = load_function(reference)
-    offered = {"num_classes": len(card.classes), "in_channels": card.channels, "image_size": card.image_size}
+    offered = {"num_classes": card.output_count, "in_channels": card.channels, "image_size": card.image_size}
     signature = inspect.signature(function)
     options = {key: value for key, value in card.options.items() if key not in HEAD_OPTIONS}
     if unused := [key for key in options if key not in signature.parameters]:
@@ -111,8 +131,8 @@ def _normalisation(spec: ModelSpec, name: str, data: Data, weights: Weights | No
     from_torchvision = torchvision_name(name) is not None
     channels = 3 if from_torchvision or name.startswith(TRANSFORMERS) else data.channels
     if weights:
-        stem = next((tensor for tensor in weights.tensors.values() if tensor.ndim == 4), None)
-        if "mean" in known and not known.get("view_is_implied"):
+        stem = next((tensor for tensor in weights.tensors.values() if tensor.ndim == 4 and tensor.numel() > 3), None)
+        if weights.card or weights.is_described:
             channels = len(known["mean"])
         elif name.startswith(tuple(PROVIDERS)) and "name" in known:
             channels = known.get("options", {}).get("config", {}).get("num_channels", 3)
@@ -139,6 +159,8 @@ def _refuse_unknown_input(spec: ModelSpec, name: str, data: Data, weights: Weigh
 
 def _load(model: Predictor, weights: Weights, supernet: bool) -> bool:
     """Returns whether the weights had to be cut."""
+    if not weights.card:
+        weights = replace(weights, tensors=without_prefix(weights.tensors, model.net.state_dict(), weights.source))
     if model.card.name.startswith(TIMM) and not weights.card:
         weights = replace(weights, tensors=loaded_by_timm(weights.tensors, weights.outputs or 0, model.card))
     own, tensors, cut = model.net.state_dict(), resample_positions(weights.tensors, model.net), False
@@ -154,7 +176,9 @@ def _load(model: Predictor, weights: Weights, supernet: bool) -> bool:
     fitted = replace(weights, tensors=tensors, masks={key: weights.masks[key] for key in unchanged})
     fitted = fit_head(model, fitted)
     if problems := mismatches(model.net, fitted.tensors):
-        raise UserError(f"{weights.source} does not fit {model.card.name} ({problems}); check --model")
+        architecture = torchvision_name(model.card.name)
+        advice = architecture and builder_advice(architecture, model.net, model.heads[0], tensors)
+        raise UserError(f"{weights.source} does not fit {model.card.name} ({problems}); {advice or 'check --model'}")
     load_tensors(model.net, fitted.tensors)
     apply_masks(model.net, {} if supernet else fitted.masks)
     return cut
@@ -175,7 +199,9 @@ def _new_card(name: str, spec: ModelSpec, options: dict[str, Any], data: Data, w
         _refuse_unknown_input(spec, name, data, weights)
     mean, std = _normalisation(spec, name, data, weights)
     inherited = {"edits": known.get("edits", {}), "untrained_head": known.get("untrained_head", False)}
-    inherited["bgr"] = known.get("bgr", False)
+    inherited["bgr"] = known.get("bgr", False) if spec.bgr is None else spec.bgr
+    if weights and weights.outputs == 1 and len(data.classes) == 2 and not spec.own_task:
+        inherited["one_output"] = not unmatched(data.classes, known.get("classes", data.classes))
     split = data.split or known.get("split", {})  # data that is only scored has none
     return Card(
         Path(name).name if is_user_code(name) else name,
@@ -221,6 +247,8 @@ def starting_model(spec: ModelSpec, data: Data, weights: Weights | None = None) 
     card = _new_card(name, spec, options, data, weights)
     seed_torch(torch.device("cpu"), spec.seed, "weights")
     model = fresh_model(card, spec.model)
+    if is_user_code(name):
+        note_outputs(model)
     if weights:
         if _load(model, weights, spec.supernet) and spec.calibration_images:
             log(f"{weights.source} is cut to fit the architecture, and gets new BatchNorm statistics")

@@ -22,13 +22,14 @@ from ..utils import (
     read_json,
     read_tensors,
 )
+from .foreign import checkpoint_facts, checkpoint_weights
 from .from_timm import timm_facts
 from .from_transformers import read_transformers, with_todays_names
 from .published import torchvision_facts
 
-HEADS = ("fc.weight", "linear.weight", "head.weight", "heads.head.weight")  # a safetensors file sorts its keys
+# A safetensors file sorts its keys, so its last tensor need not be the head.
+HEAD = re.compile(r"((model|net|backbone)\.)*(fc|linear|head|heads\.head)\.weight")
 WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin", "model.pt")
-WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)+")
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Weights:
     hints: dict[str, Any] = field(default_factory=dict)  # fields of a card, where the publisher gives them
     notes: dict[str, Any] = field(default_factory=dict)  # a netcarve file's
     masks: Masks = field(default_factory=dict)  # a netcarve file's
+    is_described: bool = False  # whether their library says which view and normalisation they take
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -52,15 +54,21 @@ class Weights:
         """The number of outputs of the last layer."""
         if "outputs" in self.hints:
             return self.hints["outputs"] or None
-        layers = [tensor for tensor in self.tensors.values() if tensor.ndim > 1]
-        return len(([self.tensors[key] for key in HEADS if key in self.tensors] or layers)[-1]) if layers else None
+        layers = {key: tensor for key, tensor in self.tensors.items() if tensor.ndim > 1 and tensor.numel() > 3}
+        heads = [tensor for key, tensor in layers.items() if HEAD.fullmatch(key)] or list(layers.values())
+        return len(heads[-1]) if heads else None
+
+    @property
+    def class_count(self) -> int | None:
+        """The number of classes that those outputs tell apart. A single output tells two apart."""
+        return 2 if self.outputs == 1 and self.task == "classifier" else self.outputs
 
     @property
     def split(self) -> SplitRecord:
         """What is known of the pictures that these weights have learnt from."""
-        return (
-            self.card.get("split", {}) if self.card else {"unlisted": [{"dataset": FOREIGN, "outputs": self.outputs}]}
-        )
+        if self.card:
+            return self.card.get("split", {})
+        return {"unlisted": [{"dataset": FOREIGN, "outputs": self.class_count}]}
 
     @property
     def edits(self) -> dict[str, Any]:
@@ -81,18 +89,6 @@ class Weights:
     def is_supernet(self) -> bool:
         """Whether these are those of a resnet_nas supernet."""
         return "resnet_nas" in self.notes
-
-
-def _state_dict(content: Any, source: str) -> dict[str, Tensor]:
-    if isinstance(content, dict):
-        for candidate in (*(content.get(key) for key in ("state_dict", "model", "model_state_dict", "net")), content):
-            if isinstance(candidate, dict) and candidate and all(isinstance(t, Tensor) for t in candidate.values()):
-                names = [str(key).replace("._orig_mod.", ".") for key in candidate]
-                # A network may have a child of its own called `module`; a wrapper's prefix is on every key.
-                if all(WRAPPER_PREFIX.match(name) for name in names):
-                    names = [WRAPPER_PREFIX.sub("", name) for name in names]
-                return dict(zip(names, candidate.values(), strict=True))
-    raise UserError(f"{source} holds no weights, bare or under `state_dict` or `model`")
 
 
 def _from_hub(repository: str, name: str, may_be_unknown: bool) -> str | None:
@@ -143,8 +139,14 @@ def read_weights(source: str) -> Weights:
     """Read a file, a run folder, a model's folder or hf:OWNER/NAME. All ranks must call it; rank 0 downloads."""
     hints: dict[str, Any] = {}
     if is_export(source) and not source.startswith("hf:"):
-        raise UserError(f"{source} is an export, which can only be scored or run; give its model.pt")
-    if source.startswith("hf:") or (Path(source, "config.json").is_file() and not model_file(source).is_file()):
+        raise UserError(
+            f"{source} is an exported graph, and this run needs PyTorch weights; give the checkpoint that it was "
+            "exported from, with its --model, or if netcarve exported it, its model.pt"
+        )
+    is_published = source.startswith("hf:") or (
+        Path(source, "config.json").is_file() and not model_file(source).is_file()
+    )
+    if is_published:
         content, hints = distributed.on_main(lambda: _published(source.removeprefix("hf:")))
     else:
         content = read_tensors(finished_model_file(source))
@@ -152,7 +154,10 @@ def read_weights(source: str) -> Weights:
         content = check_checkpoint(content, "model", source)
         card, tensors, masks = with_todays_names(content["card"], *expand(content))
         return Weights(source, tensors, card, notes=content["notes"], masks=masks)
-    return _with_classes(Weights(source, _state_dict(content, source), hints=hints))
+    weights = Weights(source, checkpoint_weights(content, source), hints=hints, is_described="mean" in hints)
+    if not is_published:
+        weights.hints = checkpoint_facts(content, weights.class_count)
+    return _with_classes(weights)
 
 
 def torchvision_weights(name: str) -> Weights:
@@ -173,4 +178,4 @@ def torchvision_weights(name: str) -> Weights:
         tensors = {key: value for key, value in tensors.items() if not key.lower().startswith("aux")}
     # DenseNet's files predate the rule that a module's name has no dot.
     tensors = {re.sub(r"(denselayer\d+\.[a-z]+)\.(\d)", r"\1\2", key): value for key, value in tensors.items()}
-    return _with_classes(Weights(f"torchvision's {name}", tensors, hints=torchvision_facts(name)))
+    return _with_classes(Weights(f"torchvision's {name}", tensors, hints=torchvision_facts(name), is_described=True))

@@ -151,7 +151,7 @@ class ResNetSpace(Space):
 
     def _arch_cost(self, arch: Arch) -> Cost:
         card = self.supernet.card
-        shape = card.channels, card.image_size, len(card.classes), card.options.get("emb_size", 0)
+        shape = card.channels, card.image_size, card.output_count, card.options.get("emb_size", 0)
         return cost(arch, self._net.skeleton, *shape, head_bias=self._net.fc.bias is not None)
 
     def cost(self, genes: Genes) -> Cost:
@@ -179,7 +179,7 @@ class ResNetSpace(Space):
         return model(images, arch=self.arch_of(genes))
 
     def scorer(self, task: PictureTask, val: Split) -> Scorer:
-        if self.supernet.card.own_task:
+        if self.supernet.card.own_task or self.supernet.card.one_output:
             return super().scorer(task, val)
         together = InheritedAccuracy(self.supernet, self.examples.calibration, val, task.spec.eval_batch_size)
         return lambda networks: [Score(top1) for top1 in together([*map(self.arch_of, networks)])]

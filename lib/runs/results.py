@@ -19,7 +19,14 @@ MAX_MEGABYTES = 256  # of a result.json
 # The subfolders of a run: steps on the way to its result, and results of their own.
 STAGES = re.compile(r"(source|round|phase|tuned)-\d+|winner|pretrain|rewind|admm")
 MODELS = re.compile(r"(front|model)-\d+")
-ACCURACIES = ["top1", "test_loss", "ap", "ap_easy", "mean_regret"]  # equal in two runs of one seed, unlike their times
+ACCURACIES = [
+    "top1",
+    "test_loss",
+    "map",
+    "ap",
+    "ap_easy",
+    "mean_regret",
+]  # equal in two runs of one seed, unlike their times
 EXPERIMENT = ["script", "method", "model", "dataset"]
 # Runs that differ only in these are repeats of one experiment.
 INCIDENTAL = {"seed", "repeats", "environment", "workers", "log-every", "save-minutes", "data-dir", "test-curve"}

@@ -15,7 +15,7 @@ from ..tasks import Changes, Examiner
 from ..utils import log, template, warnings_so_far, write_text
 from .cuts import Cuts
 
-SCORE_NAMES = {"top1": "top-1", "ap": "AP", "ap_easy": "easy AP"}
+SCORE_NAMES = {"top1": "top-1", "map": "mAP", "ap": "AP", "ap_easy": "easy AP"}
 LEFT, RIGHT, TOP, BOTTOM = 52, 420, 14, 250  # of the plot's frame, in the SVG's units
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -104,6 +105,22 @@ def changed_classes(before: Answers, after: Answers, split: Split, thumbnails: b
     shown = changed.loc[changed.groupby("order").cumcount().sort_values(kind="stable").index[:MOST_PICTURES]]
     rows = shown.sort_values(["order", "rank", "label"]).index.tolist()
     return Changes(f"{summary}.", counts, classes, [*_pictures(split, after.places, rows, thumbnails, describe)])
+
+
+def changed_labels(before: Answers, after: Answers, split: Split, thumbnails: bool) -> Changes:
+    """Compare two multi-label models, by the labels that each gives a picture."""
+    marks = {"label": after.labels > 0, "before": before.outputs > 0, "after": after.outputs > 0}
+    mistakes = {key: (marks[key] != marks["label"]).sum(1) for key in ("before", "after")}
+    losses, is_changed = mistakes["after"] - mistakes["before"], (marks["before"] != marks["after"]).any(1)
+
+    def describe(row: int) -> tuple[str, dict[str, str]]:
+        verdict = "worse" if losses[row] > 0 else "better" if losses[row] < 0 else "changed"
+        return verdict, {key: ", ".join(compress(after.columns, has[row])) or "none" for key, has in marks.items()}
+
+    rows = [row for row in losses.argsort(descending=True, stable=True).tolist() if is_changed[row]]
+    summary = f"{len(rows):,} of {len(losses):,} pictures get other labels."
+    pictures = [*_pictures(split, after.places, rows, thumbnails, describe)]
+    return Changes(summary, {"changed_images": len(rows)}, pictures=pictures)
 
 
 def changed_numbers(before: Answers, after: Answers, losses: Tensor, split: Split, thumbnails: bool) -> Changes:

@@ -2,12 +2,21 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from ..classification import Accuracy, evaluate, fit_linear_probe, fit_linear_probes, label_by_model
+from .. import distributed
+from ..classification import (
+    Accuracy,
+    check_against_labels,
+    evaluate,
+    fit_linear_probe,
+    fit_linear_probes,
+    label_by_model,
+)
 from ..data import (
     CROP_FRACTION,
     IMAGENET_MEAN,
@@ -20,6 +29,7 @@ from ..data import (
     unmatched,
     view_of,
 )
+from ..layers import evaluating
 from ..models import (
     PROVIDERS,
     Model,
@@ -41,54 +51,47 @@ from .task import Start
 POINTS_PER_NAT = 20  # of top-1, for the KL divergence at the usual confidence
 
 
-class ClassifierTask(PictureTask):
-    """Its score is top-1 accuracy or, where the labels are another model's answers, the agreement with those."""
+def check_foreign_start(model: Predictor, start: Start, data: Data, split: Split, needs_accuracy: bool) -> None:
+    """Try weights that netcarve did not write on the labels of one of the data's splits. All ranks must call it."""
+    weights = start.weights
+    if not start.spec.check_start or data.is_unlabelled or model.card.untrained_head or (weights and weights.card):
+        return
+    if start.is_trained(model):
+        check = partial(
+            check_against_labels,
+            model,
+            split,
+            weights.source if weights else model.card.name,
+            tries_inputs=not (weights and weights.is_described),
+            may_crop=data.kind == "folder",
+            needs_accuracy=needs_accuracy,
+        )
+        with evaluating(model):
+            distributed.on_main(distributed.alone()(check))
 
-    metric = "top1"
+
+class ClassTask(PictureTask):
+    """A task whose labels are classes. Where the labels are another model's answers, its score is the `agreement`."""
+
     defaults: ClassVar[dict[str, Any]] = {}  # it needs no unseen pictures, since it can validate by agreement
+    _is_start_checked = False
 
-    def criterion(self, model: Model) -> None:
-        return None
-
-    def score(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return 100.0 * (outputs.argmax(1) == labels)
+    def _metric_of(self, split: Split | None) -> str:
+        return "agreement" if split and split.metric == "agreement" else self.metric
 
     @property
     def test_metric(self) -> str:
-        return self.data.test.metric or self.metric
+        return self._metric_of(self.data.test)
 
     @property
     def val_metric(self) -> str:
-        return (self.data.val.metric if self.data.val else None) or self.metric
+        return self._metric_of(self.data.val)
 
-    def evaluate(self, model: Model, split: Split) -> Accuracy:
-        return evaluate(model.eval(), self.seen_by(model, split), self.spec.eval_batch_size)
-
-    def drops(self, outputs: Tensor, original: Tensor, labels: Tensor, split: Split) -> dict[str, Drop]:
-        """A network is too sure of the pictures that it has learnt from, so few of its answers there ever change. Its
-        softened outputs still show what others would lose."""
-        expected = Drop.of(expected_losses(outputs, original), whole_loss=100)
-        if self.data.seen_val:
-            softened = POINTS_PER_NAT * float(kl_divergence(outputs, original, at_usual_confidence(original)))
-            expected = expected._replace(points=min(100.0, max(expected.points, softened)))
-        if split.metric != "top1":
-            return {"expected": expected}
-        losses = self.score(original, labels) - self.score(outputs, labels)
-        return {"measured": Drop.of(losses, whole_loss=100), "expected": expected}
-
-    @property
-    def drop_unit(self) -> str:
-        return "points of expected top-1" if self.data.is_unlabelled else "points of top-1"
-
-    def test_drop(self, before: Answers, after: Answers) -> tuple[float, float, Drop]:
-        """With no labels it is the expected drop. A backbone's columns may be others than the start's."""
-        (first, second), ours, theirs = self._test_scores(before, after), after.outputs, before.outputs
-        losses = expected_losses(ours, theirs) if self.data.is_unlabelled else first - second
-        is_same = ours.shape == theirs.shape and torch.allclose(theirs, ours, rtol=1e-3, atol=1e-3)
-        return float(first.mean()), float(second.mean()), Drop.of(losses, whole_loss=0 if is_same else 100)
-
-    def test_changes(self, before: Answers, after: Answers, thumbnails: bool) -> Changes:
-        return changed_classes(before, after, self.data.test, thumbnails)
+    def check_start(self, model: Predictor, needs_accuracy: bool) -> None:
+        if self._is_start_checked or self.spec.data.resumed:
+            return
+        check_foreign_start(model, self.start, self.data, self.data.train, needs_accuracy)
+        self._is_start_checked = True
 
     def referee(self, original: Any, images: int) -> Referee:
         self.compare_with(original)
@@ -103,6 +106,48 @@ class ClassifierTask(PictureTask):
     def fit_heads(self, model: Predictor) -> Predictor:
         return fit_linear_probes(model, self.data, self.spec.eval_batch_size)
 
+
+class ClassifierTask(ClassTask):
+    """Each picture has one class, and the score is top-1 accuracy."""
+
+    metric = "top1"
+
+    def criterion(self, model: Model) -> None:
+        return None
+
+    def score(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return 100.0 * (outputs.argmax(1) == labels)
+
+    def evaluate(self, model: Model, split: Split) -> Accuracy:
+        return evaluate(model.eval(), self.seen_by(model, split), self.spec.eval_batch_size)
+
+    def drops(self, outputs: Tensor, original: Tensor, labels: Tensor, split: Split) -> dict[str, Drop]:
+        """A network is too sure of the pictures that it has learnt from, so few of its answers there ever change. Its
+        softened outputs still show what others would lose."""
+        expected = Drop.of(expected_losses(outputs, original), 100, split.independent_share)
+        if self.data.seen_val:
+            softened = POINTS_PER_NAT * float(kl_divergence(outputs, original, at_usual_confidence(original)))
+            expected = expected._replace(points=min(100.0, max(expected.points, softened)))
+        if split.metric != "top1":
+            return {"expected": expected}
+        losses = self.score(original, labels) - self.score(outputs, labels)
+        return {"measured": Drop.of(losses, 100, split.independent_share), "expected": expected}
+
+    @property
+    def drop_unit(self) -> str:
+        return "points of expected top-1" if self.data.is_unlabelled else "points of top-1"
+
+    def test_drop(self, before: Answers, after: Answers) -> tuple[float, float, Drop]:
+        """With no labels it is the expected drop. A backbone's columns may be others than the start's."""
+        (first, second), ours, theirs = self._test_scores(before, after), after.outputs, before.outputs
+        losses = expected_losses(ours, theirs) if self.data.is_unlabelled else first - second
+        is_same = ours.shape == theirs.shape and torch.allclose(theirs, ours, rtol=1e-3, atol=1e-3)
+        drop = Drop.of(losses, 0 if is_same else 100, self.data.test.independent_share)
+        return float(first.mean()), float(second.mean()), drop
+
+    def test_changes(self, before: Answers, after: Answers, thumbnails: bool) -> Changes:
+        return changed_classes(before, after, self.data.test, thumbnails)
+
     def examples(self, count: int, seed: int = 0) -> Examples:
         return replace(super().examples(count, seed), labelled=self.data.calibration_split(count))
 
@@ -112,7 +157,7 @@ def stand_in_data(spec: DataSpec, start: Start, name: str, class_count: int | No
     imagenet = name.startswith(tuple(PROVIDERS)) or torchvision_name(name) is not None
     channels, size = (3, 224) if imagenet else (1, 28) if name.startswith("lenet") else (3, 32)
     spec = data_spec_for(spec if start.spec.dataset else replace(spec, dataset=os.curdir), start)  # as for a folder
-    class_count = (start.weights and start.weights.outputs) or class_count
+    class_count = (start.weights and start.weights.class_count) or class_count
     classes = list(spec.classes or map(str, range(class_count or (1000 if imagenet else 10))))
     view = view_of(spec, size, CROP_FRACTION if imagenet else 1.0)
     pixels = torch.randint(256, (16, 32, 32, channels), generator=generator("noise"), dtype=torch.uint8)
@@ -135,7 +180,7 @@ def trained_classifier(
     name = start.spec.model or weights.facts.get("name")
     if name is None:
         raise UserError(f"{weights.source} does not say which network it belongs to; give --model")
-    data = data or stand_in_data(spec.data, start, name)
+    is_scored, data = data is not None, data or stand_in_data(spec.data, start, name)
     known = weights.facts.get("classes", data.classes)
     if unknown := unmatched(data.classes, known):
         advice = suggest(unknown[0], known) or f"; its own are {format_list(known)}"
@@ -144,7 +189,15 @@ def trained_classifier(
         if data.view != file.card.view or spec.mean or spec.std:
             raise UserError(f"{weights.source} takes its own view and normalisation; leave out the flags that set them")
         return file.to(device)
+    if "classes" not in weights.facts and (weights.class_count or 0) > len(data.classes):
+        raise UserError(
+            f"{weights.source} tells {weights.class_count} classes apart and does not name them, and the data have "
+            f"only {format_list(data.classes)}; give all of them as --classes, in the order of its outputs"
+        )
     model = starting_model(model_spec_for(spec, start, data), data, weights)
     if model.card.untrained_head:
         raise UserError(f"{weights.source} has no trained head for these {len(data.classes)} classes; train one first")
-    return to_device(model, device).eval()
+    to_device(model, device).eval()
+    if is_scored:
+        check_foreign_start(model, start, data, data.test, needs_accuracy=False)
+    return model

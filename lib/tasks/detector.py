@@ -106,6 +106,8 @@ class DetectorTask(Task, FaceExaminer):
             raise UserError("--task detector starts from a trained one; give it as --init")
         if not spec.faces.evaluate:
             raise UserError("a pruned detector is scored by AP; give --evaluate DIR")
+        if isinstance(spec.image_size, str):
+            raise UserError("a detector trains on square crops, and runs at any size; give --image-size one number")
         size = spec.image_size or detection.crop_size(start.weights)
         self.data = detection.load_faces(face_spec_for(spec.faces, start), size, device)
         self.test_set = detection.load_unseen_test_set(spec.faces, self.data.split)

@@ -1,4 +1,4 @@
-"""Tasks in which each picture has one label: a class, or a few numbers."""
+"""Tasks with one row of outputs for each picture: its class, its labels, or a few numbers."""
 
 import re
 from abc import abstractmethod
@@ -28,7 +28,7 @@ from ..data import (
     unmatched,
 )
 from ..export import FileModel
-from ..models import Model, ModelSpec, Predictor, load_arch, starting_model
+from ..models import MULTILABEL, Model, ModelSpec, Predictor, load_arch, starting_model
 from ..profiling import count, describe_cost
 from ..runs import Result
 from ..training import LOWER_IS_BETTER, Criterion, Distillation, DistillationSpec, Objective, Row, Supervised
@@ -48,11 +48,11 @@ from .changes import Answers, Changes, changed_numbers
 from .referee import Drop, Referee
 from .task import Start, Task
 
-HIGHER_IS_BETTER = re.compile(r"(^|_)(score|acc(uracy)?|top\d+|f1|m?iou|r2|psnr|ssim)(_|$)", re.I)
+HIGHER_IS_BETTER = re.compile(r"(^|_)(score|acc(uracy)?|top\d+|f1|map|m?iou|r2|psnr|ssim)(_|$)", re.I)
 # The flags of the terms that `objective` adds to the criterion, which a script with a loss of its own leaves out.
 LOSS_TERM_FLAGS = ("mixup", "l1", "teacher", "teacher_model", "label_weight", "teacher_weight")
 REFEREE_BATCH = 16
-VIEW_FLAGS = ("image_size", "crop_fraction", "interpolation")
+VIEW_FLAGS = ("image_size", "aspect", "crop_fraction", "interpolation", "squash")
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,9 @@ class PictureSpec:
     distillation: DistillationSpec = field(default_factory=DistillationSpec)
     mean: Sequence[float] | None = flag(values.pixel_mean, None, "each channel's mean, of images in [0, 1]", nargs="+")
     std: Sequence[float] | None = flag(values.pixel_std, None, "each channel's standard deviation", nargs="+")
+    bgr: bool | None = flag(
+        bool, None, "the network takes blue first, as OpenCV reads pictures (default: as the model)"
+    )
     arch: str | None = flag(values.path, None, "architecture file of a resnet_nas, such as a search's arch.json")
     space: str | None = flag(
         values.space, None, "space that --arch is from (default: the space.json beside it)", needs="--arch"
@@ -129,9 +132,12 @@ def data_spec_for(spec: DataSpec, start: Start) -> DataSpec:
     if rule in ("size", "none"):
         known = {"image_size": known["image_size"]} if weights and weights.card and rule == "size" else {}
     view = {key: known[key] for key in (*asdict(View(0)), "classes") if key in known}
-    view |= {key: getattr(spec, key) for key in VIEW_FLAGS if getattr(spec, key)}
+    if spec.squash and not view.get("squash"):
+        view |= {"crop_fraction": 1.0, "border": None}
+    view |= {key: getattr(spec, key) for key in VIEW_FLAGS if getattr(spec, key) is not None}
     earlier = [model.split for model in (weights, start.teacher) if model]
-    return replace(spec, **view, earlier=earlier, split_rule=start.split.get("split_rule", spec.split_rule))
+    split_rule = start.split.get("split_rule", spec.split_rule)
+    return replace(spec, **view, earlier=earlier, split_rule=split_rule, multilabel=start.task_name == MULTILABEL)
 
 
 def model_spec_for(spec: PictureSpec, start: Start, data: Data) -> ModelSpec:
@@ -143,6 +149,8 @@ def model_spec_for(spec: PictureSpec, start: Start, data: Data) -> ModelSpec:
         for key, typed in (("mean", mean), ("std", std)):
             if typed and abs(fmean(typed) - fmean(weights.card[key])) > 1e-3:
                 raise UserError(f"leave out --{key}: {weights.source} was trained with its own, {weights.card[key]}")
+        if spec.bgr not in (None, weights.card.get("bgr", False)):
+            raise UserError(f"leave out --bgr and --no-bgr: {weights.source} knows the order of its colours")
     if spec.arch:
         arch, choices = load_arch(spec.arch, spec.space, weights)
         name, options = name or "resnet_nas", options | choices.options(arch)
@@ -151,7 +159,7 @@ def model_spec_for(spec: PictureSpec, start: Start, data: Data) -> ModelSpec:
     name = name or (None if weights else start.spec.default_model)
     size = data.size if spec.data.resumed else spec.data.image_size
     own_task = None if start.task_name == "classifier" else start.task_name
-    return ModelSpec(name, options, mean, std, start.spec.seed, image_size=size, own_task=own_task)
+    return ModelSpec(name, options, mean, std, start.spec.seed, image_size=size, own_task=own_task, bgr=spec.bgr)
 
 
 class Scores(Protocol):
@@ -219,6 +227,10 @@ class PictureTask(Task):
     def score(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Return a score for each picture of a batch. The `metric` is their mean."""
 
+    def mean_score(self, outputs: Tensor, labels: Tensor) -> float:
+        """Return the `metric` of these pictures."""
+        return float(self.score(outputs, labels).mean())
+
     @property
     def test_metric(self) -> str:
         return self.metric
@@ -264,7 +276,7 @@ class PictureTask(Task):
     def drops(self, outputs: Tensor, original: Tensor, labels: Tensor, split: Split) -> dict[str, Drop]:
         """Return a Comparison's `measured` and `expected` drops on some pictures of a split, where they are known."""
         gains = self.score(outputs, labels) - self.score(original, labels)
-        return {"measured": Drop.of(gains if self.is_error else -gains)}
+        return {"measured": Drop.of(gains if self.is_error else -gains, independent_share=split.independent_share)}
 
     def referee(self, original: Model, images: int) -> Referee:
         return PictureReferee(self, original, self.held_out_images().sample(images))
@@ -292,7 +304,8 @@ class PictureTask(Task):
 
     def test_drop(self, before: Answers, after: Answers) -> tuple[float, float, Drop]:
         first, second = self._test_scores(before, after)
-        return float(first.mean()), float(second.mean()), Drop.of(second - first if self.is_error else first - second)
+        losses, share = second - first if self.is_error else first - second, self.data.test.independent_share
+        return float(first.mean()), float(second.mean()), Drop.of(losses, independent_share=share)
 
     def test_changes(self, before: Answers, after: Answers, thumbnails: bool) -> Changes:
         first, second = self._test_scores(before, after)
@@ -323,7 +336,7 @@ class PictureTask(Task):
         loss, mean, mean_square = (total / pictures for total in totals)
         if split.metric is None:  # the model has learnt from all of them
             mean = float("nan")
-        interval = mean_interval(mean, max(0.0, mean_square - mean**2) ** 0.5, int(pictures))
+        interval = mean_interval(mean, max(0.0, mean_square - mean**2) ** 0.5, pictures * split.independent_share)
         return MeanScore(self.metric, mean, interval, loss, int(pictures))
 
     def _test(self, model: Model) -> Scores:
@@ -374,14 +387,16 @@ class PictureReferee(Referee):
     def figures(self, outputs: Sequence[Tensor], runner: Model | None) -> dict[str, Any]:
         count = len(outputs)
         ours, theirs, labels = (torch.cat(list(parts)) for parts in (outputs, self.wanted(count), self.labels[:count]))
-        return {"score": float(self.task.score(ours, labels).mean())} | self.task.drops(
-            ours, theirs, labels, self.split
-        )
+        return {"score": self.task.mean_score(ours, labels)} | self.task.drops(ours, theirs, labels, self.split)
 
 
 def picture_result(model: Model, data: Data, test: Scores, validation: Result) -> Result:
     """Log and return the keys that the result.json of every such task has. All ranks must call it, last of all."""
     left_out = {"seen_test_images": data.seen_test_images, "unreadable_images": len(data.unreadable.everywhere())}
+    left_out |= data.left_out
+    if data.test.independent_share < 1:
+        left_out["test_groups"] = len(set(data.test.groups.tolist()))
+        log(f"the test pictures are in {left_out['test_groups']} groups, and the interval counts those")
     cost = {} if isinstance(model, FileModel) else count(model, model.example())
     result = test.result() | validation | left_out | cost
     key = scored_key(result) or ""

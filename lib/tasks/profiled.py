@@ -25,14 +25,14 @@ from ..models import (
     Detector,
     Model,
     ModelSpec,
+    Predictor,
     Weights,
     load_into,
     own_network,
-    read_weights,
     starting_model,
     starting_weights,
     to_device,
-    with_implied_input,
+    with_given_classes,
 )
 from ..utils import (
     UserError,
@@ -49,10 +49,10 @@ from ..utils import (
     values,
     warn,
 )
-from .classifier import stand_in_data
+from .classifier import check_foreign_start, stand_in_data
 from .detector import FaceExaminer, face_spec_for
 from .pictures import PictureSpec, PictureTask, data_spec_for, model_spec_for
-from .table import picture_tasks
+from .table import implied_task, picture_tasks
 from .task import Examiner, Start, StartSpec, inherited_split
 
 DETECTOR = "retinaface"
@@ -164,12 +164,19 @@ def read_models(words: Sequence[str], spec: StartSpec) -> list[Weights | None]:
     found: list[Weights | None] = []
     for word in words:
         if is_export(word):
-            raise UserError(f"{word} is an export; give its model.pt, and --export to time both")
+            raise UserError(
+                f"{word} is an export; give the checkpoint that it was exported from, with its --model, or if netcarve "
+                "exported it, its model.pt. --export then times both"
+            )
         if _is_file(word):
-            found.append(with_implied_input(read_weights(word), spec.model))
+            found.append(starting_weights(word, False, spec.model))
         else:
             found.append(starting_weights(None, True, word) if spec.pretrained else None)
-    return found
+    if not (classes := spec.class_names):
+        return found
+    if all(weights is None or weights.card for weights in found):
+        raise UserError("leave out --classes: it names the outputs of foreign weights, and no model has any")
+    return [with_given_classes(weights, classes) if weights and not weights.card else weights for weights in found]
 
 
 def shared_split(all_weights: Sequence[Weights | None], dataset: str | None) -> dict[str, Any]:
@@ -182,7 +189,7 @@ def _knows_classes(word: str, weights: Weights | None, data: Data) -> bool:
     known = weights.facts.get("classes") if weights else None
     if known and not unmatched(data.classes, known):
         return True
-    count = len(known) if known else weights.outputs if weights else None
+    count = len(known) if known else weights.class_count if weights else None
     if count not in (None, len(data.classes)):
         raise UserError(f"{word} has {count} classes and the data {len(data.classes)}; check --dataset")
     if known:
@@ -222,7 +229,8 @@ class _Loader:
         self._detector_size = spec.pictures.data.image_size  # a detector takes any, so all get the first one's
 
     def start(self, weights: Weights | None, name: str | None = None) -> Start:
-        task = weights.task if weights and weights.task in picture_tasks() else "classifier"
+        task = implied_task(self.spec.start, weights)
+        task = task if task in picture_tasks() else "classifier"
         return Start(replace(self.spec.start, model=name), task, picture_tasks()[task], weights)
 
     def task(self, weights: Weights | None) -> PictureTask:
@@ -343,6 +351,8 @@ class _Loader:
         task = self.task(weights)
         data = task.data
         is_scored = _knows_classes(word, weights, data)
+        if is_scored and is_trained and isinstance(model, Predictor) and not task.targets:
+            check_foreign_start(model, self.start(weights, model.reference), data, data.train, needs_accuracy=False)
         if not is_trained:
             log(f"{word} has random weights, so its accuracy is chance")
         batches, labels = _test_batches(data, spec.batches, spec.batch_size)
@@ -352,7 +362,9 @@ class _Loader:
             return task.evaluate(runner, data.test).result() | test if is_scored else {}
 
         has_accuracy = is_scored and not (model.card.untrained_head or task.targets)
-        profiled = ProfiledModel(word, model, 0, batches, True, labels if has_accuracy else None, score)
+        profiled = ProfiledModel(
+            word, model, 0, batches, True, labels if has_accuracy and model.task == "classifier" else None, score
+        )
         if (
             is_scored
             and data.test.metric

@@ -24,10 +24,13 @@ class Drop(NamedTuple):
     error: float
 
     @staticmethod
-    def of(losses: Tensor, whole_loss: float = 0.0) -> "Drop":
-        """Take the mean of each example's loss. That none changed proves little, so one `whole_loss` is added."""
+    def of(losses: Tensor, whole_loss: float = 0.0, independent_share: float = 1.0) -> "Drop":
+        """Take the mean of each example's loss. That none changed proves little, so one `whole_loss` is added.
+
+        `independent_share` is that of the examples' split.
+        """
         squares = float((losses.double() - losses.double().mean()).square().sum()) + whole_loss**2
-        return Drop(float(losses.double().mean()), math.sqrt(squares) / len(losses))
+        return Drop(float(losses.double().mean()), math.sqrt(squares / independent_share) / len(losses))
 
     def result(self) -> dict[str, float]:
         """Return its keys of result.json, with a 95% interval."""

@@ -3,8 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sized
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence, Sized
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from .. import distributed
-from ..data import BatchSpec, dataset_key
+from ..data import BatchSpec, ColumnSpec, dataset_key
 from ..layers import fold_weights
 from ..models import Model, Weights, loads_own_weights, to_device
 from ..profiling import cost_of
 from ..pruning import Examples, held_out_count, require_examples
 from ..runs import DataRecord, Result
 from ..training import LOWER_IS_BETTER, Batches, Objective, Outcome, Row, suitable_optimizer
-from ..utils import describe_score, flag, log, same_as_flag, values
+from ..utils import UserError, describe_score, flag, format_list, log, read_text, same_as_flag, values
 from .changes import Changes
 from .referee import Drop, Referee
 
@@ -38,6 +38,13 @@ class StartSpec:
         values.source, None, "starting weights: a file, a run's or a model's folder, or hf:OWNER/NAME", common=True
     )
     pretrained: bool = flag(bool, False, "start from torchvision's published weights of --model")
+    classes: Sequence[str] | None = flag(
+        values.class_name_or_file,
+        None,
+        "the classes of foreign weights, in the order of their outputs; or a text file with one on each line",
+        nargs="+",
+    )
+    check_start: bool = flag(bool, True, "try foreign weights on labelled pictures, and refuse a wrong order or view")
     sync_bn: bool = flag(bool, False, "compute BatchNorm statistics over all GPUs")
     fold_weights: bool = flag(bool, True, None)  # whether computed weights, as weight_norm's, become plain ones
     # What the weights say of their view counts: also if their network's name only implies it, or only their size.
@@ -47,7 +54,21 @@ class StartSpec:
     dataset: str | None = same_as_flag(None, if_chosen=True)
     early_size: int | None = same_as_flag(None)
     seed: int = same_as_flag(0)
+    pretrain_epochs: int | None = same_as_flag(None)
+    columns: ColumnSpec = field(default_factory=ColumnSpec)
     default_model: str = "lenet5"
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """The names that --classes gives, or that its file has."""
+        names = list(self.classes or ())
+        if len(names) == 1:
+            if not Path(names[0]).is_file():
+                raise UserError(f"--classes {names[0]} is no file; give a text file, or the names with spaces between")
+            names = [line.strip() for line in read_text(names[0], 16).splitlines() if line.strip()]
+        if twice := [name for name, uses in Counter(names).items() if uses > 1]:
+            raise UserError(f"--classes has {format_list(twice, 3)} twice; give each output its own name")
+        return names or None
 
 
 def inherited_split(weights: Weights | None, dataset: str | None) -> dict[str, Any]:
@@ -231,14 +252,21 @@ class Task(Judge):
         """Whether it has pictures that may guide a choice, by their labels or by agreement."""
         return bool(self.data.val or self.data.seen_val)
 
-    def starting_model(self, model: Model | None = None) -> Any:
-        """Return the `new_model`, or this one, on the device."""
+    def check_start(self, model: Any, needs_accuracy: bool) -> None:
+        """Try foreign starting weights against the labels, and raise a UserError if they are read or fed wrongly."""
+
+    def starting_model(self, model: Model | None = None, needs_accuracy: bool = True) -> Any:
+        """Return the `new_model`, or this one, on the device.
+
+        A run `needs_accuracy` if it is to keep that of its start. A start near chance is then refused.
+        """
         spec, model = self.start.spec, model or self.new_model()
         if spec.fold_weights and fold_weights(model.net):
             log("weights that are computed, as by weight_norm, become plain weights")
             model.record(folded_weights=True)
         to_device(model, self.device, spec.sync_bn, spec.early_size)
         log(f"{model.card.name}; {self.data.describe()}; {distributed.world_size()} process(es) on {self.device.type}")
+        self.check_start(model, needs_accuracy and not spec.pretrain_epochs)
         return model
 
     def optimizer_defaults(

@@ -28,7 +28,7 @@ from .step import Batch, Method, Objective, Stepper, StepSpec
 M = TypeVar("M", bound=nn.Module)
 LOWER_IS_BETTER = re.compile(r"(^|_)(loss|err(or)?|mae|r?mse|nll|ece|brier|kl|divergence|perplexity)(_|$)", re.I)
 # The scripts report these themselves.
-USUAL_METRICS = re.compile(r"(val|test|clean_train)(_smallest)?_(loss|top1|top5|ap|agreement|images)(_low|_high)?")
+USUAL_METRICS = re.compile(r"(val|test|clean_train)(_smallest)?_(loss|top1|top5|m?ap|agreement|images)(_low|_high)?")
 USUAL_DISAGREEMENT = 0.1  # the share of pictures that only one of two like models gets right
 RECALIBRATION_BATCHES = 16
 STEP_PASSES = 4  # forward passes take about as long as a step of training
@@ -92,7 +92,7 @@ def last_epoch(row: Row) -> float:
 def choosing_metric(row: Row) -> str | None:
     """Return the validation metric that chooses the epoch: netcarve's own, or else the first of the row's."""
     own = sorted((key for key in row if key.startswith("val_")), key=lambda key: bool(USUAL_METRICS.fullmatch(key)))
-    return next((key for key in ("val_top1", "val_ap", "val_agreement", *own) if key in row), None)
+    return next((key for key in ("val_top1", "val_ap", "val_map", "val_agreement", *own) if key in row), None)
 
 
 def validation_score(row: Row) -> float:

@@ -1,8 +1,7 @@
 """What every package needs: errors, the log, files, flags, seeds, plots, and users' FILE.py:FUNCTION."""
 
-from .checkpoint_files import (
-    FORMAT_VERSION, check_checkpoint, is_checkpoint, read_checkpoint, read_tensors, write_checkpoint,
-)
+from .average_precision import mean_average_precision, weighted_mean_average_precision
+from .checkpoint_files import FORMAT_VERSION, check_checkpoint, is_checkpoint, read_checkpoint, write_checkpoint
 from .documents import find_recipe, read_document
 from .errors import (
     DivergedError, UserError, cannot_write, first_line, format_list, is_hardware_error, is_out_of_memory, suggest,
@@ -24,4 +23,5 @@ from .progress import Progress, end_progress, expect, operation, report_progress
 from .run_headers import finished_model_file, header, owner_of, script_of
 from .seeds import derive_seed, generator, seed_torch
 from .tables import Columns, format_table, to_latex, to_markdown, to_table, write_csv
+from .tensor_files import StandIn, pickled_code_error, read_tensors
 from .user_code import is_user_code, load_function

@@ -7,7 +7,7 @@ from typing import Any
 Z = 1.96  # for 95% of a normal distribution
 
 
-def wilson_interval(percent: float, count: int) -> tuple[float, float]:
+def wilson_interval(percent: float, count: float) -> tuple[float, float]:
     """Return the 95% interval of Wilson (1927) around an accuracy, in percent."""
     share, weight = percent / 100, Z**2 / count
     centre = (share + weight / 2) / (1 + weight)
@@ -15,7 +15,7 @@ def wilson_interval(percent: float, count: int) -> tuple[float, float]:
     return 100 * max(centre - reach, 0), 100 * min(centre + reach, 1)
 
 
-def mean_interval(mean: float, deviation: float, count: int) -> tuple[float, float]:
+def mean_interval(mean: float, deviation: float, count: float) -> tuple[float, float]:
     """Return the normal 95% interval around the mean of so many scores."""
     reach = Z * deviation / math.sqrt(count)
     return mean - reach, mean + reach

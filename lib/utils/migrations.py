@@ -1,4 +1,4 @@
-"""Bringing the model files and run folders of formats 1 and 2 to today's format, as they are read."""
+"""Bringing the model files and run folders of earlier formats to today's format, as they are read."""
 
 import re
 from contextlib import suppress
@@ -90,6 +90,8 @@ def migrate_settings(config: dict[str, Any], script: str) -> dict[str, Any]:
     """
     version = _format_of(config)
     rules: dict[str, Any] = {}
+    if version <= 3:
+        rules |= {"find_groups": False, "label_column": ["none"]}
     if version <= 2:
         rules |= {"split_rule": "name", "view_rule": "stated", "freeze_batchnorm": False, "choose_optimizer": False}
         rules["latency_runtime"] = config.get("latency_runtime") or "pytorch"

@@ -94,6 +94,17 @@ def sizes(text: str) -> str:
     return text.lower()
 
 
+def image_size(text: str) -> int | str:
+    """Convert the side of a square, or check a height and a width, as in 32x64."""
+    height, cross, width = text.lower().replace("\N{MULTIPLICATION SIGN}", "x").partition("x")
+    return f"{pixels(height)}x{pixels(width)}" if cross else pixels(text)
+
+
+def class_name_or_file(text: str) -> str:
+    """Make the path of a text file absolute, and leave a class's name as it is."""
+    return path(text) if os.path.splitext(text)[1] and os.path.isfile(os.path.expanduser(text)) else text
+
+
 def device(text: str) -> str:
     """Check the name of a device."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text.lower()):
@@ -152,6 +163,7 @@ class Target(Action):
 
 # What stands for a flag's value in --help.
 METAVARS: dict[Any, str] = {natural: "N", positive_int: "N", pixels: "PIXELS", path: "PATH", duration: "MS"}
+METAVARS |= {image_size: "PIXELS", class_name_or_file: "NAME"}
 METAVARS |= {budget: "BUDGET", dataset: "NAME|DIR", space: "NAME|FILE", source: "FILE", model: "NAME"}
 METAVARS |= dict.fromkeys((positive, non_negative, pixel_mean, pixel_std, compression), "X")
 METAVARS |= dict.fromkeys((fraction, share, crop_fraction), "F")

@@ -57,7 +57,7 @@ def estimate_speedup(model: Model, images: Tensor, folder: Path) -> dict[str, fl
 def class_activity(model: Model, split: Split, batch_size: int) -> dict[str, Tensor]:
     """Sum the |activation| that enters each layer but the first, as [channel, class]. All ranks must call it."""
     names = {layer: name for name, layer in list(layers_of(model.net).items())[1:]}
-    shapes = {name: (x.weight.shape[1] * getattr(x, "groups", 1), len(model.card.classes)) for x, name in names.items()}
+    shapes = {name: (x.weight.shape[1] * getattr(x, "groups", 1), model.card.output_count) for x, name in names.items()}
     sums = {name: torch.zeros(shape, device=split.device) for name, shape in shapes.items()}
 
     def add(labels: Tensor, layer: Layer, x: Tensor, _: Tensor) -> None:

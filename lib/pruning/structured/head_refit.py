@@ -35,7 +35,7 @@ def head_outputs(model: Model, features: Tensor) -> Tensor:
 
 
 def _head(model: Model) -> Any:
-    if not isinstance(model, Predictor) or len(model.heads) > 1:
+    if not isinstance(model, Predictor) or len(model.heads) > 1 or model.card.one_output:
         return None
     head: Any = model.net.get_submodule(model.heads[0])
     is_masked = qualified(model.heads[0], "weight") in masks_of(model.net)
