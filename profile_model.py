@@ -26,6 +26,7 @@ from lib.profiling import (
     log_batches,
     log_comparison,
     log_layers,
+    on_threads,
     plot_comparison,
     plot_layers,
     profile_layers,
@@ -58,7 +59,7 @@ def flags() -> cli.Parser:
     add = cli.flag_adder(parser.add_argument_group("profile"))
     add("models", values.model_or_file, None, "the models; ratios are to the first", nargs="*", metavar="MODEL")
     add("--seconds", values.positive, 1.0, "seconds of timing for each model and export", needs="no --results")
-    add("--threads", number, None, "CPU threads of every runtime (default: PyTorch's choice)", needs="no --results")
+    add("--threads", number, 1, "CPU threads on which every runtime is timed", needs="no --results")
     add("--results", values.path, None, "only gather the finished runs in these folders into tables", nargs="+")
     add, int8 = cli.flag_adder(parser.add_argument_group("export")), "--export int8|openvino-int8"
     bound = "keep the costliest layers in floats until int8 loses at most so much top-1 or AP on held-out images"
@@ -84,7 +85,9 @@ def profile_one(profiled: ProfiledModel, args: cli.Args, folder: Path, alone: bo
     """Profile, export and score one model. Returns it and its exports, ready to be timed."""
     model, card = profiled.model, profiled.model.card
     log(f"{profiled.name}: {card.name}, at {'x'.join(map(str, model.example().shape[1:]))}")
-    layers, cost = profile_layers(model, profiled.batches, folder / "trace.json"), count(model, model.example())
+    with on_threads(args.threads):
+        layers = profile_layers(model, profiled.batches, folder / "trace.json")
+    cost = count(model, model.example())
     log_layers(layers.rows, screen=alone)
     write_csv(folder / "layers.csv", layers.rows)
     plot_layers(layers.rows, folder / "layers.png")
@@ -121,8 +124,6 @@ def export_one(profiled: ProfiledModel, args: cli.Args, folder: Path, row: dict[
 
 def profile_all(args: cli.Args, device: torch.device) -> None:
     """Profile each model, time them all in turns, and write the comparison."""
-    if args.threads:
-        torch.set_num_threads(args.threads)
     words = [*([args.init] if args.init else []), *(args.models or [])]
     all_weights = read_models(words, args.fill(StartSpec))
     args.set_defaults(**shared_split(all_weights, args.dataset))
@@ -134,7 +135,9 @@ def profile_all(args: cli.Args, device: torch.device) -> None:
     groups = [profile_one(profiled, args, folder, alone) for profiled, folder in zip(models, folders, strict=True)]
 
     entries = [entry for group in groups for entry in group]
-    remarks, rows = compare(entries, args.seconds), [entry.row for entry in entries]
+    with on_threads(args.threads):
+        remarks = compare(entries, args.seconds)
+    rows = [entry.row for entry in entries]
     for profiled, group, folder in zip(models, groups, folders, strict=True):
         if profiled.real:
             write_csv(folder / "batches.csv", [row for entry in group for row in log_batches(entry, profiled.labels)])
@@ -145,7 +148,7 @@ def profile_all(args: cli.Args, device: torch.device) -> None:
     if len(rows) > 1:
         plot_comparison(rows, run.folder / "models.png")
 
-    threads, exports = torch.get_num_threads(), "; exports run on the CPU" * bool(args.export and device.type != "cpu")
+    threads, exports = args.threads, "; exports run on the CPU" * bool(args.export and device.type != "cpu")
     log(f"\nat batch {args.batch_size} on {device.type}, with {threads} thread(s), timed in turns{exports}")
     if args.export:
         log(f"the processor has {'' if has_vnni() else 'no '}AVX-512 VNNI; all floats are float32")

@@ -19,6 +19,7 @@ import torchvision
 import typer
 from common import DATA_DIR, benchmark, run_script
 from PIL import Image
+from timm.utils import CheckpointSaver, ModelEmaV3
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torchvision import transforms
@@ -80,9 +81,9 @@ def by_timm(folder: Path) -> Trained:
     net = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=2)
     settings = {"model": "resnet18", "img_size": SIZE, "input_size": None, "mean": None, "std": None, "crop_pct": None}
     view = timm.data.create_transform(**timm.data.resolve_data_config(settings, model=net))
-    average = timm.utils.ModelEmaV3(net, decay=0.8)
+    average = ModelEmaV3(net, decay=0.8)
     optimizer = train(net, view, nn.CrossEntropyLoss(), average.update)
-    saver = timm.utils.CheckpointSaver(net, optimizer, argparse.Namespace(**settings), average, checkpoint_dir=str(folder))
+    saver = CheckpointSaver(net, optimizer, argparse.Namespace(**settings), average, checkpoint_dir=str(folder))
     saver.save_checkpoint(0, metric=1.0)
     flags: list[object] = ["--model", "resnet18", "--classes", *CLASSES]
     return folder / "model_best.pth.tar", flags, lambda picture: average.module(view(picture)[None])[0].softmax(0)
@@ -143,4 +144,7 @@ def main(folder: Path, tools: Annotated[list[str] | None, typer.Argument()] = No
         data = ("--dataset", write_table(place / "labels.csv"), "--max-drop", 1)
         found = run_script("search_ga.py", "--init", weights, *flags, *data, keep=place / "search")
         print(f"{tool}: predict.py gives the tool's class for {same} of {len(lines)}, probabilities within {gap:.1e};")
-        print(f"the search ships {found['file']}, {found['speedup']:.2f}x as fast, from {found['start_top1']:.1f} to {found['file_top1']:.1f}")
+        print(
+            f"the search ships {found['file']}, {found['speedup']:.2f}x as fast, "
+            f"from {found['start_top1']:.1f} to {found['file_top1']:.1f}"
+        )

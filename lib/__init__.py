@@ -2,7 +2,7 @@
 
 import os
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Both runtimes report their use to their makers, unless these are set when they are first imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -33,6 +33,14 @@ def _keep_collections_short():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _keep_fixtures_out_of_the_checkout(tmp_path_factory):
+    """A fixture of a module or of the session runs before the next one, and a run makes `runs/` where it starts."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("working-folder"))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _work_in_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

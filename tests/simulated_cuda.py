@@ -151,8 +151,11 @@ class SimulatedCuda(TorchFunctionMode):
             return function(*args, **kwargs)
         if os.getpid() != state.process and any(is_gpu(place(x)) for x in given):
             raise DeviceFault(f"{name} uses the GPU in a forked worker")
-        if name in ("to", "cpu", "cuda"):
-            return to(args[0], *(args[1:] if name == "to" else args[1:] or [name]), **kwargs)
+        if name == "cuda":  # `Module.cuda` passes None, for the current device
+            device = next((given for given in (*args[1:2], kwargs.get("device")) if given is not None), "cuda")
+            return to(args[0], device)
+        if name in ("to", "cpu"):
+            return to(args[0], *(args[1:] if name == "to" else [name]), **kwargs)
         if name == "type_as":
             return to(*args)
         if name in CROSSES_DEVICES or name in TAKES_A_SHAPE:

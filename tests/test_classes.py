@@ -9,9 +9,10 @@ import torch
 from helpers import CPU, assert_identical, in_process, prune, refused, result, run_script, sample_data, sample_folder
 from torchvision import datasets, transforms
 
-from lib.checkpoint import load_model
+from lib.checkpoint import load_model, save_model
 from lib.data import DataSpec, load_data
 from lib.data.classes import imagenet_classes, match_classes
+from lib.tasks import ClassifierTask, PictureSpec, StartSpec, read_start
 from lib.utils import UserError
 
 train = partial(in_process, "train_cifar.py")
@@ -68,28 +69,23 @@ def test_a_teacher_teaches_by_name(sample_model):
     )
 
 
-def test_old_names_keep_their_rows_and_new_rows_are_not_scored_until_they_are_trained(sample_model):
+def test_old_names_keep_their_rows_and_new_rows_are_not_scored_until_they_are_fitted(sample_model):
     with_splits("photos", classes=(1, 5, 9))
     for split in ("train", "test"):
         Path("photos", split, "Sandal").rename(f"photos/{split}/Flip-flop")
-    found = train("--init", sample_model, "--dataset", "photos", "--epochs", 0, "--tta", *QUICK, "--out", "new")
-    old, new = (load_model(run) for run in (sample_model, "new"))
-    assert new.card.classes == ["Ankle boot", "Flip-flop", "Trouser"]
-    assert_identical([*new.net.parameters()][-2][[0, 2]], [*old.net.parameters()][-2][[9, 1]])
-    assert "new rows for Flip-flop" in Path("new/log.txt").read_text()
-    assert (found["top1"], found["top5"], found["top1_tta"]) == (None, None, None)
-    assert "random rows" in found["warnings"][0]
+    start = read_start(StartSpec(init=str(sample_model), dataset="photos"))
+    new = ClassifierTask(PictureSpec(DataSpec("photos", workers=0)), start, CPU).new_model()
+    assert (new.card.classes, new.card.untrained_head) == (["Ankle boot", "Flip-flop", "Trouser"], True)
+    assert_identical([*new.net.parameters()][-2][[0, 2]], [*load_model(sample_model).net.parameters()][-2][[9, 1]])
+    save_model(new, "new.pt")  # as `--epochs 0` wrote it up to release 0.3
 
-    assert "no trained head" in refused("train_cifar.py", "--init", "new", "--evaluate", "photos/test")
-    assert "never trained" in refused("train_cifar.py", "--dataset", "photos", "--teacher", "new")
-    assert in_process("profile_model.py", "new", "--dataset", "photos", "--seconds", 0.01, "--out", "a")["top1"] is None
-    assert (
-        prune("oneshot", "--init", "new", "--dataset", "photos", *QUICK, "--out", "b")["start_top1"] > 70
-    )  # it trains the head first
-    assert (
-        train("--init", "new", "--dataset", "photos", "--epochs", 2, "--lr", 0.01, "--augment", "none", *QUICK)["top1"]
-        > 70
-    )
+    assert "no trained head" in refused("train_cifar.py", "--init", "new.pt", "--evaluate", "photos/test")
+    assert "never trained" in refused("train_cifar.py", "--dataset", "photos", "--teacher", "new.pt")
+    profiled = in_process("profile_model.py", "new.pt", "--dataset", "photos", "--seconds", 0.01, "--out", "a")
+    assert profiled["top1"] is None
+    assert prune("oneshot", "--init", "new.pt", "--dataset", "photos", *QUICK, "--out", "b")["start_top1"] > 70
+    assert train("--init", sample_model, "--dataset", "photos", "--epochs", 0, *QUICK, "--out", "c")["top1"] > 70
+    assert "new rows for Flip-flop" in Path("c/log.txt").read_text()
 
 
 def test_training_on_some_classes_keeps_only_their_rows(sample_model):

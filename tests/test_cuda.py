@@ -72,6 +72,19 @@ def test_every_script_and_command_runs_under_torchrun():
     assert all(result(name) for name in TINY_RUNS)
 
 
+def test_every_call_of_the_library_takes_a_module_on_a_gpu():
+    on_gpus("tests/api_on_gpus.py")
+    assert Path("exported/model.int8.onnx").is_file()
+
+
+def test_a_detectors_search_runs_on_more_ranks_than_it_has_candidates(stored):
+    tiny_runs.write_inputs()
+    search = f"search_ga.py --init {stored / 'detector'} {FACES} --val-fraction 0.2 --max-macs 80% --evaluations 1"
+    on_every_gpu({"run": f"{search} --remove channels --calibration-images 4 --latency-runtime pytorch"})
+    assert result("run")["macs"] <= 0.8 * result("run")["start_macs"]
+    assert [*Path("run").glob("distilled-*/model.pt")]
+
+
 @pytest.mark.parametrize(
     "flags",
     ["--precision auto", "--precision fp16 --ema 0.9", pytest.param("--compile", marks=needs_a_gpu)],

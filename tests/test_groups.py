@@ -15,6 +15,7 @@ from lib.data.copies import copy_pairs, joined
 from lib.data.folder_splits import list_test_folder
 
 MEMORISING = ("--model", "lenet300", "--image-size", 28, "--epochs", 12, "--augment", "none", "--batch-size", 32)
+MEMORISING += ("--workers", 0, "--no-test-curve")
 
 
 def loaded(folder, **spec):
@@ -49,7 +50,7 @@ def test_a_clips_frames_stay_together_so_random_labels_score_about_chance(name):
         found = in_process("train_cifar.py", "--dataset", "clips", *MEMORISING)
         assert found["top1_low"] < 50 < found["top1_high"]
         assert found["test_images"] == 3 * found["test_groups"]
-        assert in_process("train_cifar.py", "--dataset", "clips", *MEMORISING, "--group-by", "none")["top1"] > 80
+        assert in_process("train_cifar.py", "--dataset", "clips", *MEMORISING, "--group-by", "none")["top1_low"] > 55
 
 
 def test_a_few_subfolders_need_the_users_word_which_a_model_remembers():

@@ -69,7 +69,7 @@ def test_a_model_learns_in_every_layer_and_returns_from_its_file(name, size, opt
     F.cross_entropy(model(images), torch.arange(3)).backward()
     assert all(p.grad.any() for p in model.parameters() if p.requires_grad and p.ndim > 1)
     save_model(model, "model.pt")
-    assert torch.load("model.pt", weights_only=True)["format_version"] == 3
+    assert torch.load("model.pt", weights_only=True)["format_version"] == 4
     loaded = load_model("model.pt")
     assert not loaded.training
     torch.testing.assert_close(loaded(images), model.eval()(images), rtol=1e-4, atol=1e-4)

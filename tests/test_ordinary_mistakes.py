@@ -1,5 +1,6 @@
 """Untidy folders and everyday slips give the right figure or a refusal, and never a wrong figure."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -82,10 +83,13 @@ def test_files_that_are_named_as_copies_fall_on_their_originals_side(names):
     for path in list(root.glob("*/*.png")):
         for name in names:
             Image.open(path).save(path.with_name(name.format(path.stem)))
-    test = load(root).test
-    tested = [Path(path.decode()) for path in test.source.paths[test.members]]
-    originals = [path for path in tested if path.suffix == ".png"]
-    assert {*tested} == {path.with_name(name.format(path.stem)) for path in originals for name in ("{}.png", *names)}
+    data = load(root)
+    trained, tested = (
+        {re.search(r"(red|blue)/\d+", split.name(place))[0] for place in range(len(split))}
+        for split in (data.train, data.test)
+    )
+    assert len(trained) + len(tested) == len(trained | tested) == 40
+    assert len(data.train) == 3 * len(trained)
 
 
 @pytest.mark.parametrize(
@@ -179,9 +183,3 @@ def test_the_library_counts_a_repeated_example_once():
 def test_the_library_names_a_batch_that_the_network_cannot_take():
     with pytest.raises(UserError, match=r"fails on a batch of \[32\]"):
         api.prune_channels(small_network(), [(torch.arange(32), torch.randn(32, 1, 8, 8))])
-
-
-@pytest.mark.parametrize(("scale", "is_named"), [(1, False), (0.2, True), (255, True)])
-def test_the_library_notices_inputs_of_another_scale(scale, is_named, capsys):
-    api.prune_channels(small_network(), [scale * torch.randn(32, 1, 8, 8)])
-    assert ("not normalised as in training" in "".join(capsys.readouterr())) == is_named

@@ -24,10 +24,10 @@ from lib.models import (
     read_weights,
     space_of,
     starting_model,
-    with_implied_input,
 )
 from lib.models.architecture import Block, Skeleton
 from lib.models.resnet_choices import RESNET_SPACES
+from lib.models.starting import _with_implied_input
 from lib.utils import UserError
 
 SPACE = ResNetChoices(Skeleton((6, 8), 5, stem_stride=2), ((1, 3), (1, 2)), (0.5, 1.0, 1.5), (1, 3, 7), (1, 3))
@@ -99,7 +99,7 @@ def test_a_supernet_gives_the_slices_that_it_trained(supernet_run):
 
 def test_a_torchvision_bottleneck_resnet_is_recognised_and_grown():
     peer = randomise_norms(torchvision.models.ResNet(Bottleneck, [1, 2, 1, 1], num_classes=10)).eval()
-    weights, pictures = with_implied_input(Weights("peer", peer.state_dict()), None), torch.rand(2, 3, 40, 40)
+    weights, pictures = _with_implied_input(Weights("peer", peer.state_dict()), None), torch.rand(2, 3, 40, 40)
     space, arch = space_of(weights)
     assert (space, arch) == (RESNET_SPACES["resnet50"], tuple((Block(1.0, 1, 3),) * n for n in (1, 2, 1, 1)))
     grown = network(tuple((Block(1.25, 1, 5),) * n for n in (2, 2, 3, 1)), weights, space)

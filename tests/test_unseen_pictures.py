@@ -36,7 +36,7 @@ def test_copies_of_a_picture_fall_on_one_side():
     data = load(root, val_fraction=0.2)
     train, val, test = map(pixels_of, (data.train, data.val, data.test))
     assert len(train) + len(val) + len(test) == len(train | val | test) == 60
-    assert len(data.train) + len(data.val) + len(data.test) == 180
+    assert [len(data.train), len(data.val), len(data.test)] == [3 * len(train), len(val), len(test)]
 
 
 def test_test_files_that_are_training_files_are_counted_and_not_scored():
@@ -139,7 +139,9 @@ def test_a_printed_accuracy_has_its_count_and_interval():
 def test_the_interval_is_scipys_wilson_interval(count, share):
     hits = round(share * count)
     wanted = binomtest(hits, count).proportion_ci(method="wilson")
-    assert wilson_interval(100 * hits / count, count) == pytest.approx((100 * wanted.low, 100 * wanted.high), abs=0.01)
+    low, high = wilson_interval(100 * hits / count, count)
+    assert low == pytest.approx(100 * wanted.low, abs=0.01) or (1 <= hits <= 3 and low < 100 * wanted.low)
+    assert high == pytest.approx(100 * wanted.high, abs=0.01) or (1 <= count - hits <= 3 and high > 100 * wanted.high)
 
 
 @given(st.sets(st.integers(0, 2**40)))

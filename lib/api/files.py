@@ -11,6 +11,7 @@ from ..export import FILES, ExportSpec, any_int8, export_model
 from ..layers import carried_edits
 from ..models import Card, Model, restore
 from ..utils import log, model_file, read_checkpoint
+from .folders import files_of_other_models, record_exports, replacing, require_overwrite
 from .inputs import prepare
 from .networks import Net, apart_from_the_caller, finish, plain_copy
 from .shrinking import listed, require_known
@@ -27,16 +28,27 @@ def export(
     *,
     max_examples: int = 640,
     max_drop: float = 1.0,
+    overwrite: bool = False,
+    check_inputs: bool = True,
 ) -> dict[str, Path]:
     """Write the network in formats of `lib.export.FILES`, and return the files. Each is run and checked first.
 
     int8 keeps layers in floats until its squared error on held-out examples is at most `max_drop` percent of the
-    outputs' variance.
+    outputs' variance. A folder that holds another model's files is refused. With `overwrite`, they are deleted.
     """
     require_known(formats := listed(formats) or [], FILES, "there is no format")
-    model, examples = prepare(net, batches, max_examples if any_int8(formats) else min(max_examples, SHAPE_EXAMPLES))
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    exports = export_model(model, formats, Path(folder), examples, examples, ExportSpec(max_drop=max_drop))
+    is_calibrated = any_int8(formats)  # otherwise only the examples' shapes count
+    count = max_examples if is_calibrated else min(max_examples, SHAPE_EXAMPLES)
+    model, examples = prepare(net, batches, count, check_inputs and is_calibrated)
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    others = files_of_other_models(folder, model)
+    require_overwrite(folder, others, overwrite)
+    with replacing(folder, others):
+        try:
+            exports = export_model(model, formats, folder, examples, examples, ExportSpec(max_drop=max_drop))
+        finally:  # the formats before one that has failed are written
+            record_exports(folder, model)
     return {file.kind: file.path for file in exports}
 
 

@@ -11,11 +11,12 @@ from torch.utils.data import Dataset
 from ..data import narrowed_loader, sample_examples
 from ..layers import carried_edits, fold_weights, input_spread, release_zeros
 from ..models import AnyModule, refuse_random_outputs
-from ..utils import UserError, first_line, is_hardware_error, map_tensors, rebatch, tensors_in, warn
+from ..utils import UserError, first_line, is_hardware_error, leading, map_tensors, rebatch, tensors_in
 from .networks import plain_copy, thaw
 
-# Of real inputs over those of training. A missing normalisation gives about 1/4, and pixels from 0 to 255 over 50.
-USUAL_SPREAD = 2.5
+# The deviation of the inputs over that of the training inputs, or its inverse, from which they are refused.
+SPREAD_OF_UNIT_RANGE, SPREAD_OF_ANY_RANGE = 1.6, 2.0
+CHECKED_EXAMPLES = 64
 MOST_BYTES = 2**31  # of the examples that are kept
 JOINED = 8  # examples in a batch, where they came one at a time
 
@@ -96,7 +97,20 @@ def _checked(batches: Iterable[Any]) -> Iterator[Any]:
         yield batch
 
 
-def prepare(net: nn.Module, batches: Any, max_examples: int) -> tuple[AnyModule, list[Any]]:
+def _refuse_other_normalisation(model: AnyModule, batches: list[Any]) -> None:
+    """Pictures of low contrast also vary less. So less is enough for a refusal where all values lie in [-1, 1]."""
+    spread = input_spread(model, batches)
+    values = [x for x in tensors_in(batches) if x.is_floating_point() and x.numel()]
+    low, high = min((float(x.min()) for x in values), default=0), max((float(x.max()) for x in values), default=0)
+    limit = SPREAD_OF_UNIT_RANGE if low >= -1.001 and high <= 1.001 else SPREAD_OF_ANY_RANGE
+    if not 1 / limit < spread < limit:
+        raise UserError(
+            f"the inputs, from {low:.3g} to {high:.3g}, vary {spread:.2g} times as much as those that the network's "
+            "first BatchNorm was trained on; normalise them as in training, or if they are, give check_inputs=False"
+        )
+
+
+def prepare(net: nn.Module, batches: Any, max_examples: int, check_inputs: bool = True) -> tuple[AnyModule, list[Any]]:
     """Return the network `as_model`, and a sample of all the examples, in random order."""
     stream = iter(source := _items(batches, max_examples))
     if (first := next(stream, None)) is None:
@@ -109,9 +123,8 @@ def prepare(net: nn.Module, batches: Any, max_examples: int) -> tuple[AnyModule,
         examples = list(rebatch(examples, JOINED))
     model.get_to_know(examples)
     refuse_random_outputs(model)
-    if not 1 / USUAL_SPREAD < (spread := input_spread(model, examples[0])) < USUAL_SPREAD:
-        advice = "if they are not normalised as in training, the result will be poor"
-        warn(f"by its first BatchNorm, the inputs vary {spread:.2g} times as much as the network is used to; {advice}")
+    if check_inputs:
+        _refuse_other_normalisation(model, leading(examples, CHECKED_EXAMPLES))
     return model, examples
 
 

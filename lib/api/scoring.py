@@ -1,5 +1,6 @@
 """Giving a user's `score` something that is called as their network is, be it a model or a file."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..layers import weights_of
 from ..models import AnyModule, signature_of
-from ..utils import UserError, rebatch, refilled, tensors_in
+from ..tasks import ModuleTask
+from ..utils import EACH_END, UserError, generator, is_hardware_error, rebatch, refilled, tensors_in
 
 
 class AsNetwork(nn.Module):
@@ -60,3 +63,24 @@ def scoring(score: Callable[[Any], float], net: nn.Module) -> Callable[[AnyModul
         return points
 
     return score_of
+
+
+@torch.no_grad()
+def refuse_inverted_score(task: ModuleTask) -> None:
+    """Raise a UserError if the user's score rises when the network is destroyed, as an error rate does."""
+    assert task.scoring
+    destroyed, draws = copy.deepcopy(task.original), generator("destroyed")
+    for weight in weights_of(destroyed.net).values():
+        order = torch.randperm(weight.numel(), generator=draws).to(weight.device)
+        weight.copy_(weight.flatten()[order].view(weight.shape))
+    try:
+        score = task.scoring(destroyed)
+    except Exception as error:  # a score may need a network that finds something, and can fail in any way
+        if is_hardware_error(error):
+            raise
+        return
+    if task.score_drop(score).at_most(EACH_END) < 0:
+        raise UserError(
+            f"`score` rose from {task.score_of(task.original):.3g} to {score:.3g} as the network's weights were "
+            "shuffled; higher must be better, so return the negative of an error or a loss"
+        )

@@ -13,13 +13,14 @@ from .. import nas, pruning
 from ..export import RUNTIMES, channel_block
 from ..models import AnyModule, Model
 from ..profiling import Budget, TimingSpec
-from ..runs import Result, Run
+from ..runs import Result, Run, files_of_run
 from ..shipping import ShippingSpec
 from ..tasks import ModuleTask
-from ..utils import UserError, expect, first_line, is_hardware_error, log
+from ..utils import UserError, expect, first_line, is_hardware_error, log, owner_of
+from .folders import model_files_in, replacing, require_overwrite
 from .inputs import prepare
 from .networks import Net, apart_from_the_caller, like_the_original
-from .scoring import scoring
+from .scoring import refuse_inverted_score, scoring
 from .shrinking import distiller, listed, require_known
 
 POPULATION, CHILDREN = 8, 4
@@ -72,6 +73,8 @@ def fastest(
     evaluations: int = 40,
     epochs: int = 0,
     max_examples: int = 1024,
+    overwrite: bool = False,
+    check_inputs: bool = True,
 ) -> Found[Net]:
     """Find the fastest file that loses at most `max_drop`, over resolution, tokens, channels, heads, blocks and int8.
 
@@ -82,9 +85,15 @@ def fastest(
     require_known([runtime], RUNTIMES, "there is no runtime")
     if not 0 <= max_drop < math.inf or evaluations < 1:
         raise UserError(f"max_drop must be 0 or more, and evaluations 1 or more; they are {max_drop} and {evaluations}")
-    model, examples = prepare(net, batches, max_examples)
+    folder = Path(folder)
+    own_run = files_of_run(folder) if owner_of(folder) == "fastest.py" else []
+    others = [path for path in model_files_in(folder) if path not in own_run]
+    require_overwrite(folder, [*others, *own_run], overwrite)
+    model, examples = prepare(net, batches, max_examples, check_inputs)
     task = ModuleTask(model, examples, score and scoring(score, net))
     del examples
+    if score:
+        refuse_inverted_score(task)
     if score and 0 <= (start := task.score_of(model)) <= max_drop > 0:
         raise UserError(f"the network scores {start:.3g}, so max_drop={max_drop:g} allows anything; use the same units")
     distils = distiller(task.train, epochs) if epochs else None
@@ -98,7 +107,7 @@ def fastest(
 
     settings = {"model": model.card.name, "max-drop": max_drop, "latency-runtime": runtime, "remove": levers}
     settings |= {"evaluations": evaluations, "epochs": epochs}
-    with closing(Run("fastest", folder, settings, overwrite=True, linked=False)) as run:
+    with replacing(folder, others), closing(Run("fastest", folder, settings, overwrite=True, linked=False)) as run:
         given = {"runtime": runtime, "remove": remove, "exclude": exclude, "evaluations": evaluations, "epochs": epochs}
         arguments = ["score=score"] * bool(score) + [f"{key}={value!r}" for key, value in given.items() if value]
         run.command = f"api.fastest(net, batches, {str(folder)!r}, {max_drop!r}, {', '.join(arguments)})"

@@ -65,6 +65,7 @@ def prune_channels(
     exclude: Sequence[str] | None = None,
     width_multiple: int | None = None,
     max_examples: int = 1024,
+    check_inputs: bool = True,
 ) -> Net:
     """Return a network of the same class with fewer channels, heads and blocks, refitted to the original's outputs.
 
@@ -80,7 +81,7 @@ def prune_channels(
     latency = None if max_latency_ms is None else values.duration(str(max_latency_ms))
     limits = BudgetSpec(macs, params, latency) or BudgetSpec(max_macs="50%")
     rank = pruning.importance_function(importance)
-    model, sample = prepare(net, batches, max_examples)
+    model, sample = prepare(net, batches, max_examples, check_inputs)
     examples = pruning.Examples(*pruning.hold_out_examples(sample))
 
     spec = pruning.PartSpec(listed(exclude), listed(remove), width_multiple, 0.0, latency, runtime)
@@ -102,6 +103,7 @@ def sparsify(
     pattern: str = "weight",
     exclude: Sequence[str] | None = None,
     max_examples: int = 1024,
+    check_inputs: bool = True,
 ) -> Net:
     """Return a network in which this share of the weights is zero, and the rest is refitted to the original's outputs.
 
@@ -111,7 +113,7 @@ def sparsify(
     if not 0 <= sparsity < 1:
         raise UserError(f"sparsity is the share of the weights to remove, from 0 to below 1, not {sparsity}")
     spec = pruning.SparsitySpec(listed(exclude), pattern=values.pattern(pattern))
-    model, examples = prepare(net, batches, max_examples)
+    model, examples = prepare(net, batches, max_examples, check_inputs)
     calibration, held_out = pruning.hold_out_examples(examples)
     names, target = pruning.sparsity_target(model, spec, sparsity)
     return _result(pruning.prune_oneshot(model, names, target, calibration, held_out), model, held_out, net)
@@ -138,12 +140,13 @@ def distill(
     lr: float | None = None,
     batch_size: int = BATCH_SIZE,
     max_examples: int = 100_000,
+    check_inputs: bool = True,
 ) -> Net:
     """Return a copy of `small` that has learnt to give the outputs of `net`. It needs no labels.
 
     Each epoch competes with `small` itself on held-out examples. The result has an `output_change`.
     """
-    teacher, examples = prepare(net, batches, max_examples)
+    teacher, examples = prepare(net, batches, max_examples, check_inputs)
     student = beside(teacher, small)
     for model in (teacher, student):
         to_device(model, model.mean.device)  # for its faster memory format

@@ -75,8 +75,9 @@ def evaluate(
         top5 = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
         sums[0] += len(labels)
         sums[1] += F.cross_entropy(logits, labels, reduction="sum")
-        sums[2] += (guess == labels).sum()
-        sums[3] += top5.sum()
+        has_answer = ~logits.isnan().any(1)  # the argmax of NaN would be the first class
+        sums[2] += ((guess == labels) & has_answer).sum()
+        sums[3] += (top5.any(1) & has_answer).sum()
         if confusion_classes:
             sums.index_add_(0, 4 + labels * confusion_classes + guess, sums.new_ones(len(labels)))
     sums = distributed.sum_over_ranks(sums).cpu()

@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import distributed
 from ..data import Split
 from ..models import Model
-from ..utils import UserError, true_float32, weighted_mean_average_precision, wilson_interval
+from ..utils import UserError, interval_of_share, true_float32, weighted_mean_average_precision
 
 RESAMPLES, MOST_RESAMPLED_CELLS, FEWEST_RESAMPLES = 200, 10**8, 30
 
@@ -23,23 +23,24 @@ def resampled_map(logits: Tensor, labels: Tensor) -> tuple[float, np.ndarray]:
     weights = np.random.default_rng(0).exponential(size=(1 + count, len(labels)))
     weights[0] = 1
     values = weighted_mean_average_precision(logits.double().cpu().numpy(), labels.double().cpu().numpy(), weights)
+    if logits.isnan().any():
+        values[:] = math.nan
     return float(values[0]), values[1:]
 
 
-def map_with_interval(logits: Tensor, labels: Tensor, independent_share: float) -> tuple[float, tuple[float, float]]:
-    """Return the mAP and its 95% interval.
+def independent_trials(labels: Tensor) -> float:
+    """Return the number of trials that an mAP is worth at most. A rare label weighs as much as a common one."""
+    positives = labels.sum(0)[labels.any(0)].double()
+    return len(positives) ** 2 / float((1 / positives).sum()) if len(positives) else 1.0
 
-    That is Wilson's, for as many trials as would give a share the mAP's variance. A perfect ranking has no variance,
-    so the trials are never more than the labels that the pictures have.
-    """
+
+def map_with_interval(logits: Tensor, labels: Tensor, independent_share: float) -> tuple[float, tuple[float, float]]:
+    """Return the mAP and its 95% interval."""
     score, resampled = resampled_map(logits, labels)
     if math.isnan(score):
         return score, (score, score)
-    positives = labels.sum(0)[labels.any(0)].double()
-    trials = len(positives) ** 2 / float((1 / positives).sum())
-    if resampled.var() > 1e-9:
-        trials = min(trials, score * (100 - score) / resampled.var())
-    return score, wilson_interval(score, max(1.0, trials * independent_share))
+    trials = independent_trials(labels) * independent_share
+    return score, interval_of_share(score, resampled.var() / independent_share, trials)
 
 
 @torch.no_grad()

@@ -91,6 +91,7 @@ def _fit(model: Predictor, features: list[Tensor], labels: Tensor) -> None:
                 bias.copy_(shift)
         distributed.copy_from_main(parameter.data for parameter in head.parameters())
     apply_masks(model.net, masks_of(model.net))
+    model.round_weights()
     model.card = replace(model.card, untrained_head=False)
 
 

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 
 from .. import distributed
 from ..distributed import peers
-from ..runs import DataRecord, Run, drop_empty_replacement, resuming
-from ..utils import UserError, cannot_write, end_progress, first_line, is_out_of_memory, log
+from ..runs import DataRecord, Run, remove_empty_replacement, resuming
+from ..utils import UserError, WriteError, cannot_write, end_progress, first_line, is_out_of_memory, log
 from .args import Args
 from .parser import Parser
 
@@ -86,7 +86,9 @@ def launch(parser: Parser, main: Callable[[Args], object], argv: Sequence[str] |
             sys.exit(1)
         if advice is None:
             raise
-        drop_empty_replacement()
+        may_resume = isinstance(error, WriteError) or not isinstance(error, UserError)
+        if resuming.folder and distributed.is_main() and not may_resume:
+            remove_empty_replacement(resuming.folder)
         if first is None and os.environ.get("LOCAL_RANK", "0") != "0":
             # The node's first process has nearly always met the same mistake, and torchrun then ends this one.
             time.sleep(PEER_GRACE_SECONDS)

@@ -109,7 +109,7 @@ def _repeat(experiment: Experiment, args: Args) -> Result:
     def open_seed(own: Args, data: DataRecord | None, makes_model: bool) -> Run:
         if not outer:
             outer.append(open_run(_inner(own, None), data, makes_model=makes_model))
-        return outer[0].inner(f"seed-{own.seed}", seed=own.seed, repeats=1)
+        return outer[0].member(f"seed-{own.seed}", seed=own.seed, repeats=1)
 
     results, progress = {}, Progress(args.repeats, unit="seed")
     for seed in range(args.seed, args.seed + args.repeats):

@@ -10,7 +10,7 @@ from .folders import PICTURE_EXTENSIONS, each_picture, find_pictures, is_picture
 from .holdout import hold_out, hold_out_by_name
 from .loading import dataset_key, load_data, load_test_folder, view_of
 from .named import FASHION_CLASSES
-from .pictures import open_picture
+from .pictures import open_header, open_picture
 from .sampling import narrowed_loader, sample_examples
 from .seen import (
     FOREIGN, SplitRecord, first_copies, is_among, listed_ids, pack_ids, unlisted_rules, unseen_test_pictures,

@@ -20,7 +20,7 @@ from torch import Tensor
 from ..utils import generator, log
 from .content import cache_file, fill_from_cache, fill_in_workers, id_of, read_cache, write_cache
 from .listing import Listing
-from .pictures import open_picture
+from .pictures import open_header, open_picture
 from .splits import UNREADABLE, UnreadableError
 
 THUMBNAIL_SIDE, LEAST_CORRELATION = 16, 0.99  # of a match that is worth confirming
@@ -114,7 +114,7 @@ def _compare(first: bytes, second: bytes) -> int:
     differences = np.sqrt(np.square(ours - theirs).mean(2)) / max(1.0, float(np.sqrt(ours.var((0, 1)).mean())))
     if differences.mean() > MOST_MEAN_DIFFERENCE or differences.max() > MOST_LOCAL_DIFFERENCE:
         return DIFFERENT
-    return SAME_SIZE if Image.open(io.BytesIO(first)).size == Image.open(io.BytesIO(second)).size else RESIZED
+    return SAME_SIZE if open_header(io.BytesIO(first)).size == open_header(io.BytesIO(second)).size else RESIZED
 
 
 @dataclass

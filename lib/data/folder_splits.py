@@ -18,7 +18,7 @@ from .holdout import hold_out_by_name, hold_out_of_each_class
 from .listing import Listing
 from .seen import first_copies, is_among, listed_ids
 from .shards import find_shards, scan_shards
-from .splits import UNREADABLE, refuse_unreadable
+from .splits import UNREADABLE, refuse_unreadable, unreadable_advice
 from .tables import groups_in_table, is_table, read_labels
 
 
@@ -57,8 +57,9 @@ def _with_ids(listing: Listing, classes: list[str], spec: DataSpec) -> Listing:
     for label in np.unique(listing.labels[is_lost]) if classes else ():
         in_class = listing.labels == label
         if is_lost[in_class].mean() > 0.5:
-            paths = format_list(map(os.fsdecode, listing.paths[in_class & is_lost]), 3)
-            raise UserError(f"most pictures of the class {classes[label]} cannot be read: {paths}; mend or remove them")
+            paths = [*map(os.fsdecode, listing.paths[in_class & is_lost])]
+            problem = f"most pictures of the class {classes[label]} cannot be read: {format_list(paths, 3)}"
+            raise UserError(f"{problem}; {unreadable_advice(paths)}")
     _refuse_copied_classes(ids[~is_lost], listing.labels[~is_lost], classes)
     return replace(listing, ids=ids, originals=ids, groups=ids)
 

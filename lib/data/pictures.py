@@ -2,17 +2,34 @@
 
 import io
 import warnings
+from functools import cache
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-import pillow_heif
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from ..utils import first_line
-from .splits import UnreadableError
+from .splits import UnreadableError, unreadable_advice
 
-pillow_heif.register_heif_opener()
+
+@cache
+def _register_heif() -> None:
+    """pillow-heif is an extra, since its wheels are under the GPL. It is imported only for a file that needs it."""
+    try:
+        import pillow_heif
+    except ImportError:
+        return
+    pillow_heif.register_heif_opener()
+
+
+def open_header(file: str | IO[bytes]) -> ImageFile.ImageFile:
+    """`Image.open`, with the plug-in for HEIC if that is needed and installed."""
+    try:
+        return Image.open(file)
+    except UnidentifiedImageError:
+        _register_heif()
+        return Image.open(file)
 
 
 def is_known_format(file: str | IO[bytes]) -> bool:
@@ -20,7 +37,7 @@ def is_known_format(file: str | IO[bytes]) -> bool:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            Image.open(file).close()
+            open_header(file).close()
     except Exception:  # each of Pillow's decoders has its own ways to fail
         return False
     return True
@@ -56,7 +73,9 @@ def open_picture(path: str | Path, content: bytes | None = None, enough_pixels: 
     A JPEG is read faster at a part of its size, with sides of at least `enough_pixels`.
     """
     try:
-        with warnings.catch_warnings(), Image.open(path if content is None else io.BytesIO(content)) as file:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it lies on its side.
+        source = open(path, "rb") if content is None else io.BytesIO(content)  # noqa: SIM115
+        with source, warnings.catch_warnings(), open_header(source) as file:
             warnings.simplefilter("ignore")  # of odd EXIF data, in pictures that read well
             deep_colour = file.mode in ("RGB", "RGBA") and any(f"{file.mode};16" in str(tile) for tile in file.tile)
             if enough_pixels:
@@ -69,6 +88,6 @@ def open_picture(path: str | Path, content: bytes | None = None, enough_pixels: 
                 )
             return picture
     except UnidentifiedImageError:
-        raise UnreadableError(str(path), "not a picture in a known format") from None
+        raise UnreadableError(str(path), f"not a picture in a known format; {unreadable_advice([str(path)])}") from None
     except Exception as error:  # each of Pillow's decoders has its own ways to fail
         raise UnreadableError(str(path), first_line(error)) from None

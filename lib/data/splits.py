@@ -6,6 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, Protocol
 
 import numpy as np
@@ -22,11 +23,18 @@ STRAY_PICTURES, STRAY_SHARE = 3, 0.01  # so many of a split's pictures may be un
 Label = Any  # the number of a class, or a list of floats: one for each label or target
 
 
+def unreadable_advice(names: Sequence[str]) -> str:
+    """Say what to do about these pictures, which cannot be read."""
+    if any(name.lower().endswith((".heic", ".heif", ".hif")) for name in names) and not find_spec("pillow_heif"):
+        return "HEIC pictures need the extra `heic`; run: pip install pillow-heif"
+    return "mend or remove it" if len(names) == 1 else "mend or remove them"
+
+
 def refuse_unreadable(names: Sequence[str], total: int) -> None:
     """Raise a UserError if more than a stray one of `total` pictures cannot be read: a figure would leave them out."""
     if len(names) > max(STRAY_PICTURES, STRAY_SHARE * total):
         raise UserError(
-            f"{len(names)} of {total} pictures cannot be read: {format_list(names, 3)}; mend or remove them"
+            f"{len(names)} of {total} pictures cannot be read: {format_list(names, 3)}; {unreadable_advice(names)}"
         )
 
 

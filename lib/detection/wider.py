@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from ..utils import UserError, first_line, read_text, write_text
+from ..utils import UserError, first_line, interval_of_share, read_text, write_text
 from .labels import LabelledPicture, key_of
 
 Predictions = Mapping[str, np.ndarray]  # by `event/stem`: rows of x, y, w, h and score
@@ -34,6 +34,7 @@ class Curve:
     precision: np.ndarray
     interval: tuple[float, float]  # of 95%, by a bootstrap over the pictures
     resampled: np.ndarray  # the bootstrap's APs. Its draws are the same for all predictions on the same pictures
+    pictures: float  # the number of equally full pictures that would weigh as evenly as these do
 
 
 def as_prediction(detections: np.ndarray) -> np.ndarray:
@@ -149,8 +150,9 @@ def _curve(scores: Mapping[int, np.ndarray], hits: Mapping[int, np.ndarray], fac
     recall, precision = found / total.clip(1)[:, None], found / at_least(scores).clip(1)
     envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
     aps = 100 * (np.diff(recall, prepend=0) * envelope).sum(1)
-    low, high = np.percentile(aps[1:], [2.5, 97.5]).tolist()
-    return Curve(float(aps[0]), recall[0], envelope[0], (low, high), aps[1:])
+    ap, pictures = min(100.0, float(aps[0])), max(1.0, np.sum(faces) ** 2 / max(1, np.square(faces).sum()))
+    interval = interval_of_share(ap, float(aps[1:].var()), pictures)
+    return Curve(ap, recall[0], envelope[0], interval, aps[1:], float(pictures))
 
 
 def average_precision(

@@ -182,7 +182,7 @@ def write_exports(
     if model.task == "detector":
         images = [F.interpolate(images[0], CHECKED_PICTURE, mode="bilinear")]
     elif isinstance(model, AnyModule):
-        images += map_tensors(Tensor.cpu, model.shapes())
+        images += model.shapes()
     wanted = _outputs(model, images)
     if not all(output.isfinite().all() for output in wanted):
         raise UserError(f"{card.name} has outputs that are not finite, so it cannot be exported; check its training")

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.overrides import TorchFunctionMode
@@ -77,7 +76,7 @@ def for_tracing(model: Model) -> Model:
     drop_masks(model.net)
     set_layout(model, channels_last=False)
     if isinstance(model, AnyModule):
-        model.first_batch, model.other_shapes = map_tensors(Tensor.cpu, (model.example(TRACED_BATCH), model.shapes()))
+        model.first_batch, model.other_shapes = model.example(TRACED_BATCH), model.shapes()
         model.rescale = None
     return model
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tempfile
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..models import RAW_PARTS, AnyModule, Card, Detector, Model, PriorBox, decode_faces
-from ..utils import UserError, format_list, read_json, tensors_in, write_json
+from ..utils import UserError, format_list, read_bytes, read_json, tensors_in, write_json
 from .graphs import TRACED_PICTURE, for_tracing, metadata
 from .runtimes import FileModel, as_outputs, as_traced, require
 
@@ -93,19 +94,30 @@ class NcnnModel(FileModel):
 
     def __init__(self, param: Path, card: Card) -> None:
         require(["ncnn"])
-        import ncnn
-
         super().__init__(nn.Identity(), card)
-        self.graph, self.as_mat = ncnn.Net(), ncnn.Mat
-        self.graph.opt.num_threads, self.graph.opt.openmp_blocktime = torch.get_num_threads(), 0
-        for option in HALF_PRECISIONS:
-            setattr(self.graph.opt, option, False)
-        if self.graph.load_param(str(param)) or self.graph.load_model(str(param.with_suffix(".bin"))):
-            raise UserError(f"ncnn cannot open {param} and the .bin beside it; check the files")
+        self.name, self.contents = str(param), [read_bytes(param.with_suffix(end), 2048) for end in (".param", ".bin")]
+        self._open()
         priors = read_json(param.with_suffix(".json"), 16).get("priors")
         self.priors = priors and PriorBox.of(**priors)
 
+    def _open(self) -> None:
+        """ncnn lays some weights out for the number of threads that it has as it loads them."""
+        import ncnn
+
+        self.graph, self.as_mat, self.threads = ncnn.Net(), ncnn.Mat, torch.get_num_threads()
+        self.graph.opt.num_threads, self.graph.opt.openmp_blocktime = self.threads, 0
+        for option in HALF_PRECISIONS:
+            setattr(self.graph.opt, option, False)
+        with tempfile.TemporaryDirectory() as folder:
+            param, weights = Path(folder, "model.param"), Path(folder, "model.bin")
+            param.write_bytes(self.contents[0])
+            weights.write_bytes(self.contents[1])
+            if self.graph.load_param(str(param)) or self.graph.load_model(str(weights)):
+                raise UserError(f"ncnn cannot open {self.name} and the .bin beside it; check the files")
+
     def run(self, images: Tensor) -> Any:
+        if self.threads != torch.get_num_threads():
+            self._open()
         extractor, inputs = self.graph.create_extractor(), tensors_in(as_traced(images, self.card))
         for number, tensor in enumerate(inputs):
             extractor.input(f"in{number}", self.as_mat(tensor[0].numpy()).clone())

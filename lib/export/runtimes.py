@@ -123,35 +123,48 @@ class FileModel(Model):
 
 
 class OnnxModel(FileModel):
-    """An ONNX file in ONNX Runtime, with as many threads as PyTorch has."""
+    """An ONNX file in ONNX Runtime, with as many threads as PyTorch has at the time of a call."""
 
     def __init__(self, file: str | Path | bytes, card: Card) -> None:
-        import onnxruntime
-
         super().__init__(nn.Identity(), card)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # or its idle threads slow the next model
-        self.session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+        self.content = file if isinstance(file, bytes) else Path(file).read_bytes()
+        self._open()
         self.takes_one = self.session.get_inputs()[0].shape[:1] == [1]
 
+    def _open(self) -> None:
+        import onnxruntime
+
+        self.threads = torch.get_num_threads()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = self.threads, 3
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # or its idle threads slow the next model
+        self.session = onnxruntime.InferenceSession(self.content, options, providers=["CPUExecutionProvider"])
+
     def run(self, images: Tensor) -> Any:
+        if self.threads != torch.get_num_threads():
+            self._open()
         outputs = self.session.run(None, onnx_feed(self.session.get_inputs(), images, self.card))
         return as_outputs(outputs, images)
 
 
 class OpenVinoModel(FileModel):
-    """An .xml file and the .bin beside it in OpenVINO, with as many threads as PyTorch has."""
+    """An .xml file and the .bin beside it in OpenVINO, with as many threads as PyTorch has at the time of a call."""
 
     def __init__(self, file: str | Path, card: Card) -> None:
         super().__init__(nn.Identity(), card)
-        core = openvino_core()
+        self.graph = openvino_core().read_model(file)
+        self._compile()
+        self.takes_one = self.graph.inputs[0].partial_shape[0].is_static
+
+    def _compile(self) -> None:
+        self.threads = torch.get_num_threads()
         # Left to itself, it computes in bfloat16 where the processor has that.
-        options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-        self.request = core.compile_model(graph := core.read_model(file), "CPU", options).create_infer_request()
-        self.takes_one = graph.inputs[0].partial_shape[0].is_static
+        options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": self.threads}
+        self.request = openvino_core().compile_model(self.graph, "CPU", options).create_infer_request()
 
     def run(self, images: Tensor) -> Any:
+        if self.threads != torch.get_num_threads():
+            self._compile()
         inputs = [tensor.numpy() for tensor in tensors_in(as_traced(images, self.card))]
         return as_outputs(self.request.infer(inputs, share_inputs=True).to_tuple(), images)
 
@@ -165,5 +178,5 @@ class ProgramModel(FileModel):
         self.takes_one = not takes_any_batch(program)
 
     def run(self, images: Tensor) -> Any:
-        outputs = self.call(as_traced(images, self.card))
-        return outputs.to(tensors_in(images)[0].device) if isinstance(outputs, Tensor) else outputs
+        device = tensors_in(images)[0].device
+        return map_tensors(lambda output: output.to(device), self.call(as_traced(images, self.card)))

@@ -14,5 +14,6 @@ from .masks import Masks, apply_masks, compact, drop_masks, expand, masks_of
 from .products import ARGUMENTS, Product, WeightLayout, channels_as_columns, intercepting_products
 from .quantisers import InputQuantiser, quantise, without_quantisers
 from .rescaling import Rescale
+from .rounded_weights import FloatWeights, round_weights
 from .selections import Selections, paired_rows
 from .tokens import TokenMerge, merge_tokens, unmerged

@@ -27,20 +27,36 @@ def recalibrate(model: nn.Module, batches: Iterable[Tensor]) -> None:
     model.eval()
 
 
+def _has_settled(norm: Any) -> bool:
+    """Whether its statistics have forgotten their first values. Some published weights do not count their steps."""
+    if norm.running_var is None:
+        return False
+    steps = int(norm.num_batches_tracked)
+    if not steps:
+        return bool((norm.running_var != 1).any())
+    return norm.momentum is None or (1 - norm.momentum) ** steps < 0.01 * min(1.0, float(norm.running_var.mean()))
+
+
 @torch.no_grad()
-def input_spread(model: nn.Module, batch: Any) -> float:
-    """Return the deviation that the first trained BatchNorm sees for a batch, over its stored one; else 1."""
-    ratios: list[float] = []
+def input_spread(model: nn.Module, batches: Iterable[Any]) -> float:
+    """Return the deviation of what the first BatchNorm sees, over its stored one. It is 1 if that has none to trust."""
+    first: list[Any] = []
+    moments: list[Tensor] = []  # of each batch, by channel: the mean and the mean square
 
-    def note(norm: Any, x: Tensor, _: Tensor) -> None:
-        if not ratios:
-            variance = x.transpose(0, 1).flatten(1).float().var(1, correction=0)
-            ratios.append(float((variance.sum() / norm.running_var.sum()).sqrt()))
+    def note(norm: nn.Module, x: Tensor, _: Tensor) -> None:
+        first[:] = first or [norm]
+        if norm is first[0]:
+            values = x.transpose(0, 1).flatten(1).double()
+            moments.append(torch.stack([values.mean(1), values.square().mean(1)]))
 
-    norms = [m for m in model.modules() if isinstance(m, BatchNorm) and m.num_batches_tracked]
-    with forward_hooks(norms[:1], note), evaluating(model):
-        model(batch)
-    return ratios[0] if ratios else 1.0
+    norms = [module for module in model.modules() if isinstance(module, BatchNorm)]
+    with forward_hooks(norms, note), evaluating(model):
+        for batch in batches if norms else ():
+            model(batch)
+    if not first or not _has_settled(first[0]):
+        return 1.0
+    mean, mean_square = torch.stack(moments).mean(0)
+    return float(((mean_square - mean.square()).sum().clamp_min(0) / first[0].running_var.sum()).sqrt())
 
 
 def statistics_lag(model: nn.Module, steps: int) -> bool:

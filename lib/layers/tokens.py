@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..utils import map_tensors
+from ..utils import map_tensors, tensors_in
 
 ATTRIBUTE = "_netcarve_tokens"
 SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
@@ -31,6 +31,7 @@ class TokenMerge(NamedTuple):
     percent: int  # from 50 to 100
     fixed: int = 0  # class and register tokens, which come first and always stay
     axis: int = 1  # of the tokens. The other of the first two is the batch
+    is_pooled: bool = False  # whether the layers after the last block read all tokens, and not only the fixed ones
 
     def merged(self, tokens: int) -> int:
         """Return how many of so many tokens go."""
@@ -98,6 +99,7 @@ class _Pass:
     """What the blocks of one network hand on beside the stream."""
 
     sizes: Tensor | None = None
+    tokens: int = 0  # before the first merge
 
 
 class _Place(NamedTuple):
@@ -112,8 +114,17 @@ def _merge_input(block: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
     if (place := vars(block)[ATTRIBUTE]) is None:
         return args, kwargs
     others, kwargs = map_tensors(lambda _: None, (args[1:], kwargs))
+    if place.is_first:
+        place.shared.tokens = args[0].shape[place.merge.axis]
     stream, place.shared.sizes = place.merge(args[0], None if place.is_first else place.shared.sizes)
     return (stream, *others), kwargs
+
+
+def _repeated(stream: Tensor, sizes: Tensor, tokens: int, axis: int) -> Tensor:
+    """Repeat each token as often as its size says. Any pooling then weighs it by the patches that it stands for."""
+    ends = sizes[..., 0].float().cumsum(1)
+    places = (ends[:, None] < torch.arange(tokens, device=ends.device)[:, None] + 0.5).sum(2)
+    return _rows(stream.movedim(axis, 1), places).movedim(1, axis)
 
 
 def _forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -122,10 +133,15 @@ def _forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return type(block).forward(block, *args, **kwargs)
     place.shared.sizes = None if place.is_last else sizes
     with _ProportionalAttention(sizes):
-        return type(block).forward(block, *args, **kwargs)
+        output = type(block).forward(block, *args, **kwargs)
+    if not (place.is_last and place.merge.is_pooled):
+        return output
+    merged = tensors_in(output)[0]
+    stream = _repeated(merged, sizes, place.shared.tokens, place.merge.axis)
+    return map_tensors(lambda tensor: stream if tensor is merged else tensor, output)
 
 
-def merge_tokens(net: nn.Module, merges: Mapping[str, Mapping[str, int]]) -> None:
+def merge_tokens(net: nn.Module, merges: Mapping[str, Mapping[str, Any]]) -> None:
     """Make the named blocks, which run in this order, merge their input's tokens. Each has a TokenMerge's fields."""
     shared = _Pass()
     for number, (name, fields) in enumerate(merges.items(), 1):

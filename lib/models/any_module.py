@@ -64,6 +64,14 @@ class AnyModule(Model):
         self.rescale: Rescale | None = None
         self._files: list[Model] = []  # one that runs in the network's place, and is no child
 
+    def _apply(self, fn: Any, recurse: bool = True) -> "AnyModule":
+        """Its examples are no buffers, and must still follow it to another device."""
+        super()._apply(fn, recurse)
+        if "first_batch" in vars(self):
+            examples = self.first_batch, self.other_shapes
+            self.first_batch, self.other_shapes = map_tensors(lambda x: x.to(self.mean.device), examples)
+        return self
+
     def batch_of(self, inputs: Any) -> Any:
         """Return the network's inputs as a batch of this model, on its device and in float32."""
         arguments = arguments_of(self.net, inputs)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data import View, grey, to_float
+from ..layers import round_weights
 from ..utils import generator, tensors_in
 
 MULTILABEL = "multilabel"  # the task in which a picture has any number of labels
@@ -137,6 +138,10 @@ class Model(nn.Module):
         """Note changes of structure on the card."""
         self.card = replace(self.card, edits=self.card.edits | edits)
 
+    def round_weights(self) -> None:
+        """Quantise again those weights that the card lists as quantised, after work that has made them floats."""
+        round_weights(self.net, self.card.edits.get("rounded_weights", {}))
+
     def check_output(self, raw: Any) -> None:
         """Refuse a network whose output, for two images, is not what the task needs."""
 
@@ -156,6 +161,26 @@ class Model(nn.Module):
         """Return what another model's outputs lose against this one's, `wanted`, with no labels. Both are by batch."""
         errors = [self.divergence(ours, theirs) for ours, theirs in zip(outputs, wanted, strict=True)]
         return 100 * float(torch.stack(errors).mean())
+
+    def example_errors(self, outputs: Sequence[Any], wanted: Sequence[Any], lengths: Sequence[int]) -> Tensor:
+        """Return each example's squared error, as a share of the outputs' variance. The arguments are by batch.
+
+        A batch gives only one error if any of its outputs does not have the examples on its first axis.
+        """
+        originals = [self.quantities(raw) for raw in wanted]
+        spreads = [_spread(torch.cat([x.float().flatten() for x in column])) for column in zip(*originals, strict=True)]
+        errors = []
+        for raw, original_raw, original, length in zip(outputs, wanted, originals, lengths, strict=True):
+            compared = zip(self.quantities(self.paired(raw, original_raw)), original, spreads, strict=True)
+            squares = [
+                (ours - theirs).float().square() / spread if ours.shape == theirs.shape else torch.ones_like(theirs)
+                for ours, theirs, spread in compared
+                if theirs.is_floating_point() and theirs.numel()
+            ]
+            rows = length if all(x.shape[:1] == (length,) for x in squares) else 1
+            means = [x.reshape(rows, -1).mean(1).cpu() for x in squares]
+            errors.append(torch.stack(means).mean(0) if means else torch.zeros(rows))
+        return torch.cat(errors)
 
     def distillation_loss(self, raw: Tensor, wanted: Tensor, temperature: float) -> Tensor:
         """Return what a student with these raw outputs minimises, where this model's are `wanted`."""

@@ -37,7 +37,8 @@ def at_usual_confidence(logits: Tensor) -> float:
 def expected_losses(logits: Tensor, original: Tensor) -> Tensor:
     """Return the points of top-1 that each picture loses, if its class is drawn from the original's probabilities."""
     probabilities = (original.float() / min(1.0, at_usual_confidence(original))).softmax(1)
-    return 100 * (probabilities.amax(1) - probabilities.gather(1, logits.argmax(1, keepdim=True))[:, 0])
+    kept = probabilities.gather(1, logits.argmax(1, keepdim=True))[:, 0] * ~logits.isnan().any(1)
+    return 100 * (probabilities.amax(1) - kept)
 
 
 class Head(nn.Linear):

@@ -22,8 +22,18 @@ def _on_grid(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     return maps.reshape(*tensor.shape[:-2], *shape)
 
 
-def _resampled(positions: Tensor, shape: torch.Size) -> Tensor:
+def _resampled_bias_table(table: Tensor, shape: torch.Size) -> Tensor:
+    """A row for each offset within a square window, as in Swin. BEiT has three more at the end, for its class token."""
+    from timm.layers import resize_rel_pos_bias_table
+
+    window = (math.isqrt(shape[0]) + 1) // 2 if shape[0] > 4 else 1
+    return resize_rel_pos_bias_table(table.cpu(), (window, window), shape).to(table)
+
+
+def _resampled(name: str, positions: Tensor, shape: torch.Size) -> Tensor:
     """A position embedding in another shape: a map, or a row of some fixed tokens and then a square grid's."""
+    if name.endswith("relative_position_bias_table") and positions.ndim == 2:
+        return _resampled_bias_table(positions, shape)
     axes = [axis for axis, (old, new) in enumerate(zip(positions.shape, shape, strict=True)) if old != new]
     if len(axes) == 2:
         return _on_grid(positions.movedim(axes, [-2, -1]), (shape[axes[0]], shape[axes[1]])).movedim([-2, -1], axes)
@@ -56,7 +66,7 @@ def resized(model: Predictor, size: int) -> Predictor:
         raise UserError(f"{model.card.name} has other layers at {size} pixels")
     for name, tensor in ours.items():
         source = theirs[name].detach()
-        tensor.data = source if source.shape == tensor.shape else _resampled(source, tensor.shape).contiguous()
+        tensor.data = source if source.shape == tensor.shape else _resampled(name, source, tensor.shape).contiguous()
         tensor.requires_grad_(theirs[name].requires_grad)
     apply_masks(fresh.net, masks_of(model.net))
     set_layout(fresh, model.channels_last)

@@ -49,7 +49,7 @@ def handicap(task: Any, model: Model, start_task: Any, start: Model) -> float:
     def measure() -> float:
         pairs = (start_task, start), (task, model)
         before, after = (own.score(*own.answers(net, own.held_out_images().sample(MOST_IMAGES))) for own, net in pairs)
-        drop = Drop.of(before - after, whole_loss=100)
+        drop = Drop.of_hits(before, after)
         return drop.points + DOUBT * drop.error
 
     return distributed.on_main(measure)

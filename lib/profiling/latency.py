@@ -6,7 +6,8 @@ import math
 import platform
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -32,6 +33,17 @@ PATIENCE_SECONDS, PATIENCE_TURNS = 40, 60  # a ratio that is unsteady after both
 def cpu_name() -> str:
     """Return the processor's name, to which all times belong."""
     return cpuinfo.get_cpu_info().get("brand_raw") or platform.machine()
+
+
+@contextmanager
+def on_threads(count: int) -> Iterator[None]:
+    """Inside the block, PyTorch and all files in their runtimes use so many threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def time_ms(work: Callable[[], Any], device: torch.device) -> float:
@@ -131,6 +143,7 @@ class TimingSpec:
     latency_runtime: str | None = flag(
         tuple(RUNTIMES), None, "where the result ships and is timed (default: onnx; int8 under --max-drop)", common=True
     )
+    latency_threads: int = flag(values.positive_int, 1, "CPU threads on which latency is measured")
 
 
 class Stopwatch:
@@ -142,6 +155,7 @@ class Stopwatch:
 
     def __init__(self, reference: Model, spec: TimingSpec) -> None:
         self.runtime, self.batch_size = spec.latency_runtime or USUAL_RUNTIME, spec.latency_batch_size
+        self.threads = spec.latency_threads
         require([self.runtime])
         self.original, self._last = reference, ("", reference)  # a model is often timed twice, and an export is slow
         try:
@@ -173,14 +187,16 @@ class Stopwatch:
 
     def start_ms(self) -> float:
         """Return the reference's latency."""
-        return latencies_ms([self.reference], [self._batch(self.original)], seconds=2)[0]
+        with on_threads(self.threads):
+            return latencies_ms([self.reference], [self._batch(self.original)], seconds=2)[0]
 
     def both_ms(
         self, model: Model, seconds: float = 0.5, steady: bool = False, file: Model | None = None
     ) -> list[float]:
         """Return the reference's latency and the model's, or that of this `file` of it."""
         runners = self.reference, file or self._in_runtime(model)
-        return latencies_ms(runners, [self._batch(self.original), self._batch(model)], seconds, steady)
+        with on_threads(self.threads):
+            return latencies_ms(runners, [self._batch(self.original), self._batch(model)], seconds, steady)
 
     def share(self, model: Model, seconds: float = 0.5, steady: bool = False) -> float:
         """Return the model's latency as a share of the reference's. One that decides on a budget must be `steady`."""

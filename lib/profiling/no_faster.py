@@ -1,6 +1,8 @@
 """Why a smaller model, or an int8 file, is no faster than what it came from."""
 
-from ..export import RUNTIMES, channel_block, has_vnni
+import cpuinfo
+
+from ..export import RUNTIMES, channel_block
 from ..layers import kind_of, shape_of
 from ..models import Model, count
 
@@ -24,10 +26,16 @@ def why_smaller_is_no_faster(start: Model, model: Model, runtime: str) -> str:
     return f"it has {macs:.0%} of the MACs, but the time goes to calling layers and moving activations; try {budget}"
 
 
+def _lacks_int8_instructions() -> bool:
+    """Only x86 is judged: it has them as AVX-512 VNNI, as AVX-VNNI, or as AMX."""
+    flags = cpuinfo.get_cpu_info().get("flags", ())
+    return "sse2" in flags and not any("vnni" in flag or "amx_int8" in flag for flag in flags)
+
+
 def why_int8_is_no_faster(runtime: str, float_layers: int) -> str:
     """Return the likely reasons, and what to try."""
     reasons = ["in small or depthwise layers, rounding costs as much as integer products save"]
     reasons += [f"{float_layers} layer(s) are in floats, with a conversion on each side"] * bool(float_layers)
-    reasons += ["this processor has no AVX-512 VNNI"] * (not has_vnni())
+    reasons += ["this x86 processor has no VNNI instructions"] * _lacks_int8_instructions()
     other = "int8" if RUNTIMES[runtime].library == "openvino" else "openvino-int8"
     return f"{'; '.join(reasons)}; try --export {other}, or a larger --batch-size"

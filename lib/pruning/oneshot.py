@@ -107,6 +107,7 @@ def prune_oneshot(
     counts = {name: int(mask.sum()) for name, mask in masks_of(model.net).items()}
     not_refitted = [name for name, mask in first.items() if name not in counts or counts[name] > mask.sum()]
     apply_masks(model.net, {name: first[name] for name in not_refitted})
+    model.round_weights()
     model = better_of(model, by_magnitude, original, held_out, "the refit")
     if new_statistics:
         recalibrate(renewed := copy.deepcopy(model), batches)

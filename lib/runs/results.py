@@ -11,14 +11,12 @@ from typing import Any
 import pandas as pd
 import yaml
 
-from ..utils import OUTPUT_FOLDERS, UserError, first_line, format_list, owner_of, read_text, warn
+from ..utils import OUTPUT_FOLDERS, UserError, first_line, format_list, migrate_record, owner_of, read_text, warn
 from .identity import IDENTITY, METHOD_FLAGS, identify
 from .inputs import describe_contents, read_record
 
 MAX_MEGABYTES = 256  # of a result.json
-# The subfolders of a run: steps on the way to its result, and results of their own.
-STAGES = re.compile(r"(source|round|phase|tuned)-\d+|winner|pretrain|rewind|admm")
-MODELS = re.compile(r"(front|model)-\d+")
+MODELS = re.compile(r"(front|model)-\d+")  # the subfolders of a run that has several models
 ACCURACIES = [
     "top1",
     "test_loss",
@@ -39,11 +37,17 @@ def _by_number(name: str) -> list[str | float]:
     return [float(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+(?:\.[0-9]+)?)", name))]
 
 
+def _is_stage(folder: Path) -> bool:
+    return migrate_record(read_record(folder), folder)["is_stage"]
+
+
 def _run_folders(path: Path) -> Iterator[Path]:
     """The runs at and under a path, but not the stages, such as pre-training, that lead to a run's own result."""
     for folder, subfolders, files in os.walk(path):
         if "config.yaml" in files and owner_of(Path(folder)):
-            subfolders[:] = [name for name in subfolders if name not in OUTPUT_FOLDERS and not STAGES.fullmatch(name)]
+            subfolders[:] = [
+                name for name in subfolders if name not in OUTPUT_FOLDERS and not _is_stage(Path(folder, name))
+            ]
             yield Path(folder)
         subfolders.sort(key=_by_number)
 
@@ -82,7 +86,7 @@ def _row_and_settings(folder: Path, result: dict[str, Any]) -> tuple[dict[str, A
     row["warnings"] = "; ".join(result.get("warnings", ())) or None
     left_out = INCIDENTAL | SHOWN_BY_IDENTITY
     settings = {flag: _comparable(flag, value) for flag, value in config.items() if flag not in left_out}
-    if (STAGES.fullmatch(folder.name) or MODELS.fullmatch(folder.name)) and owner_of(folder.absolute().parent):
+    if _is_stage(folder) or (MODELS.fullmatch(folder.name) and owner_of(folder.absolute().parent)):
         settings["part"] = folder.name  # it has the settings of the run around it
     records = (path for parent in (folder, *folder.absolute().parents[:2]) if (path := parent / "data.json").is_file())
     if record := next(records, None):

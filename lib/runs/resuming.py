@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..utils import atomic, owner_of
+from ..utils import UserError, atomic, owner_of
 from .run_files import REPLACEMENT
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -43,7 +43,11 @@ def folder_to_resume(script: str, out: str | None) -> Path | None:
     """Return where the run lies that --resume continues. One that is to replace another is still in a subfolder."""
     links = (link.resolve() for link in (last_started(script), latest(script)) if link.is_dir())
     home = Path(out) if out else next(links, None)
-    return home / REPLACEMENT if home and owner_of(home / REPLACEMENT) else home
+    if not (home and owner_of(home) and (home / REPLACEMENT).is_dir()):
+        return home
+    if not owner_of(home / REPLACEMENT):
+        raise UserError(f"the run that was to replace the one in {home} has saved no settings; give its command again")
+    return home / REPLACEMENT
 
 
 def _note() -> Path | None:

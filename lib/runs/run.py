@@ -1,32 +1,18 @@
-"""The run folder: claiming it, and writing its records. Every rank holds a Run, and only rank 0's writes."""
+"""The Run, through which a script writes its checkpoints, metrics and result. Only rank 0's Run writes."""
 
-import hashlib
 import json
-import os
-import platform
-import shutil
-import subprocess
 import textwrap
-import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import filelock
-import torch
-import yaml
 
-from .. import __version__, distributed
+from .. import distributed
 from ..utils import (
-    FORMAT_VERSION,
     UserError,
     atomic,
     end_progress,
-    files_by_name,
-    format_list,
-    header,
     log,
     log_to,
     owner_of,
@@ -38,76 +24,20 @@ from ..utils import (
     write_text,
 )
 from . import resuming
+from .claiming import has_inner_run_cut_short, has_model, is_trial, lock_folder, make_room, new_folder
 from .identity import identify
-from .inputs import RECORD, DataRecord, input_digests, library_digest, read_record, refuse_other_data, seedless_digests
+from .inputs import RECORD, DataRecord, refuse_other_data
 from .progress import describe_epoch, describe_outcome, plot_curves
-from .resuming import ROOT
-from .run_files import (
-    REPLACEMENT,
-    WRITTEN,
-    delete_run,
-    files_of_run,
-    keep_foreign_log,
-    note_written,
-    replace_run,
-    start_recording,
-    stop_recording,
-)
+from .records import Record, config_text, new_record, resumed_record
+from .run_files import REPLACEMENT, note_written, replace_run, start_recording, stop_recording
 
 Result = dict[str, Any]  # the content of a result.json
-# A resumed run that trains on with other values of these is another experiment than a run that had them throughout.
-RESULT_CHANGING = ("epochs", "lr", "pretrain-lr", "source-lr", "clip-grad", "precision", "loss-scale", "accumulate")
 OPTIMIZERS = ("sgd", "adam", "adamw", "lamb", "rmsprop", "muon")  # the choices of --optimizer
-LINGERING_SECONDS = 8  # a killed run's loader workers hold its lock until they notice
-
-
-@cache
-def _commit() -> str | None:
-    if (ROOT / ".git").exists():
-        with suppress(OSError, subprocess.SubprocessError):
-            describe = ["git", "-C", str(ROOT), "describe", "--always", "--dirty", "--abbrev=12"]
-            return subprocess.run(describe, capture_output=True, text=True, timeout=10, check=True).stdout.strip()
-    return None
-
-
-def _environment() -> dict[str, Any]:
-    versions = {"netcarve": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    return versions | {"format": FORMAT_VERSION, "commit": _commit(), "processes": distributed.world_size()}
-
-
-def _new_folder(script: str) -> Path:
-    stamp, attempt = time.strftime("%Y%m%d-%H%M%S"), 1
-    while True:
-        folder = Path("runs", script, stamp if attempt == 1 else f"{stamp}-{attempt}")
-        try:
-            folder.mkdir(parents=True)
-            return folder
-        except OSError as error:
-            if not folder.is_dir():
-                raise UserError(f"cannot write to {folder}: {error.strerror}; choose another --out") from None
-        attempt += 1
-
-
-def _has_model(folder: Path) -> bool:
-    return any(path.name == "model.pt" for path in files_of_run(folder))
-
-
-def _holds_own_model(folder: Path) -> bool:
-    """Whether the folder's run, or one inside it, has a model that it made."""
-    has_file = any(path.name in ("model.pt", "last.pt", "pruned.pt") for path in files_of_run(folder))
-    return has_file and read_record(folder).get("makes_model", True)
-
-
-def drop_empty_replacement() -> None:
-    """After a mistake, remove a run that was to replace another and has no model yet. --resume then finds the old."""
-    folder = resuming.folder and resuming.folder / REPLACEMENT
-    if folder and distributed.is_main() and owner_of(folder) and not _holds_own_model(folder):
-        log_to(None)
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 class Run:
-    """A claimed run folder. `out` None makes a new one under runs/SCRIPT. A run with a `parent` lies inside that.
+    """A claimed run folder. `out` None makes a new one under runs/SCRIPT. A run with a `parent` lies inside that,
+    and it `is_stage` if it is only a step towards the parent's result.
 
     A run that `makes_model` trains or changes one, and only such a run may replace one that did. An `aside`, such as a
     prediction, moves no link, and nor does a run that is not `linked`. `script_file` is the file that runs. A resume is
@@ -123,6 +53,7 @@ class Run:
         resume: bool = False,
         overwrite: bool = False,
         parent: "Run | None" = None,
+        is_stage: bool = False,
         aside: bool = False,
         makes_model: bool = True,
         linked: bool = True,
@@ -132,7 +63,9 @@ class Run:
     ) -> None:
         self.script, self.resume, self.parent, self.aside = script, resume, parent, aside or not linked
         self.settings, self.makes_model = dict(settings), makes_model and not (aside or settings.get("bench"))
+        self._is_stage = is_stage
         self._is_point = False  # of a sweep
+        self.is_cut_short = False  # whether --max-steps has stopped its training
         self.own_metrics: Result = {}  # what the loop knows of the result: its optimiser, and a script's own metrics
         self._script_text: bytes = (
             parent._script_text if parent else Path(script_file).read_bytes() if script_file else b""
@@ -140,7 +73,7 @@ class Run:
         self._board: Any = None
         self._curves: Sequence[Mapping[str, float]] = ()
         self._locks: list[filelock.BaseFileLock] = []
-        self._record: dict[str, Any] = {}
+        self._record: Record = {}
         try:
             self.folder, self.resume = distributed.on_main(lambda: (self._claim(out, overwrite, data), resume))
         except UserError:
@@ -150,28 +83,14 @@ class Run:
         self.command = resuming.command_line(script, self.settings.get("command"), flags)  # that repeats it
         if parent is None:
             resuming.opened(self.home, script, self.settings.get("command"))
+            until = f", until it replaces the run in {self.home}" if self.folder != self.home else ""
+            log(f"run folder: {self.folder}{until}")
 
     @property
     def home(self) -> Path:
         """Where the run lies when it has finished."""
         is_replacement = self.folder.name == REPLACEMENT and owner_of(self.folder.parent)
         return self.folder.parent if is_replacement else self.folder
-
-    @property
-    def _config(self) -> str:
-        content = self.settings | {"environment": _environment()}
-        return header(f"{self.script}.py") + yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
-
-    def _lock(self, folder: Path) -> None:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._locks.append(filelock.FileLock(folder / ".lock"))
-            with suppress(NotImplementedError):  # some cluster file systems have no locks
-                self._locks[-1].acquire(timeout=LINGERING_SECONDS if self.resume else 0)
-        except filelock.Timeout:
-            raise UserError(f"another run is writing to {folder}; wait for it, or choose another --out") from None
-        except OSError as error:
-            raise UserError(f"cannot write to {folder}: {error.strerror}; choose another --out") from None
 
     def _unlock(self) -> None:
         while self._locks:
@@ -181,11 +100,19 @@ class Run:
         summary = data.summary() if data else None
         if summary and self.resume and out and owner_of(Path(out)):
             refuse_other_data(Path(out), summary)
-        self.folder = _new_folder(self.script) if out is None else Path(out)
-        self._lock(self.home)
-        self._make_room(overwrite)
+        self.folder = new_folder(self.script) if out is None else Path(out)
+        self._locks.append(lock_folder(self.home, self.resume))
+        self.folder = make_room(
+            self.folder,
+            f"{self.script}.py",
+            self.settings,
+            resume=self.resume,
+            overwrite=overwrite,
+            is_inner=self.parent is not None,
+            makes_model=self.makes_model,
+        )
         if self.folder != self.home:
-            self._lock(self.folder)
+            self._locks.append(lock_folder(self.folder, self.resume))
         self._record = self._new_record()
         if self.parent:
             note_written(self.folder)
@@ -196,101 +123,38 @@ class Run:
         if summary:
             write_json(self.folder / "data.json", summary)
         log_to(self.folder / "log.txt")
-        if self.parent is None:
-            log(
-                f"run folder: {self.folder}"
-                + f", until it replaces the run in {self.home}" * (self.folder != self.home)
-            )
-            if not (self.aside or self.settings.get("bench")):
-                resuming.point_link(resuming.last_started(self.script), self.home)
+        if self.parent is None and not (self.aside or self.settings.get("bench")):
+            resuming.point_link(resuming.last_started(self.script), self.home)
         return self.folder
 
-    def _new_record(self) -> dict[str, Any]:
-        """A resume is refused if a file that the run has read has changed."""
-        inherited = self.parent._record["inputs"] if self.parent else {}
-        same = {flag for flag in inherited if self.parent and self.parent.settings[flag] == self.settings.get(flag)}
-        inputs = input_digests({flag: value for flag, value in self.settings.items() if flag not in same})
-        inputs |= {flag: inherited[flag] for flag in same}
-        record: dict[str, Any] = {
-            "script": hashlib.sha256(self._script_text).hexdigest()[:16],
-            "library": library_digest(),
-        }
-        record |= {"inputs": inputs, "seedless_inputs": seedless_digests(self.settings), "before_resume": []}
-        record |= {"makes_model": self.makes_model}
-        if not (self.resume and owner_of(self.folder)):
-            return record
-        before = read_record(self.folder) or record
-        if changed := [f"--{flag}" for flag, digest in before["inputs"].items() if inputs.get(flag) != digest]:
-            raise UserError(
-                f"the file of {changed[0]} has changed since this run began; restore it, or start a new run"
-            )
-        settings = yaml.safe_load((self.folder / "config.yaml").read_bytes())
-        changes = [
-            f"{flag}={settings[flag]}"
-            for flag in RESULT_CHANGING
-            if settings.get(flag) not in (None, self.settings.get(flag))
-        ]
-        if before["script"] != record["script"]:
-            is_edited = before["library"] == record["library"]  # and not upgraded
-            if is_edited and any(self.folder.glob("*/result.json")):
-                raise UserError("the script has changed since some of these runs ended; restore it from script.txt")
-            changes.append(f"script={before['script'][:6]}")
-        has_trained = any(path.name == "last.pt" for path in files_of_run(self.folder))
-        return record | {"before_resume": before["before_resume"] + [" ".join(changes)] * bool(changes and has_trained)}
+    def _new_record(self) -> Record:
+        known_inputs = {}
+        if self.parent:
+            inputs, settings = self.parent._record["inputs"], self.parent.settings
+            known_inputs = {flag: inputs[flag] for flag in inputs if settings[flag] == self.settings.get(flag)}
+        record = new_record(self.settings, self._script_text, known_inputs)
+        record |= {"makes_model": self.makes_model, "is_stage": self._is_stage}
+        return resumed_record(self.folder, record, self.settings) if self.resume and owner_of(self.folder) else record
 
     def _write_records(self) -> None:
-        write_text(self.folder / "config.yaml", self._config)
+        write_text(self.folder / "config.yaml", config_text(self.script, self.settings))
         write_json(self.folder / RECORD, self._record)
         if self.parent is None and self._script_text:
             with atomic(self.folder / "script.txt") as file:
                 file.write(self._script_text)
 
-    def _make_room(self, overwrite: bool) -> None:
-        folder, script = self.folder, f"{self.script}.py"
-        owner = owner_of(folder)
-        held = [path.relative_to(folder).parts[0] for path in files_by_name(folder, owner or script, is_new=not owner)]
-        if owner not in (None, script) and not (self.resume and "last.pt" in held):
-            raise UserError(f"{folder} already holds a run of {owner}; choose another --out")
-        if not self.resume:
-            self._spare_inputs(folder)
-        elif "model.pt" in held and "last.pt" not in held and not self.parent and ("result.json" in held or not owner):
-            raise UserError(f"{folder} holds a model.pt but no last.pt to resume from; choose another --out")
-        if owner is None:
-            held += [name for name in (RECORD, "script.txt", WRITTEN) if (folder / name).exists()]
-            if held and self.parent is None and not (self.resume and "last.pt" in held):
-                lost = format_list(dict.fromkeys(held), 3)
-                raise UserError(f"{folder} is no run folder, and {lost} would be lost; give another --out")
-            keep_foreign_log(folder)
-        elif overwrite and self.parent is None and _holds_own_model(folder):
-            if not self.makes_model:
-                raise UserError(f"{folder} holds a trained model, and this run trains none; choose another --out")
-            self.folder = folder / REPLACEMENT
-            self.folder.mkdir(exist_ok=True)
-            delete_run(self.folder)
-        elif overwrite:
-            delete_run(folder)
-        elif not self.resume:
-            raise UserError(f"{folder} already holds a run; add --resume or --overwrite, or choose another --out")
-
-    def _spare_inputs(self, folder: Path) -> None:
-        """Refuse if any setting is the path of a file of the folder's run, or of a folder in it that has some."""
-        doomed, here = {path.resolve() for path in files_of_run(folder)}, folder.resolve()
-        for key, given in self.settings.items():
-            for value in given if isinstance(given, list) else [given]:
-                if key != "data-dir" and isinstance(value, str) and os.path.isabs(value):
-                    source = Path(value).resolve()
-                    if source.is_relative_to(here) and any(path.is_relative_to(source) for path in doomed):
-                        raise UserError(
-                            f"--out holds this run's own --{key}, which would be lost; choose another --out"
-                        )
-
     def inner(self, name: str, **changes: Any) -> "Run":
-        """Open a run in a subfolder, with some settings of its own."""
+        """Open a stage of this run in a subfolder, with some settings of its own. A table of results leaves it out."""
+        settings = self.settings | changes
+        return Run(self.script, self.folder / name, settings, resume=self.resume, parent=self, is_stage=True)
+
+    def member(self, name: str, **changes: Any) -> "Run":
+        """Open a run in a subfolder whose result counts by itself, such as that of one seed."""
         return Run(self.script, self.folder / name, self.settings | changes, resume=self.resume, parent=self)
 
     def point(self, name: str, **changes: Any) -> "Run":
-        """Open the `inner` run of one point of a sweep."""
-        run = self.inner(name, **changes)
+        """Open the `member` that is one point of a sweep."""
+        run = self.member(name, **changes)
         run._is_point = True
         return run
 
@@ -301,7 +165,7 @@ class Run:
     def shared(self, name: str) -> "Run":
         """Open the run in that subfolder."""
         settings = (self.parent if self.parent and self._is_point else self).settings
-        return Run(self.script, self.shared_folder(name), settings, resume=self.resume, parent=self)
+        return Run(self.script, self.shared_folder(name), settings, resume=self.resume, parent=self, is_stage=True)
 
     def fresh_inner(self, name: str) -> "Run":
         """Open a run in a subfolder that has nothing to resume, in place of any that is there."""
@@ -309,7 +173,7 @@ class Run:
 
     def subfolder(self, name: str) -> Path:
         """Make a subfolder for one of several results that share this run's log."""
-        self.inner(name).close()
+        self.member(name).close()
         return self.folder / name
 
     def finished(self, name: str) -> dict[str, Any] | None:
@@ -326,7 +190,8 @@ class Run:
             self._board = SummaryWriter(str(self.folder / "tb"))
             for events in (self.folder / "tb").glob("events.out.tfevents.*"):
                 note_written(events)
-            self._board.add_text("settings", textwrap.indent(self._config, "    "))  # indented, Markdown leaves it be
+            config = textwrap.indent(config_text(self.script, self.settings), "    ")  # so that Markdown leaves it be
+            self._board.add_text("settings", config)
         return self._board
 
     def note_optimizer(self, name: str, rates: Sequence[float]) -> None:
@@ -387,10 +252,17 @@ class Run:
 
         With a `failure`, such as a missed budget, the files stay, take no other run's place, and a UserError follows.
         """
-        result = self.own_metrics | dict(result) | ({"warnings": said} if (said := warnings_so_far()) else {})
+        result = self.own_metrics | dict(result)
+        if warnings_so_far():
+            result["warnings"] = warnings_so_far()
+        if self.is_cut_short or (
+            self.settings.get("max-steps") is not None
+            and distributed.on_main(lambda: has_inner_run_cut_short(self.folder))
+        ):
+            result["cut_short"] = True
         self._plot_curves(result)
-        if self.folder != self.home and not distributed.on_main(lambda: _has_model(self.folder)):
-            failure = f"this run has made no model, so the one in {self.home} stays"
+        if self.folder != self.home:
+            failure = distributed.on_main(lambda: self._reason_not_to_replace(result)) or failure
         result |= {"failure": failure} if failure else {}
         if distributed.is_main():
             result = identify(f"{self.script}.py", self.settings, self.folder, result) | result
@@ -401,6 +273,14 @@ class Run:
         if failure:
             raise UserError(f"{failure}; the files are in {self.folder}")
         return dict(result)
+
+    def _reason_not_to_replace(self, result: Mapping[str, Any]) -> str | None:
+        if not has_model(self.folder):
+            return f"this run has made no model, so the one in {self.home} stays"
+        if result.get("cut_short") and not is_trial(self.home):
+            advice = f"--resume --out {self.home} with a higher --max-steps finishes it"
+            return f"--max-steps has cut this run short, so the model in {self.home} stays ({advice})"
+        return None
 
     def _conclude(self, result: Result, is_success: bool) -> None:
         if "warnings" in result:
@@ -418,7 +298,9 @@ class Run:
             replace_run(self.folder)
         link = resuming.latest(self.script)
         has_weights = self.makes_model or self.settings.get("init") or self.settings.get("pretrained")
-        if not self.aside and ((has_weights and _has_model(self.folder)) or not _has_model(link)):
+        if result.get("cut_short"):
+            log(f"--max-steps has cut this run short, so {link} does not lead to it")
+        elif not self.aside and ((has_weights and has_model(self.folder)) or not has_model(link)):
             resuming.point_link(link, self.folder)
 
     def _stop_writing(self) -> None:

@@ -2,6 +2,9 @@
 
 import base64
 import io
+import os
+import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,6 +77,17 @@ def _plot(rows: Sequence[dict[str, Any]], interval: Sequence[float]) -> dict[str
     return frame | {"dots": dots, "x_ticks": x_ticks, "y_ticks": y_ticks, "interval": ys[-2:]}
 
 
+def _without_folders(text: str, run: Run) -> str:
+    """Cut each absolute path to its last name, since the page is made to be sent."""
+    given = (item for value in run.settings.values() for item in (value if isinstance(value, list) else [value]))
+    known = {Path(item).parent for item in given if isinstance(item, str) and os.path.isabs(item)}
+    known |= {run.home.absolute(), run.home.absolute().parent, Path.cwd(), Path(sys.argv[0]).absolute().parent}
+    for folder in sorted(known, key=lambda folder: -len(folder.parts)):  # these may have spaces
+        if len(folder.parts) > 1:
+            text = re.sub(rf"(?<![\w./]){re.escape(f'{folder}{os.sep}')}", "", text)
+    return re.sub(r"(?<![\w.:/])/(?:[^\s/'\"]+/)+", "", text)
+
+
 def write_report(report: Report, run: Run) -> None:
     """Write report.html into the run's folder."""
     result, examiner = report.result, report.examiner
@@ -86,18 +100,21 @@ def write_report(report: Report, run: Run) -> None:
         return result[f"start_{metric}"] + (drop if examiner.is_error else -drop)
 
     rows = [
-        point._asdict() | {"number": number, "ms": start_ms / point.speedup, "score": score(point.drop)}
+        point._asdict()
+        | {"name": _without_folders(point.name, run), "number": number}
+        | {"ms": start_ms / point.speedup, "score": score(point.drop)}
         for number, point in enumerate(report.points, 1)
     ]
     interval = [own for key in ("drop_low", "drop_high") if (own := score(result.get(key))) is not None]
     page = template(Path(__file__).with_name("report.html.jinja")).render(
-        **vars(report),
+        **vars(report) | {"network": _without_folders(report.network, run)},
+        file=_without_folders(result["file"], run),
         rows=rows,
         plot=_plot(rows, interval),
         score_name="100 less the drop" if metric == "agreement" else SCORE_NAMES.get(metric, metric),
         has_script=(run.folder / result["file"]).with_name("predict.py").is_file() and result["runtime"] != "pytorch",
-        warnings=warnings_so_far(),
-        command=run.command,
+        warnings=[_without_folders(warning, run) for warning in warnings_so_far()],
+        command=_without_folders(run.command, run),
         version=__version__,
         as_url=_as_url,
     )

@@ -7,8 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import torch
-
 from .. import distributed
 from ..export import FILES, RUNTIMES, ExportSpec, any_int8, export_model
 from ..models import Model
@@ -100,7 +98,7 @@ class Shipper:
         theirs = (start_ms, ms) if file is model else in_pytorch.both_ms(model)
         result: Result = {"speedup": start_ms / ms, "latency_ms": ms, "start_latency_ms": start_ms}
         result |= {"pytorch_latency_ms": theirs[1], "start_pytorch_latency_ms": theirs[0]}
-        return result | {"cpu": cpu_name(), "threads": torch.get_num_threads()}
+        return result | {"cpu": cpu_name(), "threads": self.stopwatch.threads}
 
     def ship(
         self,

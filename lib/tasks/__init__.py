@@ -3,11 +3,12 @@
 from .changes import Changes
 from .classifier import ClassifierTask, trained_classifier
 from .detector import DetectorTask, face_spec_for
+from .drops import Drop
 from .module import ModuleTask
 from .multilabel import map_score
 from .pictures import LOSS_TERM_FLAGS, HeadSpec, ObjectiveSpec, PictureSpec, PictureTask, data_spec_for, picture_result
 from .pretraining import PretrainSpec, fitted_starts, pretrain
 from .profiled import ProfiledModel, ProfileSpec, load_profiled_models, read_models, shared_split
-from .referee import Comparison, Drop, Referee
+from .referee import Comparison, Referee
 from .table import TASKS, picture_tasks, read_start, start_of_export
 from .task import Examiner, Judge, Start, StartSpec, Task

@@ -44,8 +44,9 @@ from ..models import (
 from ..pruning import Examples
 from ..utils import UserError, format_list, generator, suggest
 from .changes import Answers, Changes, changed_classes
+from .drops import Drop
 from .pictures import PictureSpec, PictureTask, data_spec_for, model_spec_for
-from .referee import Drop, Referee
+from .referee import Referee
 from .task import Start
 
 POINTS_PER_NAT = 20  # of top-1, for the KL divergence at the usual confidence
@@ -116,7 +117,7 @@ class ClassifierTask(ClassTask):
         return None
 
     def score(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return 100.0 * (outputs.argmax(1) == labels)
+        return 100.0 * ((outputs.argmax(1) == labels) & ~outputs.isnan().any(1))
 
     def evaluate(self, model: Model, split: Split) -> Accuracy:
         return evaluate(model.eval(), self.seen_by(model, split), self.spec.eval_batch_size)
@@ -124,14 +125,14 @@ class ClassifierTask(ClassTask):
     def drops(self, outputs: Tensor, original: Tensor, labels: Tensor, split: Split) -> dict[str, Drop]:
         """A network is too sure of the pictures that it has learnt from, so few of its answers there ever change. Its
         softened outputs still show what others would lose."""
-        expected = Drop.of(expected_losses(outputs, original), 100, split.independent_share)
+        expected = Drop.of_losses(expected_losses(outputs, original), 100, split.independent_share)
         if self.data.seen_val:
             softened = POINTS_PER_NAT * float(kl_divergence(outputs, original, at_usual_confidence(original)))
             expected = expected._replace(points=min(100.0, max(expected.points, softened)))
         if split.metric != "top1":
             return {"expected": expected}
-        losses = self.score(original, labels) - self.score(outputs, labels)
-        return {"measured": Drop.of(losses, 100, split.independent_share), "expected": expected}
+        measured = Drop.of_hits(self.score(original, labels), self.score(outputs, labels), split.independent_share)
+        return {"measured": measured, "expected": expected}
 
     @property
     def drop_unit(self) -> str:
@@ -140,9 +141,13 @@ class ClassifierTask(ClassTask):
     def test_drop(self, before: Answers, after: Answers) -> tuple[float, float, Drop]:
         """With no labels it is the expected drop. A backbone's columns may be others than the start's."""
         (first, second), ours, theirs = self._test_scores(before, after), after.outputs, before.outputs
-        losses = expected_losses(ours, theirs) if self.data.is_unlabelled else first - second
-        is_same = ours.shape == theirs.shape and torch.allclose(theirs, ours, rtol=1e-3, atol=1e-3)
-        drop = Drop.of(losses, 0 if is_same else 100, self.data.test.independent_share)
+        share = self.data.test.independent_share
+        if ours.shape == theirs.shape and torch.allclose(theirs, ours, rtol=1e-3, atol=1e-3) and first.equal(second):
+            drop = Drop(0.0)
+        elif self.data.is_unlabelled:
+            drop = Drop.of_losses(expected_losses(ours, theirs), 100, share)
+        else:
+            drop = Drop.of_hits(first, second, share)
         return float(first.mean()), float(second.mean()), drop
 
     def test_changes(self, before: Answers, after: Answers, thumbnails: bool) -> Changes:

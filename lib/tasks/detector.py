@@ -15,7 +15,8 @@ from ..runs import Result
 from ..training import DistillationSpec, Row
 from ..utils import UserError, log, same_as_flag
 from .changes import Changes, changed_faces
-from .referee import Drop, Referee
+from .drops import Drop
+from .referee import Referee
 from .task import Examiner, Start, Task
 
 MOST_COMPARED_VIEWS, REFEREE_BATCH = 48, 4
@@ -38,7 +39,8 @@ def face_spec_for(spec: detection.FaceSpec, start: Start) -> detection.FaceSpec:
 
 def _drop(before: Any, after: Any) -> Drop:
     """Of two precision-recall curves on the same pictures."""
-    return Drop(before.ap - after.ap, float((before.resampled - after.resampled).std()))
+    error = float((before.resampled - after.resampled).std())
+    return Drop(before.ap - after.ap, error, before.ap / before.pictures, before.pictures)
 
 
 class FaceReferee(Referee):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
 import torch
@@ -12,18 +13,19 @@ from ..profiling import count
 from ..pruning import Examples, distinct_examples, hold_out_examples
 from ..runs import Result
 from ..utils import UserError, batch_length, leading, rebatch, true_float32
-from .referee import Drop, Referee
+from .drops import Drop
+from .referee import Referee
 from .task import Judge
 
 VALIDATION_SHARE, TEST_SHARE, FEWEST_EXAMPLES = 0.3, 0.15, 16
 REFEREE_BATCH = 8
+SCORE_REPEATS = 4  # of the original's score, whose spread is the score's noise
 Scoring = Callable[[Any], float]  # of an AnyModule; higher is better
 
 
-def _output_drop(original: Model, outputs: Sequence[Any], wanted: Sequence[Any]) -> Drop:
+def _output_drop(original: Model, outputs: Sequence[Any], wanted: Sequence[Any], batches: Sequence[Any]) -> Drop:
     """A point is a squared error of one percent of the outputs' variance."""
-    errors = [100 * original.divergence(ours, theirs).cpu() for ours, theirs in zip(outputs, wanted, strict=True)]
-    return Drop.of(torch.stack(errors).nan_to_num(1e6, 1e6))
+    return Drop.of_losses(100 * original.example_errors(outputs, wanted, [*map(batch_length, batches)]))
 
 
 class ModuleReferee(Referee):
@@ -35,19 +37,21 @@ class ModuleReferee(Referee):
 
     def figures(self, outputs: Sequence[Any], runner: Model | None) -> dict[str, Any]:
         if not self.task.scoring:
-            drop = _output_drop(self.original, outputs, self.wanted(len(outputs)))
+            drop = _output_drop(self.original, outputs, self.wanted(len(outputs)), self.batches[: len(outputs)])
             return {"score": 100 - drop.points, "measured": drop}
         if runner is None:
             return {}
         score = self.task.scoring(runner)
-        return {"score": score, "measured": Drop(self.task.score_of(self.original) - score, 0.0)}
+        return {"score": score, "measured": self.task.score_drop(score)}
 
 
 class ModuleTask(Judge):
     """The `batches` are split into calibration, validation and, with no score, a test."""
 
     def __init__(self, original: AnyModule, batches: Sequence[Any], scoring: Scoring | None = None) -> None:
-        self.original, self.scoring, self._scores = original, scoring, dict[Model, float]()
+        self.original, self.scoring = original, scoring
+        self.start_scores = [scoring(original) for _ in range(SCORE_REPEATS)] if scoring else []
+        self._scores: dict[Model, float] = {original: fmean(self.start_scores)} if scoring else {}
         examples = distinct_examples(batches)
         if len(examples) < FEWEST_EXAMPLES:
             raise UserError(f"a search needs at least {FEWEST_EXAMPLES} different examples; give a few hundred")
@@ -79,6 +83,11 @@ class ModuleTask(Judge):
             self._scores[model] = self.scoring(model)
         return self._scores[model]
 
+    def score_drop(self, score: float) -> Drop:
+        """Return what a model with this score loses. Its error is the noise that the original's score has shown."""
+        error = stdev(self.start_scores) * math.sqrt(1 + 1 / SCORE_REPEATS)
+        return Drop(self.score_of(self.original) - score, error, examples=SCORE_REPEATS)
+
     def examples(self, count: int, seed: int = 0) -> Examples:
         calibration, held_out = hold_out_examples(self.train)
         return Examples(leading(calibration, count), held_out)
@@ -93,8 +102,8 @@ class ModuleTask(Judge):
 
     def test_drop(self, before: Any, after: Any) -> tuple[float, float, Drop]:
         if self.scoring:
-            return before, after, Drop(before - after, 0.0)
-        drop = _output_drop(self.original, after, before)
+            return before, after, self.score_drop(after)
+        drop = _output_drop(self.original, after, before, self.test)
         return 100.0, 100 - drop.points, drop
 
     def result(self, model: Model, val_score: float | None, folder: Path | None = None) -> Result:

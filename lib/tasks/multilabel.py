@@ -5,14 +5,14 @@ import math
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..classification import logits_of_split, map_with_interval, resampled_map
+from ..classification import independent_trials, logits_of_split, map_with_interval, resampled_map
 from ..data import Split
 from ..models import Model
 from ..utils import mean_average_precision, warn
 from .changes import Answers, Changes, changed_labels
 from .classifier import ClassTask
+from .drops import Drop
 from .pictures import MeanScore
-from .referee import Drop
 
 
 def map_score(model: Model, split: Split, logits: Tensor, labels: Tensor) -> MeanScore:
@@ -27,10 +27,13 @@ def map_score(model: Model, split: Split, logits: Tensor, labels: Tensor) -> Mea
 
 
 def _map_drop(logits: Tensor, original: Tensor, labels: Tensor, split: Split) -> Drop:
-    """That no ranking changed proves little, so the doubt is at least that of one picture which loses all."""
+    """That no ranking changed proves little, since a picture that was not drawn may lose all."""
     (ours, our_resamples), (theirs, their_resamples) = (resampled_map(x, labels) for x in (logits, original))
-    variance = (their_resamples - our_resamples).var() + (100 / len(labels)) ** 2
-    return Drop(theirs - ours, math.sqrt(variance / split.independent_share))
+    if math.isnan(theirs - ours):
+        return Drop(math.inf)
+    examples = min(len(labels), independent_trials(labels)) * split.independent_share
+    error = math.sqrt((their_resamples - our_resamples).var() / split.independent_share)
+    return Drop(theirs - ours, error, 100 / examples, examples)
 
 
 class MultiLabelTask(ClassTask):

@@ -45,7 +45,8 @@ from ..utils import (
     values,
 )
 from .changes import Answers, Changes, changed_numbers
-from .referee import Drop, Referee
+from .drops import Drop
+from .referee import Referee
 from .task import Start, Task
 
 HIGHER_IS_BETTER = re.compile(r"(^|_)(score|acc(uracy)?|top\d+|f1|map|m?iou|r2|psnr|ssim)(_|$)", re.I)
@@ -275,8 +276,14 @@ class PictureTask(Task):
 
     def drops(self, outputs: Tensor, original: Tensor, labels: Tensor, split: Split) -> dict[str, Drop]:
         """Return a Comparison's `measured` and `expected` drops on some pictures of a split, where they are known."""
-        gains = self.score(outputs, labels) - self.score(original, labels)
-        return {"measured": Drop.of(gains if self.is_error else -gains, independent_share=split.independent_share)}
+        return {"measured": self._drop(self.score(original, labels), self.score(outputs, labels), split)}
+
+    def _drop(self, before: Tensor, after: Tensor, split: Split) -> Drop:
+        """Scores in whole numbers, such as right or wrong, change seldom. So a sample may have no change at all."""
+        losses = after - before if self.is_error else before - after
+        is_whole = bool((before == before.round()).all())
+        largest = float(before.abs().max()) if is_whole else 0.0
+        return Drop.of_losses(losses, largest, split.independent_share)
 
     def referee(self, original: Model, images: int) -> Referee:
         return PictureReferee(self, original, self.held_out_images().sample(images))
@@ -304,8 +311,7 @@ class PictureTask(Task):
 
     def test_drop(self, before: Answers, after: Answers) -> tuple[float, float, Drop]:
         first, second = self._test_scores(before, after)
-        losses, share = second - first if self.is_error else first - second, self.data.test.independent_share
-        return float(first.mean()), float(second.mean()), Drop.of(losses, independent_share=share)
+        return float(first.mean()), float(second.mean()), self._drop(first, second, self.data.test)
 
     def test_changes(self, before: Answers, after: Answers, thumbnails: bool) -> Changes:
         first, second = self._test_scores(before, after)
@@ -317,6 +323,7 @@ class PictureTask(Task):
     def evaluate(self, model: Model, split: Split) -> Scores:
         """Return the model's figures on a split, in which each picture counts once however many ranks share it."""
         sums, criterion = torch.zeros(4, dtype=torch.float64, device=self.device), self.criterion(model)
+        extremes: list[float] = []
         for images, labels in self.seen_by(model, split).batches(self.spec.eval_batch_size, shard=True):
             outputs = model.eval()(images).float()
             scores = self.score(outputs, labels).double()
@@ -332,11 +339,16 @@ class PictureTask(Task):
                     scores.square().sum(),
                 ]
             )
+            extremes += torch.stack(scores.aminmax()).tolist()
+        extremes = [score for share in distributed.gather(extremes) for score in share]
+        if not extremes:
+            raise UserError("none of the pictures to evaluate on could be read; check the files")
         pictures, *totals = distributed.sum_over_ranks(sums).tolist()
         loss, mean, mean_square = (total / pictures for total in totals)
         if split.metric is None:  # the model has learnt from all of them
             mean = float("nan")
-        interval = mean_interval(mean, max(0.0, mean_square - mean**2) ** 0.5, pictures * split.independent_share)
+        deviation = max(0.0, mean_square - mean**2) ** 0.5
+        interval = mean_interval(mean, deviation, pictures * split.independent_share, min(extremes), max(extremes))
         return MeanScore(self.metric, mean, interval, loss, int(pictures))
 
     def _test(self, model: Model) -> Scores:

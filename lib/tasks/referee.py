@@ -7,38 +7,14 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
 
 from .. import distributed
 from ..models import Model
 from ..pruning import outputs_after_refit
-from ..utils import UserError, Z, batch_length, leading, true_float32
+from ..utils import UserError, batch_length, leading, true_float32
+from .drops import Drop
 
 R = TypeVar("R", bound="Referee")
-
-
-class Drop(NamedTuple):
-    """The points that a model loses against another on the same examples, and the standard error of that."""
-
-    points: float
-    error: float
-
-    @staticmethod
-    def of(losses: Tensor, whole_loss: float = 0.0, independent_share: float = 1.0) -> "Drop":
-        """Take the mean of each example's loss. That none changed proves little, so one `whole_loss` is added.
-
-        `independent_share` is that of the examples' split.
-        """
-        squares = float((losses.double() - losses.double().mean()).square().sum()) + whole_loss**2
-        return Drop(float(losses.double().mean()), math.sqrt(squares / independent_share) / len(losses))
-
-    def result(self) -> dict[str, float]:
-        """Return its keys of result.json, with a 95% interval."""
-        return {
-            "drop": self.points,
-            "drop_low": self.points - Z * self.error,
-            "drop_high": self.points + Z * self.error,
-        }
 
 
 class Comparison(NamedTuple):
@@ -76,7 +52,9 @@ class Referee:
     @cached_property
     def batches(self) -> Sequence[Any]:
         """The examples, in random order and in small batches."""
-        if not (batches := self._read()):
+        with distributed.alone():  # a rank that has had no candidate reads them later than the others
+            batches = self._read()
+        if not batches:
             raise UserError("none of the validation pictures could be read; check the files")
         return batches
 

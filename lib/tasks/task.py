@@ -21,7 +21,8 @@ from ..runs import DataRecord, Result
 from ..training import LOWER_IS_BETTER, Batches, Objective, Outcome, Row, suitable_optimizer
 from ..utils import UserError, describe_score, flag, format_list, log, read_text, same_as_flag, values
 from .changes import Changes
-from .referee import Drop, Referee
+from .drops import Drop
+from .referee import Referee
 
 SPLIT_SETTINGS = ("split_rule", "split_seed", "test_fraction", "val_fraction")  # that a model's card has
 CALIBRATION_IMAGES = 1024

@@ -179,7 +179,10 @@ def train(
         result = copy.deepcopy(model)
         if average:
             result.load_state_dict(average.tensors, strict=False)
-        return (method.finalise(result) if method else result).eval()
+        result = method.finalise(result) if method else result
+        if isinstance(result, Model):
+            result.round_weights()  # an average of rounded weights lies between their levels
+        return result.eval()
 
     def set_training_mode() -> M:
         for module in model.train().modules():
@@ -272,6 +275,7 @@ def train(
     distributed.on_main(lambda: save_best(result))
     if run:
         run.record_curves(state.history)
+        run.is_cut_short = end <= state.step < spec.epochs * per_epoch
         run.own_metrics = {key: state.best["row"][key] for key in state.own_metrics if key in state.best["row"]}
         if run.own_metrics and score is by_validation:
             key = choosing_metric(state.best["row"])

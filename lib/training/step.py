@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .. import distributed
+from ..layers import FloatWeights
 from ..models import Model
 from ..schedulers import Schedule
 from ..utils import UserError, batch_length, examples_of, flag, log, map_tensors, same_as_flag, seed_torch, values
@@ -110,6 +111,8 @@ class Stepper:
         self._use(spec.precision)
         self.kernels = nullcontext() if spec.compile else quick_depthwise_gradients(model)
         self.statistics = [buffer for name, buffer in model.named_buffers() if name.endswith(STATISTICS)]
+        roundings = model.card.edits.get("rounded_weights", {}) if isinstance(model, Model) else {}
+        self.float_weights = FloatWeights(model.net if isinstance(model, Model) else model, roundings)
 
     def _use(self, precision: str) -> None:
         self.dtype = autocast_type(precision, self.device)
@@ -141,6 +144,7 @@ class Stepper:
         skipped = ~norm.isfinite()  # the gradients are shared by now, so all ranks agree
         if self.spec.clip_grad:
             nn.utils.clip_grads_with_norm_(self.parameters, self.spec.clip_grad, norm, foreach=True)
+        self.float_weights.before_step()
         if self.method is None and self.optimizer.defaults.get("fused"):
             self.optimizer.found_inf = skipped.float()  # type: ignore[attr-defined]  # the kernel skips by itself
             self.optimizer.step()
@@ -149,6 +153,7 @@ class Stepper:
             method.before_step(step, self.optimizer)
             self.optimizer.step()
             method.after_step(step, self.optimizer)
+        self.float_weights.after_step()
         self.scaler.update(float(self.spec.loss_scale) or None)
         self.optimizer.zero_grad()
 
@@ -188,6 +193,7 @@ class Stepper:
             "optimizer": self.optimizer.state_dict(),
             "scaler": self.scaler.state_dict(),
             "auto": self.auto,
+            "float_weights": self.float_weights.floats,
             "method": self.method.state_dict() if self.method else {},
         }
 
@@ -197,6 +203,8 @@ class Stepper:
             raise UserError("last.pt is of another network; resume with the --init and --model files as they were")
         self.model.load_state_dict(state["model"])
         load_optimizer_state(self.optimizer, state["optimizer"])
+        for name, floats in self.float_weights.floats.items():
+            floats.copy_(state["float_weights"][name])
         self.auto = dict(state["auto"])
         if self.spec.precision == "auto":
             self._use(self.auto.get(self.device.type, "auto"))

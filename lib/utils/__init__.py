@@ -4,17 +4,22 @@ from .average_precision import mean_average_precision, weighted_mean_average_pre
 from .checkpoint_files import FORMAT_VERSION, check_checkpoint, is_checkpoint, read_checkpoint, write_checkpoint
 from .documents import find_recipe, read_document
 from .errors import (
-    DivergedError, UserError, cannot_write, first_line, format_list, is_hardware_error, is_out_of_memory, suggest,
-    suggest_or_list,
+    DivergedError, UserError, WriteError, cannot_write, first_line, format_list, is_hardware_error, is_out_of_memory,
+    suggest, suggest_or_list,
 )
 from .files import (
     atomic, is_export, model_file, read_bytes, read_json, read_text, template, write_json, write_listeners,
     write_text,
 )
 from .flags import flag, flag_name, same_as_flag
-from .intervals import Z, describe_accuracy, describe_score, mean_interval, scored_key, wilson_interval
+from .intervals import (
+    EACH_END, describe_accuracy, describe_score, interval_of_share, margin, mean_interval, scored_key, tango_bound,
+    wilson_interval,
+)
 from .logger import format_count, log, log_to, own_warnings, silence, warn, warnings_so_far
-from .migrations import OUTPUT_FOLDERS, WRITTEN_BY, files_by_name, migrate_config, migrate_settings, migrate_summary
+from .migrations import (
+    OUTPUT_FOLDERS, WRITTEN_BY, files_by_name, migrate_config, migrate_record, migrate_settings, migrate_summary,
+)
 from .nests import (
     alike_examples, batch_length, examples_of, leading, map_tensors, names_in, rebatch, refilled, tensors_in,
 )

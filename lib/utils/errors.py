@@ -12,6 +12,10 @@ class DivergedError(UserError):
     """Training has left the finite numbers."""
 
 
+class WriteError(UserError):
+    """A file could not be written. The run can be resumed once there is room."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Return whether the error is a failed allocation, on the CPU or a GPU."""
     words = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
@@ -45,7 +49,7 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
-def cannot_write(what: object, error: BaseException) -> UserError:
+def cannot_write(what: object, error: BaseException) -> WriteError:
     """Return the error for a write that has failed. PyTorch raises its own error on top of the system's."""
     cause = next((e.strerror for e in (error, error.__context__) if isinstance(e, OSError)), None) or first_line(error)
-    return UserError(f"cannot write {what} ({cause}); free some disk space or raise `ulimit -f`, then --resume")
+    return WriteError(f"cannot write {what} ({cause}); free some disk space or raise `ulimit -f`, then --resume")

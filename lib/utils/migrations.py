@@ -40,6 +40,7 @@ WRITTEN_SINCE |= dict.fromkeys(
     ("search_ga.py", "fastest.py"), rf"(start|held-out)\.pt|(baselines|files)\.csv|{_SHIPPING}"
 )
 OUTPUT_FOLDERS = ("tb", "sizes", "epochs", "predictions", "drawn")
+STAGES = re.compile(r"(source|round|phase|tuned|backbone|size)-\d+|distilled-\w{8}|winner|pretrain|rewind|admm")
 INNER_RUNS = re.compile(
     r"(source|round|phase|tuned|front|model|seed)-\d+|winner|pretrain|rewind|admm"
     r"|[a-z][\w-]*=.+|\w+-(sparsity|compression)-[\d.e-]+|\w+-pruned"
@@ -61,6 +62,13 @@ def files_by_name(folder: Path, script: str | None = None, is_new: bool = False)
         found += [file for file in files if re.fullmatch(f"{_EVERY_RUN}|{own}", file.relative_to(folder).as_posix())]
         found += [path] if path.is_dir() and INNER_RUNS.fullmatch(path.name) else []
     return found
+
+
+def migrate_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Return the content of a folder's run.json. Up to format 3, only its name told that a run is a stage."""
+    if "is_stage" in record:
+        return record
+    return record | {"is_stage": bool(STAGES.fullmatch(folder.name) and owner_of(folder.absolute().parent))}
 
 
 def migrate_summary(summary: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path[:0] = [str(HERE.parent), str(HERE.parents[1])]
 
+import shortcuts  # noqa: E402
 import torch  # noqa: E402
 from helpers import EVERY_TECHNIQUE, in_process, make_discs, stored_outputs  # noqa: E402
 
@@ -60,6 +61,7 @@ KEPT = (".pt", ".yaml", ".json")
 
 def main():
     torch.set_num_threads(1)
+    shortcuts.take()  # as in the tests that resume these runs
     os.chdir(root := Path(tempfile.mkdtemp()).resolve())
     Path("space.json").write_text(
         json.dumps({"planes": [2, 4], "depths": [[1, 2], 1], "scales": [1, 2], "kernels": [3]})

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags
 
-from ...data import find_pictures, open_picture
+from ...data import find_pictures, open_header, open_picture
 from ...utils import UserError, format_list
 
 MAX_MEGABYTES = 512  # of a label file
@@ -54,7 +54,7 @@ def files_in(folder: Path, suffix: str, deep: bool = True) -> list[Path]:
 def upright_size(path: Path) -> tuple[int, int] | None:
     """Return a picture's width and height once its EXIF data have turned it, or None if it cannot be read."""
     try:
-        with Image.open(path) as picture:
+        with open_header(str(path)) as picture:
             if (
                 picture.format == "TIFF"
             ):  # Pillow turns it itself, in some versions as it opens and in others as it loads

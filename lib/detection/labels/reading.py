@@ -110,14 +110,22 @@ def find_labels(path: str | Path, split: str = "train", need_pictures: bool = Tr
 
 def _refuse_boxes_outside(pictures: Sequence[LabelledPicture], path: str | Path) -> None:
     """Some faces are cut by a picture's edge. If many lie far beyond it, the labels are for other pictures."""
-    beyond: list[bool] = []
+    before, after = [np.zeros((0, 2))], [np.zeros((0, 2))]  # how far each box is over the first and the last edges
     for picture in pictures[:: max(1, len(pictures) // PICTURES_CHECKED)]:
         if len(picture.faces) and (size := upright_size(picture.path)):
             first, last = picture.faces[:, :2], picture.faces[:, 2:4]
-            beyond += (last - size > (last - first) / 4).any(1).tolist()
-    if sum(beyond) > max(2, len(beyond) / 4):
+            sides = (last - first).clip(1)
+            before.append((-first - 1) / sides)  # as a share of its own side, with a pixel for rounding
+            after.append((last - size - 1) / sides)
+    over_first, over_last = (np.concatenate(shares).max(1) for shares in (before, after))
+    # A corner that is read as a centre moves each box up and left by half its size.
+    if (over_first > 0.05).sum() > max(2, len(over_first) / 50) and over_last.max() <= -0.5 and over_first.max() <= 0.5:
+        cause = "x and y seem to be each box's top-left corner, and YOLO's are its centre"
+        raise UserError(f"{path}: boxes reach over their pictures' left and top edges, and never the others; {cause}")
+    beyond = int((np.maximum(over_first, over_last) > 0.25).sum())
+    if beyond > max(2, len(over_first) / 4):
         causes = "were the pictures resized, or are corners given in place of `x y w h`?"
-        raise UserError(f"{path}: {sum(beyond)} of {len(beyond)} boxes reach far beyond their pictures; {causes}")
+        raise UserError(f"{path}: {beyond} of {len(over_first)} boxes reach far beyond their pictures; {causes}")
 
 
 def read_labels(

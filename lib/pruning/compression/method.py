@@ -41,6 +41,8 @@ class Compression(Method):
         new = {name: {k: v for k, v in own.items() if k != "offset"} for name, own in self.plan.inputs.items()}
         apply_edits(model.net, {"quantisers": new})
         model.record(quantisers=model.card.edits.get("quantisers", {}) | new)
+        if earlier := model.card.edits.get("rounded_weights"):  # this method rounds those of its plan itself
+            model.record(rounded_weights={name: earlier[name] for name in earlier if name not in self.plan.weights})
         self.quantisers: dict[str, Any] = {name: self.net.get_submodule(name).input_quantiser for name in new}
         for quantiser in self.quantisers.values():
             quantiser.active, quantiser.tracking = False, True
@@ -129,6 +131,12 @@ class Compression(Method):
         for name in self.quantisers:
             quantiser = net.get_submodule(name).input_quantiser
             quantiser.active, quantiser.tracking = True, False
+        if self.plan.weights and isinstance(model, Model):
+            roundings = {
+                name: {"bits": rounding.target_bits, "groups": rounding.groups, "symmetric": rounding.symmetric}
+                for name, rounding in self.plan.weights.items()
+            }
+            model.record(rounded_weights=model.card.edits.get("rounded_weights", {}) | roundings)
         return model
 
     def _prunable(self) -> list[str]:

@@ -56,4 +56,5 @@ def remove_channels(
         refit(repaired, model, batches, [*readers, *others], surviving_outputs(model, groups, kept), None, memory)
     else:
         recalibrate(repaired, batches)
+    repaired.round_weights()
     return better_of(repaired, packed, model, held_out, f"--repair {repair}")

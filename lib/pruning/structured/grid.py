@@ -10,7 +10,7 @@ import random
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,8 +35,13 @@ class TokenBlocks:
     """A row of blocks to which the order of the tokens means nothing."""
 
     names: tuple[str, ...] = ()
-    fixed: int = 0  # this and the next are as in TokenMerge
+    fixed: int = 0  # this and the next two are as in TokenMerge
     axis: int = 1
+    is_pooled: bool = False
+
+    def merge(self, percent: int) -> TokenMerge:
+        """Return the merge of a block that keeps this percentage of its tokens."""
+        return TokenMerge(percent, self.fixed, self.axis, self.is_pooled)
 
 
 def _streams(model: Model) -> dict[str, Tensor]:
@@ -70,13 +75,26 @@ def _may_merge(model: Model, blocks: TokenBlocks) -> bool:
         found = tensors_in(model(example, raw=True))
     if not all((ours - theirs).norm() <= 1e-3 * theirs.norm() for ours, theirs in zip(found, wanted, strict=True)):
         return False
-    merge_tokens(merging.net, dict.fromkeys(blocks.names, TokenMerge(80, blocks.fixed, blocks.axis)._asdict()))
+    merge_tokens(merging.net, dict.fromkeys(blocks.names, blocks.merge(80)._asdict()))
     try:
         return [x.shape for x in tensors_in(merging(example, raw=True))] == [x.shape for x in wanted]
     except Exception as error:  # a network's own code can fail in any way
         if is_hardware_error(error):
             raise
         return False
+
+
+def _is_pooled(model: Model, blocks: TokenBlocks) -> bool:
+    """Whether the outputs depend on other tokens of the last block than the fixed ones."""
+    example = model.random_example(TRIED_BATCH)
+
+    def erase_patches(_: nn.Module, __: Any, output: Any) -> None:
+        tensors_in(output)[0].movedim(blocks.axis, 0)[blocks.fixed :] = 0
+
+    wanted = tensors_in(model(example, raw=True))
+    with model.net.get_submodule(blocks.names[-1]).register_forward_hook(erase_patches):
+        found = tensors_in(model(example, raw=True))
+    return not all(map(torch.equal, found, wanted))
 
 
 def _token_blocks(model: Model) -> TokenBlocks:
@@ -95,7 +113,9 @@ def _token_blocks(model: Model) -> TokenBlocks:
     tokens = streams[row[0]].movedim(axis, 0)
     is_fixed = torch.isclose(tokens[:, 0], tokens[:, 1]).all(1)  # such a token is the same for every picture
     blocks = TokenBlocks(tuple(row), int(is_fixed.cumprod(0).sum()), axis)
-    return blocks if not is_fixed[blocks.fixed :].any() and _may_merge(model, blocks) else TokenBlocks()
+    if is_fixed[blocks.fixed :].any() or not _may_merge(model, blocks):
+        return TokenBlocks()
+    return replace(blocks, is_pooled=_is_pooled(model, blocks))
 
 
 def _resized(model: Model, size: int, patch: int) -> Model:
@@ -189,7 +209,7 @@ class Grid(GeneSpace):
 
     def merges(self, genes: Genes) -> dict[str, TokenMerge]:
         """Return the merge of each block, from the first that loses any token on."""
-        merges = (TokenMerge(percent, self.blocks.fixed, self.blocks.axis) for percent in genes[:-1])
+        merges = map(self.blocks.merge, genes[:-1])
         return dict(
             itertools.dropwhile(lambda pair: pair[1].percent == 100, zip(self.blocks.names, merges, strict=True))
         )

@@ -39,7 +39,8 @@ def _head(model: Model) -> Any:
         return None
     head: Any = model.net.get_submodule(model.heads[0])
     is_masked = qualified(model.heads[0], "weight") in masks_of(model.net)
-    return None if is_masked or "quantisers" in model.card.edits or head.bias is None else head
+    is_quantised = "quantisers" in model.card.edits or "rounded_weights" in model.card.edits
+    return None if is_masked or is_quantised or head.bias is None else head
 
 
 @torch.no_grad()
