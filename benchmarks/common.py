@@ -46,22 +46,23 @@ def _estimate(line: str, began: float) -> tuple[float, float] | None:
     return (spent := time.perf_counter() - began), spent + 3600 * hours + 60 * minutes + seconds
 
 
-def run_script(name: str, *flags: object, keep: Path | None = None) -> dict[str, Any]:
+def run_script(name: str, *flags: object, keep: Path | None = None, checkout: Path = ROOT) -> dict[str, Any]:
     """Its result.json, with the whole process's `wall_seconds`, the `estimates` of those, and its `peak_mb`.
 
-    With `keep` the run folder stays there, and is resumed if it is there already.
+    With `keep` the run folder stays there, and is resumed if it is there already. The `checkout` may be another
+    release's. A search that has missed its bound counts as finished.
     """
     with tempfile.TemporaryDirectory() as folder:
         out = keep.resolve() if keep else Path(folder, "run")
         script, *subcommand = name.split()
-        command = [sys.executable, str(ROOT / script), *subcommand, "--data-dir", os.path.abspath(DATA_DIR)]
+        command = [sys.executable, str(checkout / script), *subcommand, "--data-dir", os.path.abspath(DATA_DIR)]
         command += ["--out", str(out), *(["--resume"] if keep else [])]
         began = time.perf_counter()
         process = subprocess.Popen([*command, *map(str, flags)], cwd=folder, stdout=subprocess.PIPE, text=True)
         estimates = [estimate for line in process.stdout or () if (estimate := _estimate(line, began))]
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
+        if process.returncode and not (out / "result.json").exists():
             sys.exit(f"{name} failed")
         kilobytes = usage.ru_maxrss / (1024 if sys.platform == "darwin" else 1)
         measured = {"wall_seconds": time.perf_counter() - began, "peak_mb": kilobytes / 1024, "estimates": estimates}

@@ -74,7 +74,9 @@ def count_step(recipe: str, pictures: Path, batch_size: int) -> np.ndarray:
     words += ("--lr", 1e-4, "--device", "cpu", "--workers", 0, "--out", pictures.with_name(f"{recipe}-{batch_size}"))
     quiet = contextlib.redirect_stdout(io.StringIO())
     with mock.patch.object(Stepper, "__call__", counted), contextlib.suppress(CountedEnough), quiet:
-        module["main"](module["flags"]().read([*map(str, words)]))
+        argv = [*map(str, words)]
+        parser, main = module["load"](argv) if "load" in module else (module["flags"](), module["main"])
+        main(parser.read(argv))
     return np.mean(counts[1:], 0)
 
 

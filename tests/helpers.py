@@ -32,6 +32,8 @@ from lib import nas
 from lib.checkpoint import load_model
 from lib.data import DataSpec, load_data
 from lib.models import Card, build, read_weights, to_device
+from lib.nas.candidates import Score
+from lib.training import Supervised
 from lib.tasks import ClassifierTask, PictureSpec, StartSpec, read_start
 from lib.utils.checkpoint_files import read_tensors
 
@@ -110,18 +112,42 @@ def refused(script, *flags):
     return line
 
 
+def parser_and_main(script, words):
+    """Those that the script has for these words. A subcommand is taken from the list."""
+    module = importlib.import_module(script.removesuffix(".py"))
+    if script == "search_ga.py":
+        return module.load(words)
+    return module.load(words.pop(0)) if script == "prune.py" else (module.flags(), module.main)
+
+
 def in_process(script, *words):
     """A script's `main` inside this process. Returns the result, and raises a UserError for a mistake."""
     if "--out" not in words:
         shutil.rmtree("run", ignore_errors=True)
     words = [*map(str, words), *([] if "--out" in words else ["--out", "run"])]
-    module = importlib.import_module(script.removesuffix(".py"))
-    parser, main = module.load(words.pop(0)) if script == "prune.py" else (module.flags(), module.main)
+    parser, main = parser_and_main(script, words)
     main(parser.read([*words, "--device", "cpu"]))
     return result(words[words.index("--out") + 1])
 
 
 prune = partial(in_process, "prune.py")
+
+
+def evolved(space, fitness, budget, spec, starts=()):
+    """The candidates of search_ga.py's genetic algorithm, under a function from networks to their numbers or Scores."""
+
+    def score(networks):
+        scores = (value if isinstance(value, Score) else Score(value) for value in fitness(networks))
+        return [nas.Candidate(genes, 0, value, *space.cost(genes)) for genes, value in zip(networks, scores, strict=True)]
+
+    return importlib.import_module("search_ga").evolve(nas.Breeder(space, budget, spec.seed, starts), score, spec)
+
+
+def subnet_losses(space, sampler, **options):
+    """The objective of train_supernet.py under one of its samplers, by its name, with an epoch in each step."""
+    script = importlib.import_module("train_supernet")
+    subnets = nas.StepSampler(partial(getattr(script, sampler), **options), space, 0, 1)
+    return script.SubnetLosses(space, subnets, Supervised())
 
 
 def free_port():
@@ -132,6 +158,11 @@ def free_port():
 
 def code_blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def block_with(page, text):
+    (block,) = (block for block in code_blocks(page, "python") if text in block)
+    return block
 
 
 class Trap:

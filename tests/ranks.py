@@ -7,6 +7,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
+from helpers import subnet_losses
 
 from lib import distributed, nas
 from lib.checkpoint import fingerprint
@@ -42,9 +43,9 @@ class PoisonedOnTheLastRank(Supervised):
 
 supernet = ModelSpec("resnet_nas", choices.options(choices.largest()))
 space = nas.ResNetSpace(starting_model(supernet, data), choices)
-fit("sandwich", nas.Sandwich(space, Supervised()), supernet)
-fit("uniform", nas.Uniform(space, Supervised()), supernet)
-fit("progressive", nas.Progressive(space, Supervised(), opening=(0, 1, 2)), supernet)
+fit("sandwich", subnet_losses(space, "sandwich"), supernet)
+fit("uniform", subnet_losses(space, "uniform"), supernet)
+fit("progressive", subnet_losses(space, "progressive", opening=(0, 1, 2)), supernet)
 fit("poisoned", PoisonedOnTheLastRank(), ModelSpec("lenet5", {"batchnorm": True}))
 plain = fit("plain", Supervised(), ModelSpec("lenet300"))
 report["last_layer"] = plain.net.fc3.weight.flatten().tolist()

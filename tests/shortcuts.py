@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import sys
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 from torch.utils.module_tracker import ModuleTracker
 from torch.utils.tensorboard import SummaryWriter
 
+from lib import fastest  # noqa: F401
 from lib.profiling import latency
 from lib.utils import plots
 from lib.utils.files import atomic
@@ -34,6 +36,7 @@ def take():
     """Render each kind of plot once, draw those OF_EVERY_RUN only then, and time each model a few times only.
 
     A run that names no runtime stays in PyTorch, the CPU is not asked for its name, and no write waits for the disk.
+    A search has no students that would have to be downloaded.
     """
     figure, savefig, add_graph = plots.figure, Figure.savefig, SummaryWriter.add_graph
 
@@ -56,6 +59,7 @@ def take():
 
     plots.figure, Figure.savefig, SummaryWriter.add_graph = figure_once, savefig_once, add_graph_once
     latency.MAX_TIMES_A_SECOND, latency.BURST_CALLS, latency.STEADY = 1, 1, math.inf
+    sys.modules["lib.fastest.students"].SMALL_BACKBONES = ()
     os.fsync = lambda descriptor: None
     latency.USUAL_RUNTIME, cpuinfo.get_cpu_info = "pytorch", lambda: {"brand_raw": "a test's CPU"}
     latency.WARMUP, latency.MIN_TURNS = 1, 2

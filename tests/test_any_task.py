@@ -265,7 +265,7 @@ def test_distilling_brings_the_outputs_nearer_on_new_pictures():
 def test_the_fastest_segmenter_keeps_its_bound_and_takes_the_originals_pictures(monkeypatch):
     monkeypatch.setattr(latency, "latencies_ms", lambda models, batches, *_, **__: [batch.numel() for batch in batches])
     net, new = dense_network(), smooth_pictures(32)
-    found = api.fastest(net, smooth_pictures(64).split(8), "out", 1, runtime="onnx", remove="resolution", evaluations=1)
+    found = api.fastest(net, smooth_pictures(64).split(8), "out", 1, runtime="onnx", remove="resolution")
     assert found.speedup == pytest.approx((64 / found.image_size) ** 2)
     assert found.image_size < 64
     error = 100 * (found.model(new) - net(new)).square().mean() / net(new).var()
@@ -296,11 +296,9 @@ def test_plain_int8_wins_if_the_users_score_allows_it(monkeypatch):
     monkeypatch.setattr(latency, "latencies_ms", lambda models, *_, **__: [2 - (own in int8_files) for own in models])
     net, pictures = dense_network(), smooth_pictures(32)
     wanted = net(pictures)
-    monkeypatch.setattr("lib.nas.Contender.pull", lambda *_: None)
-    monkeypatch.setattr("lib.nas.Contender.breed", lambda *_: None)
-    found = api.fastest(net, [pictures], "out", 1, score=score, remove="channels")
+    found = api.fastest(net, [pictures], "out", 1, score=score, remove="tokens")
     assert (found.file.name, found.speedup, found.drop) == ("model.int8.onnx", 2, pytest.approx(0.9))
-    assert found.candidates["lever"].tolist().count("int8") == 2  # the other has layers in floats
+    assert found.result["verdict"] == "unconfirmed"  # the score has chosen the file
 
 
 @torch.no_grad()

@@ -16,9 +16,11 @@ import transformers
 import zoo_networks
 from helpers import (
     ROOT,
+    block_with,
     code_blocks,
     environment,
     make_folder,
+    parser_and_main,
     picture,
     result,
     run_here,
@@ -138,8 +140,7 @@ def test_a_pages_commands_parse_and_its_links_lead_somewhere(page):
     text = (ROOT / page).read_text(encoding="utf-8")
     inline = re.findall(r"`((?:python )?\w+\.py [^`]*--config [^`]*)`", text)
     for _, script, flags in commands("\n".join([*code_blocks(page, "bash"), *inline])):
-        module = importlib.import_module(script.removesuffix(".py"))
-        (module.load(flags.pop(0))[0] if script == "prune.py" else module.flags()).read(flags)
+        parser_and_main(script, flags)[0].read(flags)
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
         path = (ROOT / page).parent / target if target else ROOT / page
         assert path.exists(), target
@@ -150,9 +151,9 @@ def test_a_pages_commands_parse_and_its_links_lead_somewhere(page):
 
 def test_the_docs_task_and_space_train_prune_export_and_search():
     """They are added to a copy of the checkout, as the page says."""
-    for source in (*ROOT.glob("*.py"), ROOT / "lib", ROOT / "prune_commands"):
+    for source in (*ROOT.glob("*.py"), ROOT / "lib", *ROOT.glob("*_commands")):
         (shutil.copytree if source.is_dir() else shutil.copy)(source, source.name)
-    _, task, space, *_ = code_blocks("docs/extending.md", "python")
+    task, space = (block_with("docs/extending.md", text) for text in ("class Brightness", "class Widths"))
     Path("lib/tasks/brightness.py").write_text(task)
     Path("lib/nas/widths.py").write_text(space)
     for table_file, start, line, entry in (
@@ -161,7 +162,7 @@ def test_the_docs_task_and_space_train_prune_export_and_search():
     ):
         text = Path(table_file).read_text().replace(start, f"{{{entry}, {start[1:]}")
         Path(table_file).write_text(text.replace("from ..utils", f"{line}\nfrom ..utils"))
-    lines = "".join(code_blocks("docs/extending.md", "sh")[1:])
+    lines = "".join(block for block in code_blocks("docs/extending.md", "sh") if "$data" in block)
     lines = lines.replace("$data", re.search('data="(.*)"', lines)[1] + " --workers 0")
     lines += "train_cifar.py --init runs/train_cifar/latest --predict photos --out predicted\n"
     lines += "profile_model.py --results runs/train_cifar runs/prune --out table"

@@ -1,24 +1,37 @@
 """The search for the fastest file within a bound on the drop."""
 
-import math
+import importlib
+import re
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import refused, result, run_here, run_script, sample_data, sample_folder, table
+from helpers import (
+    ROOT,
+    block_with,
+    predicted_alone,
+    refused,
+    result,
+    run_here,
+    run_script,
+    sample_data,
+    sample_folder,
+    table,
+)
+from torch import nn
 
 from lib.checkpoint import load_model
 from lib.data import open_picture
 from lib.export import Exporter
-from lib.nas import Screening, Workshop
-from lib.nas.drop_curve import DropCurve
+from lib.models import sureness
 from lib.profiling import cost_of
-from lib.tasks import Comparison, Drop
+from lib.tasks import Drop
 
-FEW = ("--limit-train", 256, "--limit-eval", 320, "--evaluations", 6, "--latency-samples", 4)
+FEW = ("--limit-train", 256, "--limit-eval", 320)
 IN_PYTORCH = ("--latency-runtime", "pytorch")
 NETWORK = """
 from torch import nn
@@ -65,51 +78,21 @@ def hits(run, model):
     return (run(images).argmax(1) == labels).double()
 
 
-def test_the_curve_holds_the_bound_where_each_measured_drop_is_mostly_noise():
-    """The truth is known. The models share half of their noise, and the original's answers overstate the drop."""
-    rng, reached = np.random.default_rng(0), []
-    for _ in range(300):
-        luck, bias = rng.normal(), rng.uniform(0.9, 2.0)
-
-        def seen(divergence, luck=luck, bias=bias):
-            truth, error = 30 * divergence**1.3, 2 * divergence**0.25
-            measured = Drop(truth + error * (luck + rng.normal()) / math.sqrt(2), error)
-            return Comparison(divergence, measured=measured, expected=Drop(bias * truth, error / 2))
-
-        reached.append(30 * DropCurve([*map(seen, (0.05, 0.1, 0.12, 0.2, 0.3))], 2.0).most_divergence ** 1.3)
-    assert 1.5 < np.mean(reached) < 2
-    assert np.quantile(reached, 0.95) < 3
-
-
-def test_pictures_on_which_nothing_changed_do_not_allow_everything():
-    unchanged = Drop.of(torch.zeros(80), whole_loss=100)
-    curve = DropCurve([Comparison(0.1, measured=unchanged, expected=unchanged)], 1.0)
-    assert curve.most_divergence < 0.3
-    assert not curve.allows(Comparison(0.01, measured=Drop(9.0, 2.0)))
-
-
-def test_a_model_whose_answers_change_more_than_is_usual_counts_as_further_off():
-    usual = [Comparison(divergence, expected=Drop(20 * divergence**1.3, 0.01)) for divergence in (0.05, 0.1, 0.2)]
-    curve = DropCurve(usual, 1.5)
-    assert curve.allows(usual[1])
-    assert not curve.allows(Comparison(0.1, expected=Drop(2.0, 1.0)))
-
-
 def test_the_shipped_file_is_the_fastest_within_the_bound_and_loses_what_is_reported(start, monkeypatch):
     def milliseconds(models, batches, *_, **__):
         """The exports' times follow their pixels and their size, and int8 is twice as fast."""
-        return [batch.numel() * sizes.get(id(model), 1) for model, batch in zip(models, batches, strict=True)]
+        return [batch.numel() * getattr(model, "share", 1) for model, batch in zip(models, batches, strict=True)]
 
-    sizes, convert = {}, Exporter.convert
+    convert = Exporter.convert
 
     def noting(exporter, kind, *more):
         converted = convert(exporter, kind, *more)
-        sizes[id(converted.model)] = 0.5 if kind == "int8" else 1
+        converted.model.share = 0.5 if kind == "int8" else 1
         return converted
 
     monkeypatch.setattr("lib.export.Exporter.convert", noting)
     monkeypatch.setattr("lib.profiling.latency.latencies_ms", milliseconds)
-    flags = ("--max-drop", 12, "--remove", "resolution", "--evaluations", 1, "--latency-samples", 1)
+    flags = ("--max-drop", 12, "--remove", "resolution")
     run_here("search_ga.py", *start, *FEW, *flags, "--out", "run")
     found, model = result("run"), own_model("run")
     assert (found["file"], model.card.image_size) == ("model.int8.onnx", found["image_size"])
@@ -117,15 +100,14 @@ def test_the_shipped_file_is_the_fastest_within_the_bound_and_loses_what_is_repo
     assert found["image_size"] < 28
     assert found["speedup"] == max(float(row["speedup"]) for row in table("run/files.csv") if row["within"] == "1")
     assert [row["lever"] for row in table("run/baselines.csv")] == ["none", "int8", "resolution"]
-    assert all(
-        f"{lever} alone" in Path("run/report.html").read_text(encoding="utf-8") for lever in ("int8", "resolution")
-    )
+    page = Path("run/report.html").read_text(encoding="utf-8")
+    assert ("<bdi>int8</bdi>" in page, "<bdi>resolution</bdi>" in page) == (True, False)  # the winner has one row
 
     session, original = onnxruntime.InferenceSession(f"run/{found['file']}"), own_model("run/start.pt")
     file = hits(lambda images: torch.from_numpy(session.run(None, {"images": images.contiguous().numpy()})[0]), model)
     losses = 100 * (hits(original, original) - file)
     assert found["drop"] == pytest.approx(losses.mean().item())
-    assert found["drop_high"] - found["drop"] == pytest.approx(1.96 * losses.std().item() / 320**0.5, rel=0.05)
+    assert found["drop_high"] - found["drop_low"] == pytest.approx(2 * 1.96 * losses.std().item() / 320**0.5, rel=0.15)
     assert found["top1"] == pytest.approx(100 * hits(model, model).mean().item())
 
     # The file itself is scored and predicts, as the runtime alone does.
@@ -140,42 +122,62 @@ def test_the_shipped_file_is_the_fastest_within_the_bound_and_loses_what_is_repo
     assert result("evaluate")["top1"] == pytest.approx(
         100 * np.mean([row["class"] == row["true class"] for row in rows])
     )
-    assert "give its model.pt" in refused("train_cifar.py", "--init", f"run/{found['file']}")
+    assert "its model.pt" in refused("train_cifar.py", "--init", f"run/{found['file']}")
 
 
 def test_a_front_marks_its_winner_and_the_test_set_steers_nothing(start, clock, monkeypatch):
-    flags = ("search_ga.py", *start, *FEW, *IN_PYTORCH, "--max-drop", 6, "--front", 3)
-    run_here(*flags, "--out", "run")
+    run_here("search_ga.py", *start, *FEW, *IN_PYTORCH, "--max-drop", 8, "--front", 3, "--out", "run")
     found, front = result("run"), table("run/front.csv")
-    assert found["speedup"] >= max(float(row["speedup"]) for row in table("run/baselines.csv")) > 1.1
-    assert found["val_drop"] <= 6
+    assert found["speedup"] >= max(float(row["speedup"] or 0) for row in table("run/baselines.csv")) > 1.1
+    assert found["val_drop"] < found["val_drop_high"] <= 8
     assert [float(row["speedup"]) for row in front if row["winner"] == "1"] == [found["speedup"]]
     assert len(front) == 3
     for row in front:
         model = own_model(Path("run", row["file"]))
         assert found["start_top1"] - 100 * hits(model, model).mean().item() == pytest.approx(float(row["drop"]))
 
-    # A search that was stopped as it shipped makes no score and no file again, and chooses without the test set.
+    # A search that was stopped as it shipped measures no file again, and chooses without the test set.
     def fail(*_, **__):
         raise AssertionError("finished work was done again")
 
     Path("run/result.json").unlink()
-    monkeypatch.setattr(Screening, "compare", fail)
-    monkeypatch.setattr(Workshop, "measure", fail)
+    monkeypatch.setattr("lib.fastest.state.measure_files", fail)
     others = [Path("run", row["file"]) for row in front if row["winner"] == "0"]
     written = [path.stat().st_mtime_ns for path in others]
-    monkeypatch.setattr("lib.tasks.ClassifierTask.test_drop", lambda *_: (0.0, 0.0, Drop(50.0, 1.0)))
-    run_here("search_ga.py", *start[:2], "--resume", "--out", "run")
-    assert result("run")["arch"] == found["arch"]
+    monkeypatch.setattr("lib.tasks.ClassifierTask.test_drop", lambda *_: (90.0, 40.0, Drop(50.0, 1.0)))
+    for _ in range(2):  # a miss stays one when its run is resumed
+        assert "loses more than the bound" in refused("search_ga.py", *start[:2], "--resume", "--out", "run")
+    assert (result("run")["arch"], result("run")["verdict"]) == (found["arch"], "missed")
     assert [path.stat().st_mtime_ns for path in others] == written
-    assert "larger drop" in result("run")["warnings"][-1]
+    assert "Do not ship" in Path("run/report.html").read_text(encoding="utf-8")
 
 
 def test_if_nothing_is_within_the_bound_the_start_is_the_answer(start, clock):
     run_here("search_ga.py", *start, *FEW, *IN_PYTORCH, "--max-drop", 0, "--out", "run")
     found = result("run")
     assert (found["speedup"], found["drop"], found["drop_high"], found["macs"]) == (1, 0, 0, found["start_macs"])
+    assert found["verdict"] == "held"
+    credited = {row["lever"]: row["speedup"] for row in table("run/baselines.csv")}
+    assert credited == {"none": "1.0", "resolution": "", "channels": ""}
     assert "see files.csv" in refused("search_ga.py", *start, *FEW, *IN_PYTORCH, "--max-drop", 0, "--max-macs", "50%")
+
+
+def test_when_the_minutes_are_used_up_the_best_file_so_far_is_the_answer_and_a_resume_goes_on(start, clock):
+    run_here("search_ga.py", *start, *FEW, *IN_PYTORCH, "--max-drop", 30, "--max-minutes", 1e-6, "--out", "run")
+    assert (result("run")["speedup"], result("run")["out_of_time"]) == (1, True)
+    run_here("search_ga.py", *start[:2], "--resume", "--max-minutes", 99, "--out", "run")
+    assert result("run")["speedup"] > 1.5
+    assert "out_of_time" not in result("run")
+
+
+def test_distillation_and_genetic_rounds_run_only_when_asked_for(start, clock):
+    flags = ("search_ga.py", *start, *FEW, *IN_PYTORCH, "--max-drop", 6, "--remove", "channels", "--width-multiple", 2)
+    done = run_here(*flags, "--out", "plain")
+    assert "genetic: skipped; --evaluations turns it on" in done.stdout
+    run_here(*flags, "--evaluations", 6, "--latency-samples", 4, "--epochs", 1, "--out", "all")
+    levers = [{row["lever"] for row in table(f"{run}/files.csv")} for run in ("plain", "all")]
+    assert levers == [{"none", "channels"}, {"none", "channels", "genetic", "distillation"}]
+    assert result("all")["speedup"] >= result("plain")["speedup"]
 
 
 def test_with_no_labels_the_winner_is_distilled_from_the_starts_answers(start, clock):
@@ -205,30 +207,143 @@ def test_with_no_labels_the_winner_is_distilled_from_the_starts_answers(start, c
     assert 0 < plain["drop"] <= 100 - plain["agreement"]
 
 
-def test_a_new_head_learns_from_all_pictures_and_a_faster_backbone_wins(start, lenet_run, monkeypatch):
-    """The start has a head for ten classes, and the folder has other names."""
-
+@pytest.fixture
+def lenet_is_fast(monkeypatch):
     def milliseconds(models, *_, **__):
         return [cost_of(model).macs / (1e8 if model.card.name == "lenet5" else 1e5) for model in models]
 
     monkeypatch.setattr("lib.profiling.latency.latencies_ms", milliseconds)
-    for folder in sample_folder("photos", per_class=40, classes=(1, 7, 8)).iterdir():
-        folder.rename(folder.with_name(f"my {folder.name}"))
+
+
+def renamed(folder):
+    for path in folder.iterdir():
+        path.rename(path.with_name(f"my {path.name}"))
+
+
+def test_a_new_head_learns_from_all_pictures_and_a_faster_student_wins(start, lenet_run, lenet_is_fast):
+    """The start has a head for ten classes, and the folder has other names."""
+    renamed(sample_folder("photos", per_class=40, classes=(1, 7, 8)))
     shutil.copytree(lenet_run, "rival")
-    flags = ("--dataset", "photos", *IN_PYTORCH, "--evaluations", 2, "--latency-samples", 3, "--max-drop", 30)
-    run_here("search_ga.py", *start[:2], "--init", start[-1], *flags, "--backbones", "rival", "--out", "run")
+    flags = ("--dataset", "photos", *IN_PYTORCH, "--max-drop", 30, "--workers", 0)
+    done = run_here("search_ga.py", *start, *flags, "--backbones", "rival", "--out", "run")
     found, winner = result("run"), load_model("run")
     assert (found["network"], winner.card.name) == (str(Path("rival").absolute()), "lenet5")
+    assert found["val_images"] + found["test_images"] == 120
+    assert "channels: skipped, since it cannot beat" in done.stdout
+    assert f"It is <bdi>lenet5 at {found['image_size']} pixels" in Path("run/report.html").read_text(encoding="utf-8")
     assert winner.card.classes == sorted(folder.name for folder in Path("photos").iterdir())
     pictures = {path: winner.card.view.of_picture(open_picture(path)) for path in Path("photos").glob("*/*")}
     answers = winner(torch.stack([*pictures.values()]).permute(0, 3, 1, 2)).argmax(1)
-    assert (
-        np.mean([winner.card.classes[n] == path.parent.name for n, path in zip(answers, pictures, strict=True)]) > 0.7
-    )
+    right = [winner.card.classes[n] == path.parent.name for n, path in zip(answers, pictures, strict=True)]
+    assert np.mean(right) > 0.7
     # No later run takes the validation pictures for unseen, since the head has learnt from them.
     again = run_here("train_cifar.py", "--init", "run", "--dataset", "photos", "--val-fraction", 0.33, "--epochs", 0)
     assert "has learnt from the validation pictures" in again.stdout
-    assert "give --max-drop" in refused("search_ga.py", *start, "--backbones", "small", "--max-macs", "50%")
+
+
+def test_heads_that_memorise_random_labels_are_judged_at_chance(start, clock):
+    """Each picture judges only heads that have not learnt from it."""
+    for number, path in enumerate(sorted(sample_folder("all", per_class=5).glob("*/*"))):
+        Path("photos", f"random {number % 2}").mkdir(parents=True, exist_ok=True)
+        path.rename(Path("photos", f"random {number % 2}", path.name))
+    flags = ("--dataset", "photos", *IN_PYTORCH, "--max-drop", 0, "--remove", "resolution", "--workers", 0)
+    run_here("search_ga.py", *start, *flags, "--out", "run")
+    assert result("run")["val_top1"] < 72
+
+
+def test_a_start_that_has_learnt_from_train_is_judged_on_half_of_the_test(lenet_run, lenet_is_fast):
+    for split, first in (("train", 0), ("test", 30)):
+        sample_folder(f"photos/{split}", per_class=30, classes=(1, 7, 8), first=first)
+        renamed(Path("photos", split))
+    flags = ("--dataset", "photos", "--workers", 0, "--image-size", 16)
+    run_here("train_cifar.py", *flags, "--model", "lenet300", "--epochs", 8, "--val-fraction", 0, "--out", "tuned")
+    search = ("search_ga.py", "--init", "tuned", *flags, *IN_PYTORCH, "--max-drop", 40, "--backbones", lenet_run)
+    done = run_here(*search, "--out", "run")
+    assert "45 of those choose the file, and only the other 45 test it" in done.stdout
+    assert (result("run")["test_images"], result("run")["lever"]) == (45, "students")
+
+    for split in ("train", "test"):  # the start still answers with this class, which no picture could teach a student
+        shutil.rmtree(f"photos/{split}/my Bag")
+    done = run_here(*search, "--out", "fewer")
+    assert "does not compete, since no training picture could teach it my Bag" in done.stdout
+    assert (result("fewer")["test_images"], result("fewer")["network"]) == (60, "start")
+
+
+def test_with_no_network_the_search_goes_on_without_the_small_backbones(start, clock, monkeypatch):
+    students = importlib.import_module("lib.fastest.students")
+    monkeypatch.setattr(students, "SMALL_BACKBONES", ("hf:nobody/nothing",))
+    monkeypatch.setattr(students, "FEWEST_MACS", 0)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    flags = ("search_ga.py", *start, *FEW, *IN_PYTORCH, "--max-drop", 0, "--remove", "resolution")
+    assert "going on without the student hf:nobody/nothing" in run_here(*flags).stdout
+    assert "check the name and the network" in refused(*flags, "--backbones", "hf:nobody/nothing")
+    assert "going on without" not in run_here(*flags, "--backbones", "none").stdout
+
+
+@pytest.mark.parametrize("runtime", ["int8", "openvino"])
+def test_a_cascade_is_one_file_that_takes_batches_and_holds_the_bound(start, runtime, monkeypatch):
+    pytest.importorskip("openvino" if runtime == "openvino" else "onnxruntime")
+    def milliseconds(models, batches, *_, **__):
+        """A file's time follows the pixels that its network sees."""
+        shapes = [getattr(model, "inner", None) or batch.shape[2:] for model, batch in zip(models, batches, strict=True)]
+        return [shape[0] ** 4 for shape in shapes]
+
+    convert = Exporter.convert
+
+    def noting(exporter, *arguments):
+        converted = convert(exporter, *arguments)
+        converted.model.inner = exporter.model.inner_shape
+        return converted
+
+    monkeypatch.setattr("lib.export.Exporter.convert", noting)
+    monkeypatch.setattr("lib.profiling.latency.latencies_ms", milliseconds)
+    flags = ("search_ga.py", *start, *FEW, "--max-drop", 5, "--remove", "resolution", "--latency-runtime", runtime)
+    run_here(*flags, "--cascade", "--out", "run")
+    found, model = result("run"), own_model("run")
+    assert (found["lever"], found["val_drop_high"] <= 5) == ("cascade", True)
+    assert found["worst_latency_ms"] > 0
+    images, labels = next(sample_data(limit_eval=320).test.viewed(model.card.view).batches(320))
+    with torch.no_grad():
+        first, second = model.net.first(images), model.net.second(images)
+        is_unsure = sureness(first) < model.net.threshold
+        torch.testing.assert_close(model(images), torch.where(is_unsure[:, None], second, first), atol=1e-4, rtol=0)
+    assert 0 < found["deferred"] == pytest.approx(is_unsure.float().mean().item(), abs=0.05)
+    assert found["deferred"] < 0.9
+    assert "cannot be trained or cut" in refused("train_cifar.py", *start[:2], "--init", "run")
+    if runtime == "int8":
+        session = onnxruntime.InferenceSession(f"run/{found['file']}")
+        batch, singly = (
+            np.concatenate([session.run(None, {"images": part.contiguous().numpy()})[0] for part in images.split(size)])
+            for size in (320, 1)
+        )
+        assert batch == pytest.approx(singly, abs=1e-4)
+        assert found["file_top1"] == pytest.approx(100 * (batch.argmax(1) == labels.numpy()).mean())
+    assert len(predicted_alone("run", sample_folder("photos", per_class=1))) == 10
+
+
+def test_without_the_flag_the_result_says_what_a_cascade_would_gain(start, clock):
+    flags = ("search_ga.py", *start, *FEW, "--max-drop", 5, "--remove", "resolution")
+    done = run_here(*flags, *IN_PYTORCH, "--out", "run")
+    assert result("run")["cascade_speedup"] > result("run")["speedup"]
+    assert "With --cascade, two networks in one file would be about" in done.stdout
+    assert "needs a branch" in refused(*flags, "--cascade", "--latency-runtime", "pt2")
+
+
+def test_the_docs_lever_is_added_to_a_copy_of_the_script(start, clock):
+    example, script = block_with("docs/extending.md", "LEVERS"), (ROOT / "search_commands/fastest.py").read_text()
+    assert len(example.splitlines()) < 25
+    Path("mine.py").write_text(script.replace("\ndef flags", f"{example}\n\ndef flags"))
+    run_here(Path("mine.py").absolute(), *start, *FEW, *IN_PYTORCH, "--max-drop", 60, "--remove", "channels")
+    (row,) = (row for row in table("runs/mine/latest/files.csv") if row["lever"] == "half_width")
+    assert int(row["macs"]) < 0.4 * result("runs/mine/latest")["start_macs"]
+
+
+def test_a_search_that_release_0_3_left_unfinished_keeps_its_settings_and_ends():
+    zipfile.ZipFile(ROOT / "tests/stored/unfinished-searches.zip").extractall()
+    done = run_here("search_ga.py", "--resume", "--out", "bounded")
+    assert (result("bounded")["max_drop"], result("bounded")["verdict"] != "missed") == (20, True)
+    assert re.search(r"backbones:\s+- none", Path("bounded/config.yaml").read_text())
+    assert "resuming with" in done.stdout
 
 
 def test_two_processes_search_a_supernet_of_shared_weights(supernet_run):

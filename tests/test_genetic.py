@@ -12,7 +12,7 @@ from lib.models import ResNetChoices
 from lib.models.architecture import Block, Skeleton, cost
 from lib.models.resnet_choices import RESNET_SPACES
 from lib.nas.candidates import Candidate, Score, pareto_front
-from lib.nas.genetic import evolve
+from helpers import evolved
 from lib.profiling import Budget
 from lib.utils import UserError
 
@@ -39,7 +39,7 @@ def search(choices, fitness, budget=None, start=None, **spec):
         asked.extend(map(space.arch_of, networks))
         return [fitness(space.arch_of(genes)) for genes in networks]
 
-    *_, candidates = evolve(
+    candidates = evolved(
         space, score, budget or Budget(), nas.GeneticSpec(**spec), [space.genes_of(start)] if start else []
     )
     return candidates, asked

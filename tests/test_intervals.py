@@ -9,11 +9,10 @@ from scipy import stats
 
 from lib.classification import map_with_interval
 from lib.detection.wider import GroundTruth, average_precision
-from lib.tasks import Drop, detector, multilabel
+from lib.tasks import Drop, detector, map_drop
 from lib.utils import mean_average_precision, mean_interval, wilson_interval
 
 LEAST = 0.93
-INDEPENDENT = type("Split", (), {"independent_share": 1.0})
 
 
 def covers(interval, truth):
@@ -102,7 +101,7 @@ def test_map_and_its_drop(count, quality, noise):
     truths = [mean_average_precision(logits, labels) for logits in (before, after)]
     samples = [tagged_pictures(rng, count, quality, noise) for _ in range(300)]
     assert np.mean([covers(map_with_interval(x, y, 1.0)[1], truths[0]) for x, _, y in samples]) >= LEAST
-    drops = [multilabel._map_drop(after, before, labels, INDEPENDENT) for before, after, labels in samples]
+    drops = [map_drop(after, before, labels, 1.0) for before, after, labels in samples]
     assert np.mean([covers(of_drop(drop), truths[0] - truths[1]) for drop in drops]) >= LEAST
 
 

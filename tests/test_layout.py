@@ -7,7 +7,7 @@ import re
 import pytest
 from helpers import ROOT
 
-SCRIPTS = sorted([*ROOT.glob("*.py"), *ROOT.glob("prune_commands/*.py")])
+SCRIPTS = sorted([*ROOT.glob("*.py"), *ROOT.glob("*_commands/*.py")])
 LIB = sorted(ROOT.glob("lib/**/*.py"))
 SLOW_OR_OPTIONAL = {"torchvision", "matplotlib", "scipy", "onnx", "onnxruntime", "torch_pruning", "huggingface_hub"}
 SLOW_OR_OPTIONAL |= {
@@ -20,7 +20,7 @@ SLOW_OR_OPTIONAL |= {
     "pillow_heif",
     "ncnn",
 }
-SLOW_OR_OPTIONAL |= {"int8.quantiser", "nms"}  # of lib.export: they import onnx
+SLOW_OR_OPTIONAL |= {"int8.quantiser", "nms", "cascade"}  # of lib.export: they import onnx
 RESEARCHERS_NAMES = {"resnet_nas", "RetinaFace", "CosineDecay", "PriorBox"}
 
 

@@ -31,8 +31,8 @@ from lib.checkpoint import load_model
 from lib.detection import detect, inference
 from lib.detection.labels.reading import read_labels
 from lib.models import read_weights
-from lib.nas import GeneticSpec, genetic, load_table
-from lib.nas.genetic import evolve
+from lib.nas import GeneticSpec, breeding, load_table
+from helpers import evolved
 from lib.profiling import Budget
 from lib.utils import UserError, load_function
 
@@ -174,10 +174,10 @@ def test_the_surrogates_fits_grow_slower_than_the_evaluations(monkeypatch):
     Path("table.json").write_text(json.dumps(entries))
     space, fits = load_table("table.json"), []
     monkeypatch.setattr(
-        genetic, "upper_confidence_bounds", lambda genes, _, known: fits.append(1) or [0] * (len(genes) - len(known))
+        breeding, "upper_confidence_bounds", lambda genes, _, known: fits.append(1) or [0] * (len(genes) - len(known))
     )
     spec = GeneticSpec(population=10, children=1, evaluations=1000)
-    *_, found = evolve(space, space.scores, Budget(), spec)
+    found = evolved(space, space.scores, Budget(), spec)
     assert len({candidate.genes for candidate in found}) == 1000
     assert len(fits) < 230  # 90 + 50 * (1/2 + 1/3 + ... + 1/19)
 

@@ -18,6 +18,8 @@ from lib.models.resnet_choices import RESNET_SPACES
 from lib.nas.inherit import InheritedAccuracy
 from lib.training import OptimizerSpec, StepSpec, Supervised, build_optimizer
 from lib.training.step import Stepper
+from train_supernet import progressive
+from helpers import subnet_losses
 
 TINY = RESNET_SPACES["tiny"]
 
@@ -41,7 +43,7 @@ def test_in_a_sandwich_only_the_largest_subnet_sees_the_labels():
         asked.append(arch)
         return model(images, arch=arch)
 
-    objective = nas.Sandwich(space_of(model), Supervised(), random_subnets=2)
+    objective = subnet_losses(space_of(model), "sandwich", random_subnets=2)
     true, false = ([loss for loss, _ in objective(spy, (images, y), 3)] for y in (labels, (labels + 1) % 10))
     assert len(true) == objective.passes == 4
     smallest = ((Block(0.5, 1, 3),),) * 3
@@ -56,12 +58,10 @@ def test_in_a_sandwich_only_the_largest_subnet_sees_the_labels():
     assert model.net.layer1[1].conv1.weight.grad is None  # only the teacher runs this block
 
 
-def test_progressive_opens_scales_one_by_one_and_then_depths():
+def test_progressive_opens_scales_one_by_one_and_then_depths(monkeypatch):
     full = RESNET_SPACES["resnet50"]
-    spaces = [
-        nas.Progressive(space_of(None, full), Supervised(), opening=(60, 65, 89)).space_at(step).open_ranges
-        for step in range(100)
-    ]
+    monkeypatch.setattr(nas.ResNetSpace, "sample", lambda space, rng: space.open_ranges)
+    spaces = [progressive(space_of(None, full), None, epoch, opening=(60, 65, 89))[0] for epoch in range(100)]
     assert {space.kernels for space in spaces} == {full.kernels}
     assert [len(space.scales) for space in spaces[59:67]] == [1, 1, 2, 3, 4, 5, 6, 6]
     assert spaces[62].scales == (1.0, 1.25, 1.5)
@@ -74,12 +74,12 @@ def test_a_step_leaves_skipped_blocks_alone_and_decays_unused_slices():
     model, only_smallest = supernet(), ResNetChoices(TINY.skeleton, ((1, 1),) * 3, (0.5,), (3,))
     before = {name: weight.clone() for name, weight in model.net.named_parameters()}
     optimizer = build_optimizer(model, OptimizerSpec(lr=0.5, weight_decay=0.1))
-    Stepper(model, nas.Uniform(space_of(model, only_smallest), Supervised()), optimizer, lambda step: 1.0, StepSpec())(
+    Stepper(model, subnet_losses(space_of(model, only_smallest), "uniform"), optimizer, lambda step: 1.0, StepSpec())(
         batch(), 0
     )
     assert torch.equal(model.net.layer1[1].conv2.weight, before["layer1.1.conv2.weight"])
     torch.testing.assert_close(model.net.layer1[0].conv2.weight[4:], 0.95 * before["layer1.0.conv2.weight"][4:])
-    Stepper(model, nas.Sandwich(space_of(model), Supervised()), optimizer, lambda step: 1.0, StepSpec())(
+    Stepper(model, subnet_losses(space_of(model), "sandwich"), optimizer, lambda step: 1.0, StepSpec())(
         batch(), 1
     )  # a late first gradient
     assert not torch.equal(model.net.layer1[1].conv2.weight, before["layer1.1.conv2.weight"])

@@ -7,12 +7,11 @@ import statistics
 from pathlib import Path
 
 import pytest
-from helpers import refused, result, run_here, run_script, table
+from helpers import evolved, refused, result, run_here, run_script, table
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lib import nas
-from lib.nas.genetic import evolve
 from lib.nas.table import key_of
 from lib.profiling import Budget
 from lib.utils import UserError
@@ -42,7 +41,7 @@ def search(found, **spec):
         asked.extend(map(key_of, keys))
         return found.scores(keys)
 
-    list(evolve(found, look_up, Budget(), nas.GeneticSpec(**spec)))
+    evolved(found, look_up, Budget(), nas.GeneticSpec(**spec))
     return asked
 
 

@@ -148,7 +148,7 @@ def test_a_search_bounds_a_detectors_drop_in_ap(trained, discs, other_discs):
     found = result("run")
     assert found["start_ap"] == result(trained)["ap"]
     assert found["drop_low"] <= found["drop"] == pytest.approx(found["start_ap"] - found["ap"])
-    assert {row["lever"] for row in table("run/files.csv")} == {"none", "channels", "search"}
+    assert {row["lever"] for row in table("run/files.csv")} == {"none", "channels", "genetic"}
 
 
 def test_a_detectors_file_gives_back_its_raw_outputs(trained):

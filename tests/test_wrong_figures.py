@@ -26,7 +26,7 @@ from lib.data import open_picture
 from lib.data.folders import find_pictures
 from lib.detection.labels import read_labels
 from lib.export import export_model
-from lib.models import Card, build, resized
+from lib.models import Card, build, cost_of, resized
 from lib.profiling import Stopwatch, TimingSpec, latency
 from lib.profiling.no_faster import why_int8_is_no_faster
 from lib.pruning import Grid
@@ -86,7 +86,7 @@ def test_a_scores_noise_counts_as_doubt():
 
 
 def test_with_no_score_few_examples_give_a_wide_interval(monkeypatch):
-    monkeypatch.setattr(latency, "latencies_ms", lambda models, *_, **__: [2 - n for n in range(len(models))])
+    monkeypatch.setattr(latency, "latencies_ms", lambda models, *_, **__: [cost_of(model).macs for model in models])
     found = api.fastest(mlp(), [torch.randn(50, 8)], "out", 50, runtime="pytorch").result
     assert found["test_images"] == 8
     assert found["drop_high"] - found["drop_low"] > found["drop"] / 2 > 0

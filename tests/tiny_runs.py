@@ -79,4 +79,5 @@ def run(name, scripts, runs=RUNS, device="cpu"):
     script, *words = runs[name].split()
     script = f"prune_commands/{words.pop(0)}.py" if script == "prune.py" else script
     module = runpy.run_path(str(scripts / script))
-    module["main"](module["flags"]().read([*words, "--out", name, "--device", device]))
+    parser, main = module["load"](words) if script == "search_ga.py" else (module["flags"](), module["main"])
+    main(parser.read([*words, "--out", name, "--device", device]))

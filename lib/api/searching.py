@@ -1,6 +1,7 @@
 """The search of `search_ga.py --max-drop`, for any module."""
 
 import math
+import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,13 +11,15 @@ from typing import Any, Generic
 import pandas as pd
 
 from .. import nas, pruning
+from ..cli import load_script
 from ..export import RUNTIMES, channel_block
-from ..models import AnyModule, Model
-from ..profiling import Budget, TimingSpec
+from ..fastest import FastestSpec, GeneticSettings, SearchState, ship_fastest
+from ..models import AnyModule
+from ..profiling import TimingSpec
 from ..runs import Result, Run, files_of_run
-from ..shipping import ShippingSpec
+from ..shipping import Shipper, ShippingSpec
 from ..tasks import ModuleTask
-from ..utils import UserError, expect, first_line, is_hardware_error, log, owner_of
+from ..utils import UserError, owner_of
 from .folders import model_files_in, replacing, require_overwrite
 from .inputs import prepare
 from .networks import Net, apart_from_the_caller, like_the_original
@@ -24,7 +27,6 @@ from .scoring import refuse_inverted_score, scoring
 from .shrinking import distiller, listed, require_known
 
 POPULATION, CHILDREN = 8, 4
-MOST_MISSES = 2  # sizes in a row that are over the bound, since a score is noisy
 
 
 @dataclass(frozen=True)
@@ -40,23 +42,19 @@ class Found(Generic[Net]):
     result: Result  # all of result.json
 
 
-def _sizes_by_score(task: ModuleTask, max_drop: float) -> dict[Model, float]:
-    """Where the outputs' shape follows the input's, only the score can compare sizes. Returns the smallest model within
-    the bound, and the smallest that leaves half of it to the other levers, each with its drop."""
-    drops, misses = dict[Model, float](), 0
-    for size, model in sorted(pruning.smaller_models(task.original).items(), reverse=True):
-        try:
-            drops[model] = task.score_of(task.original) - task.score_of(model)
-        except Exception as error:  # it may need outputs of the usual shape, and can fail in any way
-            if is_hardware_error(error):
-                raise
-            log(f"`score` fails at {size} pixels ({first_line(error)}), so no smaller size is tried")
-            break
-        log(f"at {size} pixels, the score falls by {drops[model]:.3g}")
-        if (misses := (misses + 1) * (drops[model] > max_drop)) == MOST_MISSES:
-            break
-    within = ([model for model, drop in drops.items() if drop <= bound] for bound in (max_drop, max_drop / 2))
-    return {models[-1]: drops[models[-1]] for models in within if models}
+def _task(
+    net: Net, model: AnyModule, examples: list[Any], score: Callable[[Any], float] | None, max_drop: float
+) -> ModuleTask:
+    """Refuses a score that cannot hold the bound."""
+    task = ModuleTask(model, examples, score and scoring(score, net))
+    if score:
+        refuse_inverted_score(task)
+        start = task.score_of(model)
+        if 0 <= start <= max_drop and max_drop:
+            raise UserError(
+                f"the network scores {start:.3g}, so max_drop={max_drop:g} allows anything; use the same units"
+            )
+    return task
 
 
 @apart_from_the_caller()
@@ -67,69 +65,60 @@ def fastest(
     max_drop: float = 1.0,
     *,
     score: Callable[[Any], float] | None = None,
+    confidence: float = 0.9,
+    max_minutes: float | None = None,
     runtime: str = "int8",
     remove: Collection[str] | None = None,
     exclude: Sequence[str] | None = None,
-    evaluations: int = 40,
+    evaluations: int | None = None,
     epochs: int = 0,
     max_examples: int = 1024,
     overwrite: bool = False,
     check_inputs: bool = True,
 ) -> Found[Net]:
-    """Find the fastest file that loses at most `max_drop`, over resolution, tokens, channels, heads, blocks and int8.
+    """Find the fastest file that loses at most `max_drop`, over int8, resolution, tokens, blocks, channels and heads.
 
     `score(network)` returns a number, of which higher is better, and `max_drop` is in its units. With no score, a
-    point is a squared error of one percent of the outputs' variance. With `epochs`, finalists are distilled.
+    point is a squared error of one percent of the outputs' variance. `evaluations` adds a genetic search, and `epochs`
+    distillation. If the test examples show that the bound was missed, the files stay and a UserError is raised.
     """
-    require_known(levers := listed(remove) or list(pruning.LEVERS), pruning.LEVERS, "cannot remove")
+    began, folder, levers = time.monotonic(), Path(folder), listed(remove) or list(pruning.LEVERS)
+    require_known(levers, pruning.LEVERS, "cannot remove")
     require_known([runtime], RUNTIMES, "there is no runtime")
-    if not 0 <= max_drop < math.inf or evaluations < 1:
+    if not 0 <= max_drop < math.inf or (evaluations is not None and evaluations < 1):
         raise UserError(f"max_drop must be 0 or more, and evaluations 1 or more; they are {max_drop} and {evaluations}")
-    folder = Path(folder)
-    own_run = files_of_run(folder) if owner_of(folder) == "fastest.py" else []
-    others = [path for path in model_files_in(folder) if path not in own_run]
-    require_overwrite(folder, [*others, *own_run], overwrite)
+    spec = FastestSpec(max_drop, confidence, max_minutes=max_minutes)
+    earlier_search = files_of_run(folder) if owner_of(folder) == "fastest.py" else []
+    other_files = [path for path in model_files_in(folder) if path not in earlier_search]
+    require_overwrite(folder, [*other_files, *earlier_search], overwrite)
+
     model, examples = prepare(net, batches, max_examples, check_inputs)
-    task = ModuleTask(model, examples, score and scoring(score, net))
+    task = _task(net, model, examples, score, max_drop)
     del examples
-    if score:
-        refuse_inverted_score(task)
-    if score and 0 <= (start := task.score_of(model)) <= max_drop > 0:
-        raise UserError(f"the network scores {start:.3g}, so max_drop={max_drop:g} allows anything; use the same units")
-    distils = distiller(task.train, epochs) if epochs else None
-    workshop = nas.Workshop(task, model, ShippingSpec(TimingSpec(latency_runtime=runtime)))
-    plan_spec = pruning.PlanSpec(listed(exclude), levers, kernel_block=channel_block())
+    plan_spec = pruning.PlanSpec(listed(exclude), levers, kernel_block=channel_block(), any_outputs=bool(score))
     genetic_spec = nas.GeneticSpec(POPULATION, children=CHILDREN, evaluations=evaluations)
-
-    def contender(space: nas.PartSpace, run: Run, **rival: Any) -> nas.Contender:
-        fitness = nas.Screening(space, task, distiller=distils)
-        return nas.Contender(fitness, workshop, run, genetic_spec, max_drop, **rival)
-
-    settings = {"model": model.card.name, "max-drop": max_drop, "latency-runtime": runtime, "remove": levers}
-    settings |= {"evaluations": evaluations, "epochs": epochs}
-    with replacing(folder, others), closing(Run("fastest", folder, settings, overwrite=True, linked=False)) as run:
-        given = {"runtime": runtime, "remove": remove, "exclude": exclude, "evaluations": evaluations, "epochs": epochs}
-        arguments = ["score=score"] * bool(score) + [f"{key}={value!r}" for key, value in given.items() if value]
+    search = SearchState(
+        task,
+        nas.PartSpace.of_network(model, plan_spec, task, may_be_empty=True),
+        Shipper.for_search(task, model, ShippingSpec(TimingSpec(latency_runtime=runtime))),
+        spec,
+        distiller=distiller(task.train, epochs) if epochs else None,
+        genetic=GeneticSettings(load_script("search_ga.py")["evolve"], genetic_spec) if evaluations else None,
+        began=began,
+    )
+    given = {"confidence": confidence, "max_minutes": max_minutes, "runtime": runtime, "remove": remove}
+    given |= {"exclude": exclude, "evaluations": evaluations, "epochs": epochs}
+    arguments = ["score=score"] * bool(score) + [f"{key}={value!r}" for key, value in given.items() if value]
+    settings = {"model": model.card.name, "max-drop": max_drop, "confidence": confidence, "latency-runtime": runtime}
+    settings |= {"remove": levers, "evaluations": evaluations, "epochs": epochs}
+    with replacing(folder, other_files), closing(Run("fastest", folder, settings, overwrite=True, linked=False)) as run:
         run.command = f"api.fastest(net, batches, {str(folder)!r}, {max_drop!r}, {', '.join(arguments)})"
-        expect({})
-        space = nas.PartSpace.of_network(model, plan_spec, task, may_be_empty=True)
-        contenders = [contender(space, run)]
-        by_score = score and "resolution" in levers and "resolution" not in space.levers
-        for smaller, drop in _sizes_by_score(task, max_drop).items() if by_score else ():
-            (inner := run.inner(f"size-{smaller.card.image_size}")).close()
-            name = f"start at {smaller.card.image_size} pixels"
-            contenders.append(contender(space.at_size(smaller), inner, name=name, handicap=drop))
-        search = nas.Fastest(run, contenders, max_drop, Budget())
-        result = run.finish(search())
-    winner = search.winning_model
+        search.begin(run)
+        for lever in load_script("search_commands/fastest.py")["LEVERS"]:
+            for proposal in search.proposals_of(lever):
+                search.measure(proposal)
+        winner, result = ship_fastest(search)
     assert isinstance(winner, AnyModule)
     size, candidates = winner.rescale and winner.rescale.size, pd.read_csv(run.home / "files.csv")
-    return Found(
-        like_the_original(winner, net),
-        run.home / result["file"],
-        result["speedup"],
-        result["drop"],
-        size,
-        candidates,
-        result,
-    )
+    file = run.home / result["file"]
+    return Found(like_the_original(winner, net), file, result["speedup"], result["drop"], size, candidates, result)

@@ -10,47 +10,43 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import distributed
 from ..data import Data, Split, listed_ids, pack_ids
-from ..layers import apply_masks, evaluating, forward_hooks, masks_of
+from ..layers import apply_masks, evaluating, masks_of
 from ..models import Predictor
 from ..training import rough_precision
-from ..utils import Progress, log, true_float32
+from ..utils import Progress, generator, log, true_float32
 
 MOST_IMAGES, MOST_PER_CLASS = 10_000, 20  # the head is fitted to the larger of these two numbers of pictures
 MIRRORED_BELOW = 2000  # pictures, whose mirror images then count too
 RIDGE = 0.002  # against the summed loss, for features whose mean square norm is 1
 ITERATIONS = 200
+FOLDS = 5
+HeadWeights = list[list[Tensor]]  # for each of a model's heads: its weight [output, feature], and its bias
 
 
 @torch.no_grad()
 @true_float32()
-def _features(model: Predictor, data: Data, split: Split, batch_size: int) -> tuple[list[Tensor], Tensor]:
-    """For each head, what it reads of each picture, and the labels. A map is averaged over its positions."""
+def _features(model: Predictor, data: Data, split: Split, batch_size: int) -> tuple[Tensor, Tensor]:
+    """What the heads read of each picture, and the labels."""
     split = split.sample(max(MOST_IMAGES, MOST_PER_CLASS * len(data.classes)))
-    heads = [model.net.get_submodule(name) for name in model.heads]
-    seen: dict[nn.Module, list[Tensor]] = {head: [] for head in heads}
-    labels: list[Tensor] = []
-
-    def note(head: nn.Module, x: Tensor, _: Tensor) -> None:
-        x = x.movedim(-1, 1) if isinstance(head, nn.Linear) else x
-        seen[head].append(x.float().reshape(*x.shape[:2], -1).mean(2).cpu())
-
+    is_mirrored = data.flips and len(data.train) < MIRRORED_BELOW
+    backbone, features, labels = model.as_backbone(), list[Tensor](), list[Tensor]()
     progress = Progress(-(-len(split) // (batch_size * distributed.world_size())), unit="batch")
-    with forward_hooks(heads, note), evaluating(model), rough_precision(model):
-        for images, own_labels in split.batches(batch_size, shard=True):
-            for view in (images, images.flip(3)) if data.flips and len(data.train) < MIRRORED_BELOW else (images,):
-                model(view)
-                labels.append(own_labels.cpu())
+    with evaluating(model), rough_precision(model):
+        for images, batch_labels in split.batches(batch_size, shard=True):
+            for view in (images, images.flip(3)) if is_mirrored else (images,):
+                features.append(backbone(view).float().cpu())
+                labels.append(batch_labels.cpu())
             progress.tick("reading features")
     progress.close()
 
     def of_all_ranks(parts: list[Tensor]) -> Tensor:
         return torch.cat([part for share in distributed.gather(parts) for part in share]).to(model.mean.device)
 
-    return [of_all_ranks(seen[head]) for head in heads], of_all_ranks(labels)
+    return of_all_ranks(features), of_all_ranks(labels)
 
 
 @torch.enable_grad()
@@ -79,27 +75,65 @@ def _logistic_regression(features: Tensor, labels: Tensor, classes: int, has_bia
     return weight.detach() / scale, bias.detach() - weight.detach() @ mean / scale
 
 
+def _features_by_head(model: Predictor, features: Tensor) -> tuple[Tensor, ...]:
+    return features.split([model.net.get_submodule(name).get_parameter("weight").shape[1] for name in model.heads], 1)
+
+
 @true_float32()
-def _fit(model: Predictor, features: list[Tensor], labels: Tensor) -> None:
+def fitted_heads(model: Predictor, features: Tensor, labels: Tensor) -> HeadWeights:
+    """Return the weight and the bias that each of the model's heads learns from these `Predictor.features`."""
     labels = labels[:, None].float() if model.card.one_output else labels
-    for head, own in zip(map(model.net.get_submodule, model.heads), features, strict=True):
+    fitted = []
+    for name, inputs in zip(model.heads, _features_by_head(model, features), strict=True):
+        has_bias = getattr(model.net.get_submodule(name), "bias", None) is not None
+        fitted.append(list(_logistic_regression(inputs, labels, model.card.output_count, has_bias)))
+    return fitted
+
+
+@true_float32()
+def logits_under(model: Predictor, heads: HeadWeights, features: Tensor) -> Tensor:
+    """Return the logits that the model would give under these heads."""
+    inputs = _features_by_head(model, features)
+    logits = torch.stack([F.linear(x, weight, bias) for x, (weight, bias) in zip(inputs, heads, strict=True)]).mean(0)
+    return torch.cat([torch.zeros_like(logits), logits], 1) if model.card.one_output else logits
+
+
+def cross_fitted_logits(model: Predictor, features: Tensor, labels: Tensor, groups: np.ndarray) -> Tensor:
+    """Return each picture's logits under heads that have learnt neither from it, nor from the rest of its group."""
+    _, first_places, group_numbers = np.unique(groups, return_index=True, return_inverse=True)
+    shuffled = torch.randperm(len(first_places), generator=generator("folds"))
+    classes = (labels if labels.ndim == 1 else labels.argmax(1)).cpu()[first_places]
+    by_class = shuffled[classes[shuffled].argsort(stable=True)]  # so each fold gets its share of every class
+    folds = (by_class.argsort() % FOLDS)[group_numbers].to(features.device)
+    logits = features.new_zeros(len(features), len(model.card.classes))
+    for fold in range(min(FOLDS, len(first_places)) if len(first_places) > 1 else 0):
+        is_held_out = folds == fold
+        heads = fitted_heads(model, features[~is_held_out], labels[~is_held_out])
+        logits[is_held_out] = logits_under(model, heads, features[is_held_out])
+    return logits
+
+
+@torch.no_grad()
+def set_heads(model: Predictor, heads: HeadWeights) -> None:
+    """Give the model these heads, in place. All ranks must call it, and get rank 0's."""
+    for name, (fitted, shift) in zip(model.heads, heads, strict=True):
+        head = model.net.get_submodule(name)
         weight, bias = head.get_parameter("weight"), getattr(head, "bias", None)
-        fitted, shift = _logistic_regression(own, labels, len(weight), bias is not None)
-        with torch.no_grad():
-            weight.copy_(fitted.view(*fitted.shape, *[1] * (weight.ndim - 2)) / weight.shape[2:].numel())
-            if bias is not None:
-                bias.copy_(shift)
+        weight.copy_(fitted.view(*fitted.shape, *[1] * (weight.ndim - 2)) / weight.shape[2:].numel())
+        if bias is not None:
+            bias.copy_(shift)
         distributed.copy_from_main(parameter.data for parameter in head.parameters())
     apply_masks(model.net, masks_of(model.net))
     model.round_weights()
     model.card = replace(model.card, untrained_head=False)
 
 
-def fit_linear_probe(model: Predictor, data: Data, batch_size: int = 128) -> tuple[list[Tensor], Tensor]:
+def fit_linear_probe(model: Predictor, data: Data, batch_size: int = 128) -> tuple[Tensor, Tensor]:
     """Fit the model's head to the training pictures, in place, and return their features. All ranks must call it."""
     log("fitting the new head to the backbone's features")
-    _fit(model, *(seen := _features(model, data, data.train, batch_size)))
-    return seen
+    features, labels = _features(model, data, data.train, batch_size)
+    set_heads(model, fitted_heads(model, features, labels))
+    return features, labels
 
 
 def fit_linear_probes(model: Predictor, data: Data, batch_size: int = 128) -> Predictor:
@@ -112,9 +146,7 @@ def fit_linear_probes(model: Predictor, data: Data, batch_size: int = 128) -> Pr
         return model
     more_features, more_labels = _features(model, data, data.val, batch_size)
     whole = copy.deepcopy(model)
-    _fit(
-        whole, [torch.cat(pair) for pair in zip(features, more_features, strict=True)], torch.cat([labels, more_labels])
-    )
+    set_heads(whole, fitted_heads(whole, torch.cat([features, more_features]), torch.cat([labels, more_labels])))
     seen = pack_ids(np.concatenate([listed_ids([model.card.split]), data.val.ids]))
     whole.card = replace(whole.card, split=model.card.split | {"seen": seen, "val_fraction": 0.0})
     return whole

@@ -20,7 +20,7 @@ from .recipes import read_recipe, read_saved_settings
 # A resumed run may change these; any other change would make its checkpoint mean something else.
 CHANGEABLE = {
     *("epochs", "max_steps", "generations", "evaluations", "lr", "clip_grad", "precision", "loss_scale", "accumulate"),
-    *("pretrain_lr", "source_lr"),
+    *("pretrain_lr", "source_lr", "max_minutes"),
     *("device", "workers", "compile", "data_dir", "eval_batch_size", "log_every", "save_minutes"),
 }
 
@@ -190,6 +190,11 @@ class Parser(argparse.ArgumentParser):
 
         self.prog, self.script = f"{Path(file).name} {name}", Path(file).stem
         self.add_argument("--command", type=same, default=name, help=argparse.SUPPRESS)
+        return self
+
+    def on_behalf_of(self, file: str) -> "Parser":
+        """Run under the name of the script that has handed its command line over, and in that script's run folders."""
+        self.prog, self.script = Path(file).name, Path(file).stem
         return self
 
     def format_help(self, every_flag: bool = False) -> str:

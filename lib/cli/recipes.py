@@ -43,7 +43,7 @@ def read_recipe(path: Path, actions: Mapping[str, argparse.Action], script: str)
     if not isinstance(document, dict):
         raise UserError(f"{path} holds no settings; write one `flag: value` on each line")
     if written_by := script_of(path):
-        document = migrate_config({spell_key(key): value for key, value in document.items()}, written_by)
+        document = migrate_config({spell_key(key): value for key, value in document.items()}, written_by, actions)
     settings: dict[str, Any] = {}
     for key, value in sorted(document.items(), key=lambda item: item[0] != "command"):
         dest = spell_key(key).lstrip("_")

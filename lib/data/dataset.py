@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..utils import flag, format_list, generator, same_as_flag, values
 from .seen import SplitRecord
-from .splits import Split, Unreadable
+from .splits import Split, Unreadable, packed, to_float
 from .tables import ColumnSpec
 from .views import CROP_FRACTION, INTERPOLATIONS, View
 
@@ -121,8 +121,10 @@ class Data:
 
     def calibration(self, images: int, batch_size: int = 128, seed: int = 0, skip: int = 0) -> list[Tensor]:
         """Return fixed, unaugmented training images in batches of nearly equal size, the same on all ranks."""
-        pixels = torch.cat([batch for batch, _ in self.calibration_split(images, seed, skip).batches(batch_size)])
-        return list(pixels.tensor_split(max(1, round(len(pixels) / batch_size))))
+        batches = [packed(batch) for batch, _ in self.calibration_split(images, seed, skip).batches(batch_size)]
+        is_packed = all(batch.dtype == torch.uint8 for batch in batches)  # joining those takes a quarter of the memory
+        pixels = torch.cat(batches if is_packed else [*map(to_float, batches)])
+        return [*map(to_float, pixels.tensor_split(max(1, round(len(pixels) / batch_size))))]
 
     def balanced(self, per_class: int, seed: int = 0) -> Split:
         """Return `per_class` training images of each class, or all that it has."""

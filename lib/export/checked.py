@@ -36,6 +36,7 @@ class ExportSpec:
     min_score: float | None = None  # if it is given, a detector's files end in this threshold and NMS
     held_out: Sequence[Any] = ()  # batches that do not calibrate, for `Model.points_lost`
     float_layers: Collection[str] | None = None  # of int8, if they have been chosen already
+    int8_tolerance: float = INT8_TOLERANCE  # it may be higher for a file whose accuracy has been measured already
 
 
 @dataclass(frozen=True)
@@ -202,7 +203,7 @@ def write_exports(
         converted, before_nms = exporter.convert(kind, layers), None
         with quiet_exporter(f"run the {kind} export of {card.name}"):
             error = _error(found := _paired_outputs(converted.model, images, model, wanted), wanted)
-        judged, limit = (_error(found, wanted, 2), INT8_TOLERANCE) if is_int8 else (error, tolerance)
+        judged, limit = (_error(found, wanted, 2), spec.int8_tolerance) if is_int8 else (error, tolerance)
         if not judged <= limit:
             advice = "lower --max-drop" if is_int8 else "check the forward pass for random or Python-side work"
             raise UserError(f"{FILES[kind]} would differ from PyTorch by {judged:.2g} of the outputs' scale; {advice}")

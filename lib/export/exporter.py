@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.export import ExportedProgram
 
-from ..models import AnyModule, Model
+from ..models import AnyModule, Cascade, Model
 from ..utils import UserError, batch_length, log
 from .graphs import metadata, quiet_exporter, to_onnx, to_onnx_by_torchscript, to_program
 from .ncnn_files import NcnnModel, write_ncnn
@@ -77,16 +77,36 @@ class Exporter:
                 return Converted(ProgramModel(io.BytesIO(buffer.getvalue()), card), {FILES[kind]: buffer.getvalue()})
             if runtime.library == "ncnn":
                 return self._for_ncnn(FILES[kind])
-            content = self.onnx
-            if layers is not None:
-                content = self.quantiser.write(layers, fuses_activations=runtime.library == "openvino")
+            content = self.onnx_for(kind, layers)
             if min_score is not None:
                 from .nms import with_nms
 
                 content = with_nms(content, min_score)
-            if runtime.library == "onnxruntime":
-                return Converted(OnnxModel(content, card), {FILES[kind]: content})
-            return self._for_openvino(content, FILES[kind])
+            return self.opened(kind, content)
+
+    def onnx_for(self, kind: str, layers: Collection[str] | None = None) -> bytes:
+        """Return the ONNX graph that a runtime reads: in floats, or with these `layers` in integers."""
+        if layers is None:
+            return self.onnx
+        return self.quantiser.write(layers, fuses_activations=RUNTIMES[kind].library == "openvino")
+
+    def integer_layers(self, kind: str, float_layers: Collection[str]) -> set[str] | None:
+        """Return the `layers` of an int8 runtime in which all others are in floats. Another runtime has None."""
+        return self.quantiser.layers.keys() - {*float_layers} if RUNTIMES[kind].floats else None
+
+    def opened(self, kind: str, content: bytes) -> Converted:
+        """Return an ONNX graph of this model in ONNX Runtime or in OpenVINO."""
+        if RUNTIMES[kind].library == "onnxruntime":
+            return Converted(OnnxModel(content, self.model.card), {FILES[kind]: content})
+        return self._for_openvino(content, FILES[kind])
+
+    def joined(self, kind: str, first: bytes, second: bytes, threshold: float) -> Converted:
+        """Return this model, a Cascade, in a runtime, from the ONNX graphs of its two networks."""
+        from .cascade import join_cascade  # onnx takes a while to import
+
+        assert isinstance(self.model, Cascade)
+        with quiet_exporter("join the two networks of a cascade"):
+            return self.opened(kind, join_cascade(self.model, first, second, threshold))
 
     def _for_ncnn(self, name: str) -> Converted:
         with tempfile.TemporaryDirectory() as folder:

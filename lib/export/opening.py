@@ -22,8 +22,8 @@ def _opened(path: Path) -> tuple[Model, dict[str, str]]:
     if path.suffix.lower() == ".param":
         notes = {key: json.dumps(value) for key, value in read_json(path.with_suffix(".json"), 16).items()}
         return NcnnModel(path, NO_CARD), notes
-    notes = openvino_core().read_model(path).get_rt_info()
-    return OpenVinoModel(path, NO_CARD), dict(notes["netcarve"].astype(dict)) if "netcarve" in notes else {}
+    graph = openvino_core().read_model(path)
+    return OpenVinoModel(path, NO_CARD), graph.get_rt_info(["netcarve"]).value if graph.has_rt_info("netcarve") else {}
 
 
 def _split_beside(path: Path, classes: list[str]) -> dict[str, Any] | None:

@@ -3,9 +3,11 @@
 from .any_module import AnyModule, signature_of
 from .architecture import EXPANSION, Arch, Block, Cost, arch_from_json, arch_to_json, cost
 from .base import MULTILABEL, Card, Model
+from .cascade import Cascade, sureness
 from .catalogue import BUILT_IN, PROVIDERS, build, build_detector, load_into, mismatches, restore, torchvision_name
 from .classifier import (
-    Classifier, Predictor, at_usual_confidence, expected_losses, head_name, kl_divergence, logits_of, predictor_of,
+    Classifier, Predictor, at_usual_confidence, expected_losses, head_name, logits_of, predictor_of,
+    softened_losses,
 )
 from .counts import MacCounter, cost_of, count, describe_cost, weight_uses
 from .detector import MIN_SCORE, NMS_IOU, RAW_PARTS, Detector, PriorBox, apply_nms, decode_faces

@@ -79,6 +79,7 @@ class Model(nn.Module):
     rescales = False  # whether it brings images of another size to its own, so that it can share its original's
     selects = False  # whether its pass keeps some rows by their scores, as top-k and NMS do
     returns_list = False  # whether its output is a list with an entry for each example. Its files then take one
+    inner_shape: tuple[int, int] | None = None  # the height and width to which its graph shrinks its input, if it does
     mean: Tensor
     std: Tensor
 
@@ -98,6 +99,8 @@ class Model(nn.Module):
     def normalise(self, images: Tensor) -> Tensor:
         """Turn images in [0, 1] into the network's input."""
         images = self.sized(images)
+        if self.inner_shape:
+            images = F.interpolate(images, self.inner_shape, mode="bilinear")
         if self.card.channels == 1:
             images = grey(images)
         if self.card.bgr:

@@ -1,5 +1,6 @@
 """From a card to a classifier. To add a model, write a function or class and give it a line in BUILT_IN."""
 
+import copy
 import inspect
 import re
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ from torch import nn
 from ..layers import apply_edits, apply_masks, drop_masks, expand, make_copyable
 from ..utils import UserError, first_line, format_list, is_user_code, suggest
 from .base import Card, Model
+from .cascade import CASCADE, Cascade
 from .classifier import Head, Predictor, predictor_of
 from .detector import Detector
 from .elastic import resnet_nas
@@ -91,6 +93,10 @@ def _network(card: Card) -> nn.Module:
 
 def build(card: Card, net: nn.Module | None = None) -> Predictor:
     """Build a classifier with fresh weights, or around the user's own `net`. It never imports what a card names."""
+    if card.name == CASCADE:
+        cards = Card(**card.options["first"]), Card(**card.options["second"])
+        first, second = (build(part, copy.deepcopy(net) if is_user_code(part.name) else None) for part in cards)
+        return Cascade(first, second, card.options["threshold"])
     if net is None:
         if is_user_code(card.name):
             advice = "give --model again, or load_model(path, model=...)"

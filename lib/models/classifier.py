@@ -1,8 +1,10 @@
 """A model with one row of outputs for each picture, such as a classifier, and its last layer."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +17,7 @@ from ..utils import UserError, mean_average_precision, tensors_in
 from .base import MULTILABEL, Card, Model
 
 TEMPERATURE = 3.0  # a network is sure of its training images, so their plain KL divergence rests on very few of them
+POINTS_PER_NAT = 20  # of top-1, for the KL divergence at the usual confidence
 LEAST_CONFIDENCE = 0.8  # label smoothing and binary losses leave a network far less sure than it is right
 
 
@@ -39,6 +42,16 @@ def expected_losses(logits: Tensor, original: Tensor) -> Tensor:
     probabilities = (original.float() / min(1.0, at_usual_confidence(original))).softmax(1)
     kept = probabilities.gather(1, logits.argmax(1, keepdim=True))[:, 0] * ~logits.isnan().any(1)
     return 100 * (probabilities.amax(1) - kept)
+
+
+def softened_losses(logits: Tensor, original: Tensor) -> Tensor:
+    """Return the points of top-1 that pictures like each of these would lose, where the original has learnt from these.
+
+    A network is too sure of its training pictures, so its answers there hardly change. Its softened outputs do.
+    """
+    temperature = at_usual_confidence(original)
+    ours, theirs = ((x.float() / temperature).log_softmax(1) for x in (logits, original))
+    return POINTS_PER_NAT * F.kl_div(ours, theirs, reduction="none", log_target=True).sum(1)
 
 
 class Head(nn.Linear):
@@ -75,6 +88,7 @@ class Predictor(Model):
 
     frozen = False
     reference: str | None = None  # the --model that it was built from, which its file does not keep
+    returns_features = False  # see `as_backbone`
 
     def __init__(self, net: nn.Module, card: Card) -> None:
         super().__init__(net, card)
@@ -84,6 +98,8 @@ class Predictor(Model):
         self, images: Tensor, raw: bool = True, run: Callable[[Tensor], Any] | None = None, **options: Any
     ) -> Tensor:
         """`run` takes the place of the network, as a subnet does that shares its weights."""
+        if self.returns_features:
+            return self.features(images)
         card, logits = self.card, list[Tensor]()
         layers = [self.net.get_submodule(card.logit_layer)] if card.logit_layer else []
         with forward_hooks(layers, lambda _, __, output: logits.append(output)) if layers else nullcontext():
@@ -96,6 +112,33 @@ class Predictor(Model):
             is_softmax = not card.one_output and card.own_task != MULTILABEL
             outputs = outputs.clamp_min(1e-30).log() if is_softmax else outputs.logit(eps=1e-6)
         return torch.cat([torch.zeros_like(outputs), outputs], 1) if card.one_output else outputs
+
+    def features(self, images: Tensor) -> Tensor:
+        """Return what the heads read of each picture, side by side. A map is averaged over its positions."""
+        heads = [self.net.get_submodule(name) for name in self.heads]
+        inputs: dict[nn.Module, Tensor] = {}
+        with forward_hooks(heads, lambda head, x, _: inputs.update({head: x})):
+            self.net(self.normalise(images))
+        maps = [inputs[head].movedim(-1, 1) if isinstance(head, nn.Linear) else inputs[head] for head in heads]
+        rows = [x.flatten(2).mean(2) if x.ndim > 2 else x for x in maps]
+        return torch.cat(rows, 1) if len(rows) > 1 else rows[0]
+
+    def as_backbone(self) -> "Predictor":
+        """Return a model whose pass, and whose export, gives the `features`. It shares the network."""
+        backbone = copy.copy(self)
+        backbone.heads, backbone.returns_features = self.heads, True
+        return backbone
+
+    def behind_shrinking(self, image_size: int, interpolation: str) -> "Predictor":
+        """Return a model that takes larger pictures, and shrinks them inside its graph. It shares the network.
+
+        The shrinking is bilinear with no antialiasing, which takes a third of the time of the usual one.
+        """
+        model = copy.copy(self)
+        model.rescales = True
+        model.card = replace(self.card, image_size=image_size, interpolation=interpolation)
+        model.inner_shape = self.card.view.shape if image_size != self.card.image_size else None
+        return model
 
     @torch.enable_grad()
     def find_heads(self, training_branches: bool = False) -> list[str]:

@@ -115,7 +115,9 @@ def set_layout(model: Model, channels_last: bool) -> None:
     """Put the weights in channels-last or in row-major memory format."""
     convolutions = (module for module in model.modules() if isinstance(module, nn.Conv2d))
     channels_last = channels_last and not any(corrupts_memory(conv.weight, conv.stride) for conv in convolutions)
-    model.channels_last = channels_last
+    for module in model.modules():  # a cascade has models inside it
+        if isinstance(module, Model):
+            module.channels_last = channels_last
     for weight in model.net.parameters():
         if weight.ndim == 4:
             values = weight.data

@@ -14,6 +14,7 @@ from ..data import Data, unmatched
 from ..layers import apply_masks, recalibrate, weights_of
 from ..utils import UserError, is_user_code, load_function, log, seed_torch
 from .base import Card, Model
+from .cascade import CASCADE
 from .catalogue import HEAD_OPTIONS, PROVIDERS, TORCHVISION, build, load_tensors, mismatches, torchvision_name
 from .classifier import Predictor
 from .elastic import ResNetNAS
@@ -220,6 +221,9 @@ def refuse_detector(weights: Weights | None) -> None:
     """Raise a UserError if these are a face detector's weights, where a classifier's are needed."""
     if weights and weights.card and not weights.card["classes"]:
         raise UserError(f"{weights.source} was written by lib.api for a network of any task; open it by api.load")
+    if weights and weights.card and weights.card["name"] == CASCADE:
+        advice = "give its exported file to --evaluate or --predict, or open it by load_model"
+        raise UserError(f"{weights.source} is a cascade of two networks, which cannot be trained or cut; {advice}")
     if weights and weights.is_detector:
         advice = "use train_retinaface.py, or prune it with gradual, oneshot or channels"
         raise UserError(f"{weights.source} is a face detector; {advice}")

@@ -1,21 +1,20 @@
 """Architecture search. To add a space, subclass Space and give it a line in SPACES."""
 
 from ..layers import Choice
-from .anchors import Anchors, EachAnchor, TrainedSubnets
-from .backbones import backbone_sources, handicap, require_same_pictures
+from .anchors import Anchors, TrainedSubnets
+from .breeding import Breeder, Evolve, GeneticSpec, Scoring
+from .budgets import expect_search, front_budgets, search_budgets
+from .candidates import Candidate, best, best_of
 from .choices import ChoiceSpace
-from .contender import Contender
 from .distiller import Distiller
-from .fastest import Fastest
 from .finetune import FineTuner, FineTuning, Remapping, SuccessiveHalving
-from .fitness import Fitness, Inheritance
-from .genetic import GeneticSpec
+from .fitness import Fitness, Inheritance, ModelFitness
 from .parts import PartSpace
 from .resnet import ResNetSpace
-from .screening import Screening
-from .search import Search
-from .space import Space
-from .strategies import Progressive, Sandwich, Uniform
-from .supernet import SPACES, own_space, save_supernet, space_name
-from .table import load_table, search_table
-from .workshop import Workshop
+from .results import ship_winners
+from .sampling import Sampler, StepSampler, Subnets
+from .scoreboard import Scoreboard, SearchRecord
+from .screening import Screening, inherited_fitness
+from .space import Scorer, Space
+from .supernet import SPACES, save_supernet, space_name, supernet_result, users_space
+from .table import load_table, write_regrets

@@ -5,10 +5,8 @@ Each has weights of its own, since each starts from its own refit. The original 
 
 import copy
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,32 +14,31 @@ from torch import Tensor, nn
 from ..genes import Genes, admitted
 from ..layers import refresh_statistics
 from ..models import Model
-from ..training import Batch, Loss
 from .parts import PartSpace
-from .strategies import Uniform
 
 
 @dataclass(frozen=True)
 class TrainedSubnets:
-    """The architectures that a strategy draws from, cheapest first."""
+    """The anchors' architectures, cheapest first, for a sampler to draw from."""
 
     plans: tuple[Genes, ...]
+    whole: Genes  # the original network, which teaches and does not train
+
+    def largest(self) -> Genes:
+        """Return the original network."""
+        return self.whole
 
     def smallest(self) -> Genes:
-        """Return the cheapest."""
+        """Return the cheapest anchor."""
         return self.plans[0]
 
     def sample(self, rng: random.Random) -> Genes:
-        """Draw one at random."""
+        """Draw an anchor at random."""
         return rng.choice(self.plans)
 
     def opened(self, widths: float, depths: float) -> "TrainedSubnets":
-        """Return the most expensive, and a share of the others."""
-        return TrainedSubnets(admitted(self.plans, (widths + depths) / 2))
-
-    def run(self, model: nn.Module, images: Tensor, genes: Genes) -> Tensor:
-        """Return the outputs of one of the Anchors."""
-        return model(images, genes=genes)
+        """Return the most expensive anchor, and a share of the others."""
+        return TrainedSubnets(admitted(self.plans, (widths + depths) / 2), self.whole)
 
 
 class Anchors(nn.Module):
@@ -75,20 +72,3 @@ class Anchors(nn.Module):
 
 def _weights(model: Model) -> dict[str, Tensor]:
     return {name: parameter.detach().to("cpu", copy=True) for name, parameter in model.net.named_parameters()}
-
-
-@dataclass
-class EachAnchor:
-    """An objective in which each subnet that a strategy draws minimises the strategy's own, with an equal share."""
-
-    strategy: Uniform
-
-    @property
-    def passes(self) -> int:
-        return len(self.strategy.students(0))
-
-    def __call__(self, model: nn.Module, batch: Batch, step: int) -> Iterator[Loss]:
-        for plan in self.strategy.students(step):
-            subnet: Any = partial(self.strategy.space.run, model, genes=plan)
-            for loss, metrics in self.strategy.objective(subnet, batch, step):
-                yield loss / self.passes, {name: value / self.passes for name, value in metrics.items()}

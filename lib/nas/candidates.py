@@ -58,15 +58,15 @@ class Candidate:
         """Its validation score."""
         return self.score.fitness
 
-    def row(self, val_key: str = "val_top1") -> dict[str, float]:
-        """Return its columns of candidates.csv, with its fitness under `val_key`."""
+    def row(self, fitness_name: str = "val_top1") -> dict[str, float]:
+        """Return its columns of candidates.csv, with its fitness under this name."""
         tuned = {"val_loss": self.score.loss, "epochs": self.score.epochs} if self.score.epochs else {}
         tuned |= (
             {} if self.score.divergence is None else {"divergence": self.score.divergence, "images": self.score.images}
         )
         cost: dict[str, float] = {"macs": self.macs, "params": self.params}
         cost |= {} if self.latency_ms is None else {"latency_ms": self.latency_ms}
-        return {"generation": self.generation, val_key: self.fitness} | tuned | cost
+        return {"generation": self.generation, fitness_name: self.fitness} | tuned | cost
 
     @property
     def merit(self) -> tuple[float, ...]:
@@ -77,6 +77,11 @@ class Candidate:
 def best_of(candidates: Sequence[Candidate]) -> Candidate:
     """Return the candidate of the highest merit."""
     return max(candidates, key=lambda candidate: candidate.merit)
+
+
+def best(candidates: Sequence[Candidate], count: int) -> list[Candidate]:
+    """Return so many of the best candidates, the best first."""
+    return sorted(candidates, key=lambda candidate: candidate.merit, reverse=True)[:count]
 
 
 def pareto_front(candidates: Sequence[Candidate], cost: str = "macs") -> list[Candidate]:

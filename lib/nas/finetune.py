@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from torch import Tensor
@@ -18,8 +18,7 @@ from ..training import Row, TrainingSetup, training_cost
 from ..utils import DivergedError, log, silence
 from .candidates import Score
 from .fitness import Fitness, SharedScores
-from .front import share_of
-from .genetic import GeneticSpec
+from .resnet import ResNetSpace
 from .space import Space, validation_score
 
 
@@ -34,6 +33,10 @@ class FineTuner:
     def start(self, genes: Genes) -> Model:
         """Return a network before its training."""
         return self.space.extract(genes).train()
+
+    def starting_architecture(self) -> Genes | None:
+        """Return the genes of the starting weights, unless those are a supernet's."""
+        return None
 
     def finish(self, model: Model) -> None:
         """Make a trained network ready to be scored."""
@@ -84,6 +87,10 @@ class Remapping(FineTuner):
         options = self.model.options | {"arch": self.space.describe(genes)}
         return starting_model(replace(self.model, options=options), self.task.data, self.weights)
 
+    def starting_architecture(self) -> Genes | None:
+        assert isinstance(self.space, ResNetSpace)
+        return None if self.weights.is_supernet else self.space.own_genes()
+
     def finish(self, model: Model) -> None:
         """A few steps do not bring a remapped network's statistics all the way to the new data."""
         recalibrate(model, self.calibration)
@@ -113,21 +120,17 @@ class SuccessiveHalving:
             ranked.sort(key=lambda genes: scores[genes].merit, reverse=True)
         return [scores[genes] for genes in networks]
 
-    def total_epochs(self, spec: GeneticSpec, front: int | None = None) -> int:
-        """Return how many epochs all trainings of a search take."""
-        sizes = (size for number in range(front or 1) for size in share_of(spec, number, front or 1).sizes())
-        return sum(count * epochs for size in sizes for count, epochs in self.rungs(size))
-
 
 class FineTuning(Fitness):
-    """Scores a candidate after a short training on the `target`. Each round's winner then trains on any `source`."""
+    """Scores a candidate after a short training on the target data."""
 
-    def __init__(self, target: FineTuner, halving: SuccessiveHalving, source: Remapping | None = None) -> None:
-        self.target, self.halving, self.source, self.task = target, halving, source, target.task
-        self.unit_cost = training_cost(target.training.batches, 1)
+    def __init__(self, tuner: FineTuner, halving: SuccessiveHalving) -> None:
+        super().__init__(tuner.space, tuner.task)
+        self.tuner, self.halving = tuner, halving
+        self.unit_cost = training_cost(tuner.training.batches, 1)
 
     def scores(self, networks: Sequence[Genes], effort: int) -> list[Score]:
-        return [self.target.score(genes, effort) for genes in networks]
+        return [self.tuner.score(genes, effort) for genes in networks]
 
     def race(self, scores: SharedScores, networks: Sequence[Genes]) -> list[Score]:
         return self.halving(scores, networks)
@@ -135,22 +138,12 @@ class FineTuning(Fitness):
     def cost(self, genes: Genes, effort: int) -> float:
         return effort * self.unit_cost
 
-    def round_cost(self, spec: GeneticSpec, front: int | None) -> float:
-        return self.halving.total_epochs(spec, front) * self.unit_cost
+    def cost_of_generations(self, sizes: Sequence[int]) -> float:
+        return self.unit_cost * sum(count * epochs for size in sizes for count, epochs in self.halving.rungs(size))
 
     def finalist_costs(self) -> Counter[str]:
         return Counter(training=self.halving.epochs * self.unit_cost)
 
     def make(self, genes: Genes, score: Score, run: Run, name: str) -> tuple[Model, Result]:
         log(f"fine-tuning {name} on the target data")
-        return self.target.train(genes, run.inner(name))
-
-    def after_round(self, winner: Genes, run: Run, number: int) -> None:
-        if self.source is None:
-            return
-        log(f"training the winner of round {number} on the source data")
-        model, _ = self.source.train(winner, run.inner(f"source-{number}"))
-        tensors = {name: tensor.cpu() for name, tensor in model.net.state_dict().items()}
-        weights = Weights(f"the winner of round {number}", tensors, asdict(model.card))
-        assert isinstance(self.target, Remapping)
-        self.target.weights = self.source.weights = weights
+        return self.tuner.train(genes, run.inner(name))

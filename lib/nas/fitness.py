@@ -1,28 +1,38 @@
-"""How a search scores its candidates and makes its winners, and the way that needs no training: inheritance."""
+"""How a search scores its candidates, and how it makes the model of a winner."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
+
+import torch
 
 from .. import distributed
 from ..genes import Genes
 from ..models import Model
 from ..runs import Result, Run
 from ..tasks import Judge, PictureTask
-from ..utils import log
+from ..utils import UserError, log, silence
 from .candidates import Score
-from .genetic import GeneticSpec
 from .space import Scorer, Space, validation_score
 
 SharedScores = Callable[[Sequence[Genes], int], Sequence[Score]]  # `Fitness.scores`, by all ranks and only once each
 
 
 class Fitness(ABC):
-    """What a Search needs to know of how networks get their weights."""
+    """A way to score the networks of a space."""
 
-    task: Judge
     scored_together = 1  # candidates, by each rank between two saves
     unit_cost = 1  # of a score, or of each epoch in it: passes of one image
+
+    def __init__(self, space: Space, task: Judge) -> None:
+        self.space, self.task = space, task
+        self.start: Model = space.supernet  # the model that a winner is compared with
+
+    @property
+    def name(self) -> str:
+        """The name of its column in candidates.csv."""
+        return self.task.val_key
 
     @abstractmethod
     def scores(self, networks: Sequence[Genes], effort: int) -> Sequence[Score]:
@@ -33,33 +43,32 @@ class Fitness(ABC):
         """Return a candidate's model and its result. Any training goes into the run's subfolder `name`."""
 
     def race(self, scores: SharedScores, networks: Sequence[Genes]) -> Sequence[Score]:
-        """Return the scores of one generation."""
+        """Return the scores of one generation. A subclass may spend more effort on its best networks."""
         return scores(networks, 0)
+
+    def final_score(self, genes: Genes) -> Score | None:
+        """Return a score that is too slow for all candidates, if there is one. All ranks must call it."""
+        return None
+
+    def of_original(self) -> Score | None:
+        """Return the score of the model that the search starts from, if it has one. All ranks must call it."""
+        if self.start.card.untrained_head or not isinstance(self.task, PictureTask):
+            return None
+        return validation_score(self.task, self.start, self.task.held_out_images())
+
+    # The rest estimates the time left, and reports the speed.
 
     def cost(self, genes: Genes, effort: int) -> float:
         """Return the work of one score, as `expect` counts it."""
         return self.unit_cost
 
-    def round_cost(self, spec: GeneticSpec, front: int | None) -> float:
-        """Return the `cost` of all scores in one round of a search."""
-        return sum(spec.sizes()) * self.unit_cost
+    def cost_of_generations(self, sizes: Sequence[int]) -> float:
+        """Return the `cost` of all scores in generations of these sizes."""
+        return sum(sizes) * self.unit_cost
 
     def finalist_costs(self) -> Counter[str]:
         """Return what to `expect` of each model that is made."""
         return Counter(score=self.unit_cost)
-
-    def of_original(self, model: Model) -> Score | None:
-        """Return the score of the model that the search starts from, if it has one. All ranks must call it."""
-        if model.card.untrained_head or not isinstance(self.task, PictureTask):
-            return None
-        return validation_score(self.task, model, self.task.held_out_images())
-
-    def judge(self, genes: Genes) -> Score | None:
-        """Return a score that is too slow for all candidates, if there is one. All ranks must call it."""
-        return None
-
-    def after_round(self, winner: Genes, run: Run, number: int) -> None:  # noqa: B027
-        """Prepare the next round of a search, which starts from this winner."""
 
     def speed(self, candidates: int, seconds: float) -> Result:
         """Return its keys of result.json, for a search that has scored so many candidates."""
@@ -70,10 +79,10 @@ class Inheritance(Fitness):
     """Scores a candidate with the weights that its supernet gives it, on so many validation images, or by a `table`."""
 
     def __init__(self, space: Space, task: PictureTask, images: int | None = None, table: Scorer | None = None) -> None:
-        self.task, self.scored_together = task, space.scored_together
+        super().__init__(space, task)
+        self.scored_together = space.scored_together
         self.val = None if table else task.held_out_images().sample(images)
         if table:
-            table([space.largest(), space.smallest()])  # refuses the table of another space
             self._scorer = table
         else:
             assert self.val
@@ -81,13 +90,12 @@ class Inheritance(Fitness):
             log(f"scoring candidates on {len(self.val)} validation images")
             with distributed.alone():
                 self._scorer = space.scorer(task, self.val)
-        self.space = space
 
     @distributed.alone()
     def scores(self, networks: Sequence[Genes], effort: int) -> Sequence[Score]:
         return self._scorer(networks)
 
-    def of_original(self, model: Model) -> Score:
+    def of_original(self) -> Score:
         return distributed.on_main(lambda: self.scores([self.space.largest()], 0)[0])
 
     def make(self, genes: Genes, score: Score, run: Run, name: str) -> tuple[Model, Result]:
@@ -95,6 +103,49 @@ class Inheritance(Fitness):
         return model, self.task.result(model, score.fitness)
 
     def speed(self, candidates: int, seconds: float) -> Result:
-        return {"train_seconds": 0.0} | (
-            {"images_per_second": candidates * len(self.val) / seconds} if self.val else {}
-        )
+        pace = {"images_per_second": candidates * len(self.val) / seconds} if self.val else {}
+        return {"train_seconds": 0.0} | pace
+
+
+class ModelFitness(Fitness):
+    """Scores each candidate by a function of its model, of which higher is better, and records that under its name.
+
+    The winner is still made by the `usual` fitness, which also gives its validation score.
+    """
+
+    def __init__(self, function: Callable[[Model], float | torch.Tensor], usual: Fitness) -> None:
+        super().__init__(usual.space, usual.task)
+        self.function, self.usual, self.start = function, usual, usual.start
+
+    @property
+    def name(self) -> str:
+        function = getattr(self.function, "func", self.function)  # that of a functools.partial
+        return getattr(function, "__name__", "fitness").replace("<lambda>", "fitness")
+
+    @torch.no_grad()
+    def _score(self, model: Model) -> Score:
+        value = self.function(model.eval())
+        try:
+            number = float(value)
+        except (TypeError, ValueError, RuntimeError):
+            raise UserError(f"the fitness {self.name} must return one number, not a {type(value).__name__}") from None
+        return Score(-math.inf if math.isnan(number) else number)
+
+    @distributed.alone()
+    def scores(self, networks: Sequence[Genes], effort: int) -> list[Score]:
+        with silence():
+            return [self._score(self.space.extract(genes)) for genes in networks]
+
+    def of_original(self) -> Score:
+        return distributed.on_main(lambda: self.scores([self.space.largest()], 0)[0])
+
+    def make(self, genes: Genes, score: Score, run: Run, name: str) -> tuple[Model, Result]:
+        usual_score = distributed.on_main(lambda: self.usual.race(self.usual.scores, [genes])[0])
+        model, result = self.usual.make(genes, usual_score, run, name)
+        return model, result | {"fitness": self.name, self.name: score.fitness}
+
+    def finalist_costs(self) -> Counter[str]:
+        return self.usual.finalist_costs()
+
+    def speed(self, candidates: int, seconds: float) -> Result:
+        return {"train_seconds": 0.0}

@@ -6,7 +6,6 @@ original. So such a supernet needs no training. Training adds updates to a few s
 """
 
 import math
-import operator
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,6 +23,7 @@ from ..genes import Genes
 from ..layers import recalibrate, refresh_statistics, tensor_named
 from ..models import AnyModule, Model
 from ..profiling import Budget
+from ..runs import Run
 from ..tasks import Judge
 from ..utils import UserError, batch_length, rebatch
 from .allocations import Allocations
@@ -31,20 +31,18 @@ from .space import Space
 
 CALIBRATION_MACS = 3 * 10**12  # of a pass over the images that refit each finalist's head
 FEWEST_IMAGES = 256
-PROBED_SHARES = (0.6, 0.35)  # of the MACs
 NEAR_ANCHOR = 0.85  # the share of a budget that an anchor must spend to be a first candidate
 
 
 class PartSpace(pruning.Plans, Space):
     """Its supernet is the original network, whose weights never change."""
 
-    refits_head = True
-
     def __init__(self, parts: pruning.Parts, grid: pruning.Grid, calibration_images: int = 1024) -> None:
         Space.__init__(self, parts.model, {})
         pruning.Plans.__init__(self, parts, grid)
         self.updates: dict[Genes, dict[str, Tensor]] = {}  # by anchor: what training added to its refitted parameters
         self.calibration_images = calibration_images  # of the refits that the updates were trained from
+        self.cache: Run | None = None  # where it keeps the parts' rankings
         self.ranking_images: int | None = None  # of the examples, if not all
 
     @classmethod
@@ -95,20 +93,8 @@ class PartSpace(pruning.Plans, Space):
         space.supernet = supernet
         return space
 
-    def at_size(self, model: Model) -> "PartSpace":
-        """Return the space of the same parts, in a model that takes another size. All ranks must call it."""
-        self.prepare()
-        chooser = self.parts.chooser
-        parts = pruning.Parts(model, self.parts.groups, rankings=self.parts.rankings, kernel_block=chooser.kernel_block)
-        space = PartSpace(parts, pruning.Grid.find(model, ()), self.calibration_images)
-        space.examples, space.refit_images = self.examples, self.refit_images
-        return space
-
     def digest(self) -> str:
         return super().digest() + "".join(fingerprint(nn.ParameterList(own.values())) for own in self.updates.values())
-
-    def defaults(self) -> dict[str, Any]:
-        return {"population": 8, "children": 4, "generations": 8, "calibration_images": self.calibration_images}
 
     def calibrate(self, task: Judge, images: int) -> None:
         self.examples = task.examples(images)
@@ -119,21 +105,21 @@ class PartSpace(pruning.Plans, Space):
             self.rank(self.first_examples(self.ranking_images), self.cache)
 
     def sketching_cost(self, genes: Genes) -> int:
+        """Return the work of `sketch`, in passes of one image."""
         return pruning.REFIT_PASSES * pruning.SKETCH_IMAGES * self.refits_sketch(genes)
 
     def preparation_costs(self) -> Counter[str]:
+        """Return what to `expect` before its first subnet is cut."""
         images = sum(map(batch_length, self.first_examples(self.ranking_images)))
         return Counter(ranking=pruning.RANKING_PASSES * images * bool(self.parts.groups and not self.parts.rankings))
 
     def extraction_costs(self) -> Counter[str]:
+        """Return what to `expect` of one call of `extract`."""
         images = sum(map(batch_length, self.first_examples(self.refit_images)))
         return Counter(refit=pruning.REFIT_PASSES * images * bool(self.parts.kinds))
 
-    def release(self) -> None:
-        self.forget_moments()
-
-    def extract(self, genes: Genes) -> Model:
-        subnet = self.apply(genes)
+    def extract(self, genes: Genes, refits_head: bool = True) -> Model:
+        subnet = self.apply(genes, refits_head)
         self._add_updates(subnet, genes, self.examples.calibration)
         return subnet
 
@@ -168,27 +154,14 @@ class PartSpace(pruning.Plans, Space):
             self.prepare()
         return super().alone(lever, budget)
 
-    def keeps_no_more(self, genes: Genes, other: Genes) -> bool:
-        return all(map(operator.le, self.encode(genes), self.encode(other)))
-
-    def uses_only(self, lever: str, genes: Genes) -> bool:
-        return lever in self.levers and self.only([lever]).allows(genes)
-
     def baselines(self, budget: Budget) -> dict[str, Genes]:
-        """All kinds of part together are what `prune.py channels` removes."""
-        found, pruned = super().baselines(budget), self.only(self.parts.kinds)
+        """Return the plan of each lever alone, and that of all kinds of part, which `prune.py channels` removes."""
+        plans = {lever: self.alone(lever, budget) for lever in self.levers}
+        found = {lever: plan for lever, plan in plans.items() if plan is not None}
+        pruned = self.only(self.parts.kinds)
         if len(self.parts.kinds) > 1 and self.use(budget, pruned.smallest()) <= 1:
             found[" ".join(self.parts.kinds)] = pruned.greedy(budget)
         return found
-
-    def probes(self) -> list[Genes]:
-        if not self.grid.kinds:
-            self.prepare()
-        plans, whole = self.only(self.grid.kinds or self.levers), self.start_cost().macs
-        return list(dict.fromkeys(plans.greedy(Budget(round(share * whole))) for share in PROBED_SHARES))
-
-    def anchors(self) -> list[Genes]:
-        return list(self.updates)
 
     def _shares(self, genes: Genes) -> dict[Genes, float]:
         """Of the anchors on either side, by nearness in the logarithm of the MACs. The original is one too."""

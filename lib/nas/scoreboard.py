@@ -1,85 +1,107 @@
-"""What a search has found so far. It is kept in the run's last.pt, and a resumed search finds it there."""
+"""What a search has computed so far. It is kept in the run's last.pt, so a resumed search computes nothing twice."""
 
 import json
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar, cast
 
 from .. import distributed
 from ..genes import Genes
+from ..profiling import Budget
 from ..runs import Run
 from ..utils import UserError, format_count, log, operation, report_progress, write_csv
 from .candidates import Candidate, Score, best_of, pareto_front
 from .fitness import Fitness
-from .space import Space
+
+T = TypeVar("T")
+
+
+class SearchRecord:
+    """The content of a search's last.pt. `digest` stands for the weights that it started from."""
+
+    def __init__(self, run: Run, digest: str) -> None:
+        saved = run.load_state("search") or {}
+        if saved.get("fingerprint") not in (None, digest):
+            raise UserError("the starting weights have changed since this search began; start a new one")
+        self.run, self.digest = run, digest
+        self.scores: list[list] = saved.get("scores", [])  # each is a network as a list, and the fields of its Score
+        self.seconds: float = saved.get("seconds", 0.0)  # of scoring
+        self._values: dict[str, object] = saved.get("records", {})
+        if saved:
+            log(f"resuming with {len(self.scores)} scores on record")
+
+    def save(self) -> None:
+        """Write last.pt. All ranks must call it."""
+        state = {"fingerprint": self.digest, "scores": self.scores, "seconds": self.seconds, "records": self._values}
+        self.run.save_state("search", state)
+
+    def computed_once(self, key: object, compute: Callable[[], T]) -> T:
+        """Return the plain values or tensors that `compute()` gives, or those that are on record under this key."""
+        if repr(key) not in self._values:
+            self._values[repr(key)] = compute()
+            self.save()
+        return cast(T, self._values[repr(key)])
 
 
 class Scoreboard:
-    """Shares candidates among the ranks, and computes nothing twice. All ranks must call it."""
+    """Scores networks by a fitness, and keeps all candidates. The ranks share the work, and all must call it."""
 
-    def __init__(self, run: Run, space: Space, fitness: Fitness) -> None:
-        self.run, self.space, self.fitness, self.digest = run, space, fitness, space.digest()
-        self.known: dict[tuple[Genes, int], Score] = {}  # by the genes and the effort
-        self.records: dict[str, Any] = {}
-        self.seconds = 0.0  # of scoring
-        self.candidates: Sequence[Candidate] = []
-        self.history: list[dict[str, float]] = []
-        if (saved := run.load_state("search")) is not None:
-            if saved["fingerprint"] != self.digest:
-                raise UserError("the starting weights have changed since this search began; start a new one")
-            scores = ((space.from_list(listed), Score(*score)) for listed, *score in saved["scores"])
-            self.known, self.seconds = {(genes, score.effort): score for genes, score in scores}, saved["seconds"]
-            self.records = saved.get("records", {})
-            log(f"resuming with {len(self.known)} scores on record")
+    def __init__(self, fitness: Fitness, run: Run, record: SearchRecord | None = None) -> None:
+        self.fitness, self.space, self.run = fitness, fitness.space, run
+        self.record = record or SearchRecord(run, self.space.digest())
+        scores = ((self.space.from_list(listed), Score(*score)) for listed, *score in self.record.scores)
+        self._known = {(genes, score.effort): score for genes, score in scores}
+        self.candidates: list[Candidate] = []
+        self._history: list[dict[str, float]] = []
 
-    def _save(self) -> None:
-        rows = [[self.space.to_list(genes), *score] for (genes, _), score in self.known.items()]
-        state = {"fingerprint": self.digest, "scores": rows, "seconds": self.seconds, "records": self.records}
-        self.run.save_state("search", state)
-
-    def scores(self, networks: Sequence[Genes], effort: int) -> list[Score]:
-        """Return the networks' scores. Each rank computes its share of those that are not on record."""
-        new = sorted({genes for genes in networks if (genes, effort) not in self.known})  # so a share begins alike
+    def _scores(self, networks: Sequence[Genes], effort: int) -> list[Score]:
+        """Each rank computes its share of the scores that are not on record."""
+        new = sorted({genes for genes in networks if (genes, effort) not in self._known})  # so a share begins alike
         rank, ranks = distributed.rank(), distributed.world_size()
-        for first in range(0, len(new), self.fitness.scored_together * ranks):
-            began, some = time.perf_counter(), new[first : first + self.fitness.scored_together * ranks]
+        between_saves = self.fitness.scored_together * ranks
+        for first in range(0, len(new), between_saves):
+            began, some = time.perf_counter(), new[first : first + between_saves]
             mine = some[len(some) * rank // ranks : len(some) * (rank + 1) // ranks]
             with operation("score", sum(self.fitness.cost(genes, effort) for genes in some)):
                 scores = [score for share in distributed.gather(self.fitness.scores(mine, effort)) for score in share]
-            self.known |= {(genes, effort): score for genes, score in zip(some, scores, strict=True)}
-            self.seconds += time.perf_counter() - began
-            self._save()
-            report_progress(f"score {len(self.known)}  {', '.join(own.describe() for own in scores[:4])}", seldom=True)
-        return [self.known[genes, effort] for genes in networks]
+            for genes, score in zip(some, scores, strict=True):
+                self._known[genes, effort] = score
+                self.record.scores.append([self.space.to_list(genes), *score])
+            self.record.seconds += time.perf_counter() - began
+            self.record.save()
+            described = ", ".join(score.describe() for score in scores[:4])
+            report_progress(f"score {len(self._known)}  {described}", seldom=True)
+        return [self._known[genes, effort] for genes in networks]
 
-    def race(self, networks: Sequence[Genes]) -> Sequence[Score]:
-        """Return the scores of one generation."""
-        return self.fitness.race(self.scores, networks)
+    def as_candidates(self, networks: Sequence[Genes], budget: Budget, generation: int = 0) -> list[Candidate]:
+        """Score networks that are compared with each other, and do not keep them among the candidates."""
+        candidates = []
+        for genes, score in zip(networks, self.fitness.race(self._scores, networks), strict=True):
+            latency_ms = budget.latency.predicted_ms(genes) if budget.latency else None
+            candidates.append(Candidate(genes, generation, score, *self.space.cost(genes), latency_ms))
+        return candidates
 
-    def recorded(self, key: Any, compute: Callable[[], Any]) -> Any:
-        """Return the plain values that `compute()` gives, or those that are on record under this key."""
-        if repr(key) not in self.records:
-            self.records[repr(key)] = compute()
-            self._save()
-        return self.records[repr(key)]
+    def score_generation(self, networks: Sequence[Genes], budget: Budget) -> list[Candidate]:
+        """Score the next generation, keep its candidates, and write the run's tables."""
+        if not networks:
+            return []
+        generation = self.as_candidates(networks, budget, len(self._history))
+        self.candidates = self.candidates + generation
+        self._write_tables(budget.own_cost)
+        return generation
 
-    def note_generation(self, candidates: Sequence[Candidate], cost: str, run: Run) -> None:
-        """Take these as all candidates so far, and write a run's tables. Their Pareto front runs along `cost`."""
-        self.candidates, best, generation = candidates, best_of(candidates), len(self.history)
-        row, val_key = (
-            {"generation": generation, "candidates": len(candidates), "seconds": self.seconds},
-            self.fitness.task.val_key,
-        )
-        own = {
-            key: value for key, value in best.row(val_key).items() if key not in (*row, "val_loss", "epochs", "images")
-        }
-        self.history.append(row | own)
-        run.record(self.history, len(candidates))
-        front = set(pareto_front(candidates, cost))
+    def _write_tables(self, cost: str) -> None:
+        """The Pareto front runs along this `cost`."""
+        best, generation, name = best_of(self.candidates), len(self._history), self.fitness.name
+        row = {"generation": generation, "candidates": len(self.candidates), "seconds": self.record.seconds}
+        left_out = (*row, "val_loss", "epochs", "images")
+        self._history.append(row | {key: value for key, value in best.row(name).items() if key not in left_out})
+        self.run.record(self._history, len(self.candidates))
+        front = set(pareto_front(self.candidates, cost))
         rows = [
-            candidate.row(val_key)
+            candidate.row(name)
             | {"pareto": int(candidate in front), "arch": json.dumps(self.space.to_list(candidate.genes))}
-            for candidate in candidates
+            for candidate in self.candidates
         ]
-        distributed.on_main(lambda: write_csv(run.folder / "candidates.csv", rows))
+        distributed.on_main(lambda: write_csv(self.run.folder / "candidates.csv", rows))
         report_progress(f"generation {generation}  best {best.score.describe()} at {format_count(best.macs)} MACs")

@@ -13,13 +13,13 @@ from ..checkpoint import fingerprint
 from ..genes import Genes
 from ..models import Model
 from ..runs import Result, Run
-from ..tasks import Comparison, Judge, Referee
-from ..utils import log, silence
+from ..tasks import Comparison, Judge, PictureTask, Referee, Task, fitted_starts
+from ..utils import expect, log, silence
 from .candidates import Score
 from .distiller import Distiller
-from .fitness import Fitness, SharedScores
-from .genetic import GeneticSpec
-from .space import Space
+from .fitness import Fitness, Inheritance, SharedScores
+from .parts import PartSpace
+from .space import Scorer, Space
 
 SCORING_MACS = 10**12  # of one pass over the pictures that score a promising candidate: 512 for ResNet-18
 FEWEST_SCORED, MOST_SCORED = 96, 512
@@ -42,15 +42,18 @@ class Screening(Fitness):
     A winner is made of `start`, if that is another model: one whose head has learnt from the validation pictures too.
     """
 
+    space: PartSpace
+
     def __init__(
         self,
-        space: Space,
+        space: PartSpace,
         task: Judge,
         images: int | None = None,
         start: Model | None = None,
         distiller: Distiller | None = None,
     ) -> None:
-        self.space, self.task, self.start, self.distiller = space, task, start or space.supernet, distiller
+        super().__init__(space, task)
+        self.start, self.distiller = start or space.supernet, distiller
         affordable, card = SCORING_MACS // max(1, space.start_cost().macs), space.supernet.card
         judged = min(MOST_JUDGED, 2 * affordable, MOST_JUDGED_PIXELS // max(1, card.channels * card.image_size**2))
         self.referee = task.referee(space.supernet, max(FEWEST_JUDGED, judged, images or 0))
@@ -68,11 +71,10 @@ class Screening(Fitness):
     def compare(self, genes: Genes, images: int | None = None) -> Comparison:
         """Compare a subnet's sketch with the original, on this rank alone."""
         with silence():
-            return self.referee(self._sketch(genes), images, refits_head=self.space.refits_head)
+            return self.referee(self._sketch(genes), images, refits_head=True)
 
     def scores(self, networks: Sequence[Genes], effort: int) -> list[Score]:
-        found = (self.compare(genes, effort) for genes in networks)
-        return [_score_of(own, effort) for own in found]
+        return [_score_of(self.compare(genes, effort), effort) for genes in networks]
 
     def best_of(self, networks: Sequence[Genes]) -> Genes:
         """Return the network whose sketch diverges least on a few pictures. All ranks must call it."""
@@ -92,25 +94,25 @@ class Screening(Fitness):
     def cost(self, genes: Genes, effort: int) -> float:
         return effort + self.space.sketching_cost(genes) * (effort == self.rough_images)
 
-    def round_cost(self, spec: GeneticSpec, front: int | None) -> float:
-        promoted = sum(max(1, round(PROMOTED_SHARE * size)) for size in spec.sizes())
+    def cost_of_generations(self, sizes: Sequence[int]) -> float:
+        promoted = sum(max(1, round(PROMOTED_SHARE * size)) for size in sizes)
         rough = self.rough_images + BLOCK_CUT_SHARE * self.space.sketching_cost(self.space.smallest())
-        return sum(spec.sizes()) * rough + promoted * self.images * (self.rough_images < self.images)
+        return sum(sizes) * rough + promoted * self.images * (self.rough_images < self.images)
 
     def finalist_costs(self) -> Counter[str]:
         return self.space.extraction_costs() + Counter(training=self.distiller.cost if self.distiller else 0)
 
-    def of_original(self, model: Model) -> Score:
+    def of_original(self) -> Score:
         return Score(math.nan, divergence=0.0)
 
-    def judge(self, genes: Genes) -> Score:
+    def final_score(self, genes: Genes) -> Score:
         if genes not in self._judged:
             model = self.extract(genes)
             found = distributed.on_main(lambda: self.referee(model))
             self._judged[genes] = _score_of(found, self.referee.examples)
         return self._judged[genes]
 
-    def distilled(self, model: Model, genes: Genes, run: Run, referee: Referee | None = None) -> Model:
+    def _distilled_model(self, model: Model, genes: Genes, run: Run, referee: Referee | None) -> Model:
         """Return a copy of a subnet that has learnt from its original, or with no distiller the subnet itself."""
         if self.distiller is None or genes == self.space.largest():
             return model
@@ -118,21 +120,21 @@ class Screening(Fitness):
         name = f"distilled-{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}"
         if name not in self._distilled:
             log(f"distilling a finalist, in {name}")
-            inner = (run.parent or run).inner(name)
+            inner = run.inner(name)
             self._distilled[name] = self.distiller(copy.deepcopy(model), referee or self.referee, self.images, inner)
         return self._distilled[name]
 
-    def final(self, genes: Genes, run: Run, distils: bool = True) -> Model:
+    def _final_model(self, genes: Genes, run: Run) -> Model:
         """Return a finalist as it is shipped. All ranks must call it."""
-        self.space.release()
+        self.space.forget_moments()
         if self.start is self.space.supernet:
             model, referee = self.extract(genes), None
         else:
             model, referee = self.space.on(self.start).extract(genes), self.referee.against(self.start)
-        return self.distilled(model, genes, run, referee) if distils else model
+        return self._distilled_model(model, genes, run, referee)
 
     def make(self, genes: Genes, score: Score, run: Run, name: str) -> tuple[Model, Result]:
-        model, score = self.final(genes, run), self.judge(genes)
+        model, score = self._final_model(genes, run), self.final_score(genes)
         if self.distiller:
             found = distributed.on_main(lambda: self.referee.against(self.start)(model))
             is_unseen = self.start is self.space.supernet
@@ -144,3 +146,26 @@ class Screening(Fitness):
 
     def speed(self, candidates: int, seconds: float) -> Result:
         return {"train_seconds": 0.0, "images_per_second": candidates * self.rough_images / max(seconds, 1e-9)}
+
+
+def inherited_fitness(
+    space: Space,
+    task: Task,
+    run: Run,
+    images: int | None = None,
+    distiller: Distiller | None = None,
+    table: Scorer | None = None,
+) -> Fitness:
+    """Return the fitness that needs no training of the candidates. All ranks must call it.
+
+    A supernet's subnets are scored by their accuracy, and a trained network's by their divergence from it. Such a
+    network first gets any new head fitted, and is saved as start.pt.
+    """
+    if isinstance(space, PartSpace):
+        expect({})  # the job's bar begins here
+        judged, start = fitted_starts(task, space.supernet, run)
+        space = space.on(judged)
+        space.cache = run
+        return Screening(space, task, images, start, distiller)
+    assert isinstance(task, PictureTask)
+    return Inheritance(space, task, images, table)

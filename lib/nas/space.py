@@ -3,8 +3,7 @@
 import copy
 import dataclasses
 import math
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
@@ -18,7 +17,6 @@ from ..layers import recalibrate
 from ..models import Cost, Model, Predictor, fresh_model, predictor_of, subnet_slice
 from ..profiling import Budget, cost_of
 from ..pruning import Examples
-from ..runs import Run
 from ..tasks import PictureTask
 from ..utils import UserError, format_list, is_user_code
 from .candidates import Score
@@ -38,12 +36,10 @@ class Space(GeneSpace):
 
     scored_together: ClassVar[int] = 1  # candidates, by each rank between two saves
     skips_parameters = True  # whether a subnet may leave some of the supernet's parameters out of a step
-    refits_head = False  # whether `extract` does, so that a `sketch` is scored as if its head had been refitted
 
     def __init__(self, supernet: Any, choices: Mapping[str, Iterable[int]]) -> None:
         GeneSpace.__init__(self, choices)
         self.supernet, self.examples = supernet, Examples([])
-        self.cache: Run | None = None  # where it may keep slow work
         self._costs: dict[Genes, Cost] = {}
 
     def build(self, genes: Genes) -> Model:
@@ -109,15 +105,6 @@ class Space(GeneSpace):
 
     # Searching.
 
-    def defaults(self) -> dict[str, Any]:
-        """Return the defaults of a search's flags that suit the space."""
-        return {"calibration_images": 1024}
-
-    def defaults_beside(self, chosen: Collection[str]) -> dict[str, Any]:
-        """Return the `defaults`, but for those that would go against flags that have been chosen."""
-        unwanted = ["children"] * ("population" in chosen) + ["generations"] * ("evaluations" in chosen)
-        return {flag: value for flag, value in self.defaults().items() if flag not in unwanted}
-
     def calibrate(self, task: Any, images: int) -> None:
         """Draw the training images that `extract` needs."""
         self.examples = Examples(task.data.calibration(images))
@@ -132,61 +119,9 @@ class Space(GeneSpace):
         """Return the function that scores subnets with the weights that they inherit."""
         return lambda networks: [validation_score(task, self.extract(genes), val) for genes in networks]
 
-    def sketch(self, genes: Genes) -> Model:
-        """Return a subnet that is good enough to be ranked. This rank makes it alone."""
-        return self.extract(genes)
-
-    def sketching_cost(self, genes: Genes) -> int:
-        """Return the work of `sketch`, in passes of one image."""
-        return 0
-
-    def preparation_costs(self) -> Counter[str]:
-        """Return what to `expect` before its first subnet is cut."""
-        return Counter()
-
-    def extraction_costs(self) -> Counter[str]:
-        """Return what to `expect` of one call of `extract`."""
-        return Counter()
-
-    def release(self) -> None:
-        """Free the memory that `sketch` has needed."""
-
     def fit_to(self, budget: Budget) -> None:
         """Get ready for a search under this budget."""
 
     def along(self, budget: Budget, start: Genes | None) -> tuple[GeneSpace, list[Genes]]:
         """Return the moves of a search under a budget, and its first candidates. `start` is the user's wish, if any."""
         return self, [] if start is None else [start]
-
-    def spending(self, budget: Budget, genes: Genes) -> Genes:
-        """Return a network like this one that spends the budget, if the space has a way."""
-        return genes
-
-    def keeps_no_more(self, genes: Genes, other: Genes) -> bool:
-        """Return whether a network is known to be a part of the other."""
-        return genes == other
-
-    @property
-    def levers(self) -> list[str]:
-        """The kinds of gene that a search also tries `alone`."""
-        return []
-
-    def alone(self, lever: str, budget: Budget) -> Genes | None:
-        """Return the network that meets a budget by one of the `levers`, if that can."""
-        return None
-
-    def uses_only(self, lever: str, genes: Genes) -> bool:
-        """Return whether a network differs from the largest by this lever alone."""
-        return False
-
-    def baselines(self, budget: Budget) -> dict[str, Genes]:
-        """Return, by name, the simple ways to meet a budget that a search must not end behind."""
-        return {lever: genes for lever in self.levers if (genes := self.alone(lever, budget)) is not None}
-
-    def probes(self) -> list[Genes]:
-        """Return a few bold networks, whose losses show how divergence turns into lost points."""
-        return [self.smallest()]
-
-    def anchors(self) -> list[Genes]:
-        """Return the subnets that have been trained on their own."""
-        return []

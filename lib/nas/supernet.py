@@ -1,11 +1,14 @@
 """A supernet's model file: an ordinary one of its largest subnet, whose notes have the space and the data's split."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from ..checkpoint import save_model
 from ..data import DataSpec
-from ..models import Predictor, Weights, fresh_model, mismatches
+from ..models import Model, Predictor, Weights, cost_of, fresh_model, mismatches
+from ..runs import Result
+from ..tasks import PictureTask
+from ..training import Outcome
 from ..utils import UserError
 from .choices import ChoiceSpace
 from .parts import PartSpace
@@ -34,7 +37,7 @@ def save_supernet(space: Space, path: Path, data: DataSpec) -> None:
     save_model(space.supernet, path, split=split, **{name: space.note()})
 
 
-def own_space(name: str, supernet: Predictor) -> Space:
+def users_space(name: str, supernet: Predictor) -> Space:
     """Return a space that a user has added to SPACES."""
     if SPACES[name] in (ResNetSpace, ChoiceSpace, PartSpace):
         raise UserError(f"there is no --space {name}; give model, or for resnet_nas tiny, cifar, resnet50 or a file")
@@ -48,3 +51,12 @@ def own_space(name: str, supernet: Predictor) -> Space:
 def space_name(weights: Weights) -> str | None:
     """Return the name in SPACES of the space whose supernet has these weights, if they are a supernet's."""
     return next((name for name in SPACES if name in weights.notes), None)
+
+
+def supernet_result(task: PictureTask, outcome: Outcome, largest: Model, smallest: Model | None) -> Result:
+    """Test the largest subnet and the smallest that was trained, and return the keys of result.json."""
+    result: Result = {}
+    if smallest:
+        cost = cost_of(smallest)
+        result = task.measure("smallest", smallest) | {"smallest_macs": cost.macs, "smallest_params": cost.params}
+    return task.test(replace(outcome, model=largest)) | result

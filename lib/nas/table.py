@@ -1,10 +1,9 @@
 """Searching a table of trained architectures, such as NAS-Bench-Macro (Su et al. 2021), to test the search itself."""
 
-import dataclasses
 import itertools
 import math
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -14,11 +13,10 @@ from .. import distributed
 from ..genes import Genes, GeneSpace
 from ..models import Cost
 from ..profiling import Budget
-from ..runs import Run
-from ..utils import Progress, UserError, plots, read_json, write_csv
+from ..runs import Result, Run
+from ..utils import UserError, plots, read_json, write_csv
 from ..utils.validation import NonNegative, validate
 from .candidates import Candidate, Score, best_of
-from .genetic import GeneticSpec, evolve
 
 MAX_MEGABYTES = 256
 
@@ -109,25 +107,12 @@ def load_table(path: str) -> Table:
     return Table(entries)
 
 
-def search_table(table: Table, spec: GeneticSpec, repeats: int, run: Run) -> dict[str, Any]:
-    """Run a search for each seed, and write their regret: the distance from the table's best accuracy."""
-
-    def search(seed: int) -> list[Candidate]:
-        candidates: list[Candidate] = []
-        for candidates in evolve(table, table.scores, Budget(), dataclasses.replace(spec, seed=seed)):
-            progress.tick(f"seed {seed}  {len(candidates)} evaluations")
-        return candidates
-
-    seeds = range(spec.seed, spec.seed + repeats)
-    own_seeds = seeds[distributed.rank() :: distributed.world_size()]
-    progress = Progress(len(own_seeds) * len(spec.sizes()), unit="generation")
-    mine = {seed: search(seed) for seed in own_seeds}
-    progress.close()
-    searches = dict(sorted(pair for share in distributed.gather(mine) for pair in share.items()))
+def write_regrets(table: Table, searches: Mapping[int, Sequence[Candidate]], run: Run) -> Result:
+    """Write the regret of the search of each seed: how far its best so far is from the table's best accuracy."""
     best = max(entry.accuracy for entry in table.entries.values())
     accuracies = pd.DataFrame({seed: [c.fitness for c in candidates] for seed, candidates in searches.items()})
     regrets = (best - accuracies.cummax()).set_axis(pd.RangeIndex(1, len(accuracies) + 1, name="evaluations"))
-    means, winner = regrets.mean(axis=1), best_of(searches[spec.seed])
+    means, winner, repeats = regrets.mean(axis=1), best_of(searches[min(searches)]), len(searches)
     if distributed.is_main():
         rows = [
             {"seed": seed, **c.row(), "arch": key_of(c.genes)}

@@ -31,6 +31,8 @@ def _method(script: str, settings: Mapping[str, Any], folder: Path) -> str:
     words = [Path(word).name for word in _words(settings, *METHOD_FLAGS)]
     if settings.get("pruner") and folder.name.startswith("unpruned-"):  # the --control of a sweep
         words[-1] = "unpruned"
+    if script == "search_ga.py" and settings.get("max-drop") is not None:
+        words = ["fastest"]
     if script not in WRITTEN_BY:  # a user's own
         words.insert(0, Path(script).stem)
     is_trained = (folder / "metrics.csv").exists() or (folder / "last.pt").exists()

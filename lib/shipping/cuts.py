@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..export import any_int8
-from ..models import Model
+from ..models import Cascade, Model
 from ..profiling import count
 from ..pruning import layer_rows, layer_widths
 from ..runs import Result
@@ -17,6 +17,16 @@ class Cuts(NamedTuple):
 
     totals: list[tuple[str, str, str]]  # what, before and after
     layers: list[tuple[str, str, int, int]]  # a layer, what is counted, and that before and after
+
+
+def describe_model(model: Model) -> str:
+    """Name a model's network and its input's size, or those of a cascade's two."""
+    if isinstance(model, Cascade):
+        first, second = (model.card.options[part] for part in ("first", "second"))
+        return ", and where that is unsure ".join(
+            f"{card['name']} at {card['image_size']} pixels" for card in (first, second)
+        )
+    return f"{model.card.name} at {model.card.image_size} pixels" if model.card.image_size else model.card.name
 
 
 def _describe(model: Model) -> dict[str, str]:
@@ -35,6 +45,8 @@ def _describe(model: Model) -> dict[str, str]:
 
 def cuts_between(start: Model, model: Model, result: Result) -> Cuts:
     """Compare two models. The result has the `runtime` of the second's file, and any `float_layers`."""
+    if isinstance(model, Cascade):
+        return Cuts([("network", describe_model(start), describe_model(model))], [])
     before, after = _describe(start), _describe(model)
     if any_int8([result["runtime"]]):
         floats = len(result.get("float_layers", ()))

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import os
 import re
 import sys
@@ -17,6 +18,7 @@ from ..runs import Result, Run
 from ..tasks import Changes, Examiner
 from ..utils import log, template, warnings_so_far, write_text
 from .cuts import Cuts
+from .verdict import describe_verdict
 
 SCORE_NAMES = {"top1": "top-1", "map": "mAP", "ap": "AP", "ap_easy": "easy AP"}
 LEFT, RIGHT, TOP, BOTTOM = 52, 420, 14, 250  # of the plot's frame, in the SVG's units
@@ -43,6 +45,8 @@ class Report:
     points: Sequence[Point]  # the original, the result, and any others
     cuts: Cuts
     changes: Changes
+    shipped_network: str = ""  # its name and its input's size
+    remarks: Sequence[str] = ()  # under the table of files
     is_comparison: bool = False
 
 
@@ -51,14 +55,17 @@ def _as_url(picture: Image.Image) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()
 
 
-def _axis(values: Sequence[float], first: int, last: int) -> tuple[list[float], dict[str, float]]:
-    """Where the values lie between two places, and the ticks by their text."""
+def _axis(
+    values: Sequence[float], first: int, last: int, most: float = math.inf
+) -> tuple[list[float], dict[str, float]]:
+    """Where the values lie between two places, and the ticks by their text. No tick is over `most`."""
     from matplotlib.ticker import MaxNLocator
 
     margin = 0.08 * ((max(values) - min(values)) or abs(values[0]) / 10 or 1)
     ticks = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(
-        min(values) - margin * (min(values) != 0), max(values) + margin
+        min(values) - margin * (min(values) != 0), min(most, max(values) + margin)
     )
+    ticks = [tick for tick in ticks if tick <= most + 1e-9]
 
     def place(value: float) -> float:
         return round(first + (last - first) * (value - ticks[0]) / (ticks[-1] - ticks[0]), 1)
@@ -66,12 +73,12 @@ def _axis(values: Sequence[float], first: int, last: int) -> tuple[list[float], 
     return [*map(place, values)], {f"{round(tick, 9):g}": place(tick) for tick in ticks}
 
 
-def _plot(rows: Sequence[dict[str, Any]], interval: Sequence[float]) -> dict[str, Any] | None:
+def _plot(rows: Sequence[dict[str, Any]], interval: Sequence[float], best_score: float) -> dict[str, Any] | None:
     scored = [row for row in rows if row["score"] is not None]
     if len(scored) < 2:
         return None
     xs, x_ticks = _axis([*(row["ms"] for row in scored), 0], LEFT, RIGHT)
-    ys, y_ticks = _axis([*(row["score"] for row in scored), *interval], BOTTOM, TOP)
+    ys, y_ticks = _axis([*(row["score"] for row in scored), *interval], BOTTOM, TOP, best_score)
     dots = [row | {"x": x, "y": y} for row, x, y in zip(scored, xs, ys, strict=False)]
     frame = {"left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM}
     return frame | {"dots": dots, "x_ticks": x_ticks, "y_ticks": y_ticks, "interval": ys[-2:]}
@@ -93,11 +100,12 @@ def write_report(report: Report, run: Run) -> None:
     result, examiner = report.result, report.examiner
     metric = examiner.test_metric if examiner else ""
     start_ms = result["latency_ms"] * result["speedup"]
+    best_score = 100.0 if metric in (*SCORE_NAMES, "agreement") else math.inf
 
     def score(drop: float | None) -> float | None:
         if drop is None or examiner is None or "drop" not in result:
             return None
-        return result[f"start_{metric}"] + (drop if examiner.is_error else -drop)
+        return min(best_score, result[f"start_{metric}"] + (drop if examiner.is_error else -drop))
 
     rows = [
         point._asdict()
@@ -108,9 +116,10 @@ def write_report(report: Report, run: Run) -> None:
     interval = [own for key in ("drop_low", "drop_high") if (own := score(result.get(key))) is not None]
     page = template(Path(__file__).with_name("report.html.jinja")).render(
         **vars(report) | {"network": _without_folders(report.network, run)},
+        verdict_text=describe_verdict(result) if "verdict" in result else None,
         file=_without_folders(result["file"], run),
         rows=rows,
-        plot=_plot(rows, interval),
+        plot=_plot(rows, interval, best_score),
         score_name="100 less the drop" if metric == "agreement" else SCORE_NAMES.get(metric, metric),
         has_script=(run.folder / result["file"]).with_name("predict.py").is_file() and result["runtime"] != "pytorch",
         warnings=[_without_folders(warning, run) for warning in warnings_so_far()],

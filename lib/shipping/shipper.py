@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from .. import distributed
-from ..export import FILES, RUNTIMES, ExportSpec, any_int8, export_model
+from ..export import FILES, RUNTIMES, ExportSpec, any_int8, export_model, require
 from ..models import Model
 from ..profiling import Stopwatch, TimingSpec, cpu_name
 from ..pruning import Examples
 from ..runs import Result, Run, files_of_run
-from ..tasks import Changes, Judge
+from ..tasks import Changes, Drop, Judge
 from ..utils import UserError, flag, leading, log, operation, rebatch, warn
-from .cuts import cuts_between
+from .cuts import cuts_between, describe_model
 from .report import Point, Report, write_report
 
 T = TypeVar("T")
@@ -49,8 +49,8 @@ def int8_calibration(examples: Examples, model: Model) -> list[Any]:
     return [model.sized(batch) for batch in leading(batches, INT8_IMAGES - 8)]
 
 
-def _delete_exports(folder: Path) -> None:
-    """A resumed run may have another result now."""
+def delete_exports(folder: Path) -> None:
+    """Delete the exports that the folder's run has written, since a resumed run may have another result now."""
     stems = {Path(name).stem for name in FILES.values()}
     for path in files_of_run(folder):
         if path.parent == folder and path.stem in stems and path.suffix != ".pt":
@@ -62,25 +62,46 @@ class Shipper:
 
     def __init__(self, task: Judge, start: Model, spec: ShippingSpec) -> None:
         self.task, self.start, self.spec, self.stopwatch = task, start, spec, Stopwatch(start, spec.timing)
+        self.int8: str | None = None  # the runtime of a search whose files are in int8, and whose start is in floats
+
+    @staticmethod
+    def for_search(task: Judge, start: Model, spec: ShippingSpec) -> "Shipper":
+        """Return a shipper whose speed-ups are over the start's file in floats, also if the runtime is int8."""
+        runtime = spec.timing.latency_runtime
+        require([runtime] if runtime else [])
+        floats = RUNTIMES[runtime].floats if runtime else None
+        timing = replace(spec.timing, latency_runtime=floats or runtime)
+        try:
+            shipper = Shipper(task, start, replace(spec, timing=timing))
+        except UserError as error:
+            raise UserError(f"{error}; or give --latency-runtime pytorch") from error
+        shipper.int8 = runtime if floats else None
+        return shipper
 
     @cached_property
     def _start_answers(self) -> Any:
         return self.task.test_answers(self.start)
 
-    def both_ms(self, model: Model, file: Model | None = None, stopwatch: Stopwatch | None = None) -> list[float]:
+    def both_ms(
+        self,
+        model: Model,
+        file: Model | None = None,
+        stopwatch: Stopwatch | None = None,
+        seconds: float = TIMING_SECONDS,
+    ) -> list[float]:
         """Return the start's latency, and that of a model or of this `file` of it."""
         stopwatch = stopwatch or self.stopwatch
         try:
-            return stopwatch.both_ms(model, TIMING_SECONDS, steady=True, file=file)
+            return stopwatch.both_ms(model, seconds, steady=True, file=file)
         except UserError:
             warn("timings are unsteady, so the speed-ups are rough; stop other work on this machine")
-            return stopwatch.both_ms(model, TIMING_SECONDS, file=file)
+            return stopwatch.both_ms(model, seconds, file=file)
 
     def _write(
         self, model: Model, folder: Path, runtime: str, examples: Examples, spec: ExportSpec
     ) -> tuple[Model, Result]:
         """If the runtime was nobody's choice, a model that cannot be exported is shipped as it is."""
-        _delete_exports(folder)
+        delete_exports(folder)
         if runtime in FILES:
             batches, held_out = int8_calibration(examples, model), [*map(model.sized, examples.held_out)]
             try:
@@ -93,12 +114,34 @@ class Shipper:
         return model, {"file": "model.pt", "runtime": "pytorch"}
 
     def _times(self, model: Model, file: Model) -> Result:
+        """Return the keys of result.json that time a model and its file against the start."""
         in_pytorch = Stopwatch(self.start, replace(self.spec.timing, latency_runtime="pytorch"))
         start_ms, ms = self.both_ms(model, file, in_pytorch if file is model else None)
         theirs = (start_ms, ms) if file is model else in_pytorch.both_ms(model)
         result: Result = {"speedup": start_ms / ms, "latency_ms": ms, "start_latency_ms": start_ms}
         result |= {"pytorch_latency_ms": theirs[1], "start_pytorch_latency_ms": theirs[0]}
-        return result | {"cpu": cpu_name(), "threads": self.stopwatch.threads}
+        return result | self.machine()
+
+    def machine(self) -> Result:
+        """Return the keys of result.json that say where the times were taken."""
+        return {"cpu": cpu_name(), "threads": self.stopwatch.threads}
+
+    def tested(self, model: Model) -> Shipment:
+        """Compare a model, or its file, with the start on the test set. Only rank 0 may call it."""
+        task, metric = self.task, self.task.test_metric
+        log("testing the file")
+        with operation("test", task.shipping_costs()["test"]):
+            before = self._start_answers
+            after = before if model is self.start else task.test_answers(model)
+        start_score, score, drop = task.test_drop(before, after)
+        result: Result = {}
+        if math.isfinite(start_score):
+            drop = Drop(0.0) if model is self.start else drop
+            result |= {f"start_{metric}": start_score, f"file_{metric}": score} | drop.result()
+            over_classes = task.test_drop_over_classes(before, after)
+            result |= {} if over_classes is None else over_classes.result("drop_over_classes")
+        changes = task.test_changes(before, after, self.spec.thumbnails)
+        return Shipment(result | dict(changes.counts or {}), changes)
 
     def ship(
         self,
@@ -107,52 +150,44 @@ class Shipper:
         examples: Examples,
         spec: ExportSpec,
         runtime: str | None = None,
-        task: Judge | None = None,
         has_accuracy: bool = True,
     ) -> Shipment:
-        """Write a model's checked file, and time it. If the start `has_accuracy`, compare them on the test set.
-
-        The `task` is the model's, if it is another than the start's.
-        """
-        own_task, metric = task or self.task, self.task.test_metric
+        """Write a model's checked file, and time it. If the start `has_accuracy`, compare them on the test set."""
 
         def work() -> Shipment:
             with operation("export", 1):
                 file, result = self._write(model, folder, runtime or self.stopwatch.runtime, examples, spec)
                 result |= self._times(model, file) | {"image_size": model.card.image_size}
+            is_int8 = any_int8([result["runtime"]])
+            if model is self.start and not is_int8:  # it is the very file that it was timed against
+                result |= {"speedup": 1.0, "latency_ms": result["start_latency_ms"]}
             if not has_accuracy:
                 return Shipment(result, Changes())
-            log("testing the file")
             # A file in floats has just been checked, and the task may know the model's answers already.
-            tested = model.through(file) if any_int8([result["runtime"]]) else model
-            with operation("test", own_task.shipping_costs()["test"]):
-                answers = self._start_answers, own_task.test_answers(tested)
-            before, after, drop = own_task.test_drop(*answers)
-            if math.isfinite(before):
-                result |= {f"start_{metric}": before, f"file_{metric}": after} | drop.result()
-            changes = own_task.test_changes(*answers, self.spec.thumbnails)
-            return Shipment(result | dict(changes.counts or {}), changes)
+            test = self.tested(model.through(file) if is_int8 else model)
+            return Shipment(result | test.result, test.changes)
 
         return on_main_alone(work)
 
-    def report(self, run: Run, model: Model, result: Result, changes: Changes, levers: Sequence[Point] = ()) -> None:
-        """Write report.html for the run's result, which has the keys of a Shipment's.
-
-        The result's own `val_drop` is shown with the levers, since estimates are comparable only with each other.
-        """
+    def report(
+        self,
+        run: Run,
+        model: Model,
+        result: Result,
+        changes: Changes,
+        levers: Sequence[Point] = (),
+        remarks: Sequence[str] = (),
+    ) -> None:
+        """Write report.html for the run's result, which has the keys of a Shipment's."""
         runtime = result["runtime"]
         start_runtime = self.stopwatch.runtime if runtime != "pytorch" else runtime
         original = Point("the original", RUNTIMES[start_runtime].describe(), 1.0, 0.0 if "drop" in result else None)
         shipped = Point(result["file"], RUNTIMES[runtime].describe(), result["speedup"], result.get("drop"))
-        if levers and result.get("val_drop") is not None:
-            estimate = shipped._replace(name="the same, as estimated", drop=result["val_drop"], is_estimated=True)
-            is_a_lever = any((own.speedup, own.drop) == (estimate.speedup, estimate.drop) for own in levers)
-            levers = levers if is_a_lever else [estimate, *levers]
         timing = f"batch {self.stopwatch.batch_size}" + "; PyTorch on a GPU" * model.mean.is_cuda
 
         def write() -> None:
-            cuts = cuts_between(self.start, model, result)
-            page = Report(self.start.card.name, result, self.task, timing, [original, shipped, *levers], cuts, changes)
-            write_report(page, run)
+            points, cuts = [original, shipped, *levers], cuts_between(self.start, model, result)
+            page = Report(self.start.card.name, result, self.task, timing, points, cuts, changes, describe_model(model))
+            write_report(replace(page, remarks=remarks), run)
 
         distributed.on_main(write)

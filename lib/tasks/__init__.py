@@ -1,11 +1,11 @@
 """The kinds of model that the scripts work on, and what a run starts from."""
 
 from .changes import Changes
-from .classifier import ClassifierTask, trained_classifier
+from .classifier import ClassifierTask, ClassTask, trained_classifier
 from .detector import DetectorTask, face_spec_for
 from .drops import Drop
 from .module import ModuleTask
-from .multilabel import map_score
+from .multilabel import map_drop, map_score
 from .pictures import LOSS_TERM_FLAGS, HeadSpec, ObjectiveSpec, PictureSpec, PictureTask, data_spec_for, picture_result
 from .pretraining import PretrainSpec, fitted_starts, pretrain
 from .profiled import ProfiledModel, ProfileSpec, load_profiled_models, read_models, shared_split

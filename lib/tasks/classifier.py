@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import distributed
+from ..checkpoint import fingerprint
 from ..classification import (
     Accuracy,
     check_against_labels,
@@ -34,9 +35,8 @@ from ..models import (
     PROVIDERS,
     Model,
     Predictor,
-    at_usual_confidence,
     expected_losses,
-    kl_divergence,
+    softened_losses,
     starting_model,
     to_device,
     torchvision_name,
@@ -48,8 +48,6 @@ from .drops import Drop
 from .pictures import PictureSpec, PictureTask, data_spec_for, model_spec_for
 from .referee import Referee
 from .task import Start
-
-POINTS_PER_NAT = 20  # of top-1, for the KL divergence at the usual confidence
 
 
 def check_foreign_start(model: Predictor, start: Start, data: Data, split: Split, needs_accuracy: bool) -> None:
@@ -76,6 +74,7 @@ class ClassTask(PictureTask):
 
     defaults: ClassVar[dict[str, Any]] = {}  # it needs no unseen pictures, since it can validate by agreement
     _is_start_checked = False
+    _labelled_by = ""  # the fingerprint of the model whose answers stand in for labels
 
     def _metric_of(self, split: Split | None) -> str:
         return "agreement" if split and split.metric == "agreement" else self.metric
@@ -99,7 +98,9 @@ class ClassTask(PictureTask):
         return super().referee(original, images)
 
     def compare_with(self, original: Predictor) -> None:
-        label_by_model(self.data, original, self.spec.eval_batch_size)
+        if self._labelled_by != fingerprint(original):
+            label_by_model(self.data, original, self.spec.eval_batch_size)
+            self._labelled_by = "" if original.card.untrained_head else fingerprint(original)
 
     def fit_head(self, model: Predictor) -> None:
         fit_linear_probe(model, self.data, self.spec.eval_batch_size)
@@ -127,7 +128,7 @@ class ClassifierTask(ClassTask):
         softened outputs still show what others would lose."""
         expected = Drop.of_losses(expected_losses(outputs, original), 100, split.independent_share)
         if self.data.seen_val:
-            softened = POINTS_PER_NAT * float(kl_divergence(outputs, original, at_usual_confidence(original)))
+            softened = float(softened_losses(outputs, original).mean())
             expected = expected._replace(points=min(100.0, max(expected.points, softened)))
         if split.metric != "top1":
             return {"expected": expected}
@@ -149,6 +150,14 @@ class ClassifierTask(ClassTask):
         else:
             drop = Drop.of_hits(first, second, share)
         return float(first.mean()), float(second.mean()), drop
+
+    def test_drop_over_classes(self, before: Answers, after: Answers) -> Drop | None:
+        if self.data.is_unlabelled:
+            return None
+        if self.test_drop(before, after)[2] == Drop(0.0):
+            return Drop(0.0)
+        first, second = self._test_scores(before, after)
+        return Drop.over_classes(first - second, before.labels, independent_share=self.data.test.independent_share)
 
     def test_changes(self, before: Answers, after: Answers, thumbnails: bool) -> Changes:
         return changed_classes(before, after, self.data.test, thumbnails)

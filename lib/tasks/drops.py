@@ -45,6 +45,16 @@ class Drop(NamedTuple):
         broken, fixed = (independent_share * int(flips.sum()) for flips in (before & ~after, after & ~before))
         return drop._replace(flips=(broken, fixed)) if len(before) else drop
 
+    @staticmethod
+    def over_classes(
+        losses: Tensor, labels: Tensor, largest: float = 100.0, independent_share: float = 1.0, absent: int = 0
+    ) -> "Drop":
+        """Take the mean over the classes of each one's mean loss. So many further classes are `absent` here."""
+        _, classes, counts = labels.cpu().unique(return_inverse=True, return_counts=True)
+        drop = Drop.of_losses(losses, largest, independent_share, weights=1 / counts[classes])
+        with_absent = (float((1 / counts).sum()) + absent) / max(1, len(counts) + absent) ** 2
+        return drop._replace(jump=max(drop.jump, largest * with_absent / independent_share))
+
     def at_most(self, confidence: float) -> float:
         """Return the points that the true drop is below, with this confidence."""
         if self.flips:

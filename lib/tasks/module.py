@@ -33,7 +33,7 @@ class ModuleReferee(Referee):
 
     def __init__(self, task: "ModuleTask", original: Model, batches: Sequence[Any]) -> None:
         super().__init__(original, sum(map(batch_length, batches)), lambda: batches)
-        self.task, self.drop_power = task, self.drop_power if task.scoring else 1.0
+        self.task = task
 
     def figures(self, outputs: Sequence[Any], runner: Model | None) -> dict[str, Any]:
         if not self.task.scoring:

@@ -26,13 +26,13 @@ def map_score(model: Model, split: Split, logits: Tensor, labels: Tensor) -> Mea
     return MeanScore("agreement" if split.metric == "agreement" else "map", score, interval, loss, len(labels))
 
 
-def _map_drop(logits: Tensor, original: Tensor, labels: Tensor, split: Split) -> Drop:
-    """That no ranking changed proves little, since a picture that was not drawn may lose all."""
+def map_drop(logits: Tensor, original: Tensor, labels: Tensor, independent_share: float) -> Drop:
+    """Return the mAP that the logits lose. That no ranking changed proves little: another picture may lose all."""
     (ours, our_resamples), (theirs, their_resamples) = (resampled_map(x, labels) for x in (logits, original))
     if math.isnan(theirs - ours):
         return Drop(math.inf)
-    examples = min(len(labels), independent_trials(labels)) * split.independent_share
-    error = math.sqrt((their_resamples - our_resamples).var() / split.independent_share)
+    examples = min(len(labels), independent_trials(labels)) * independent_share
+    error = math.sqrt((their_resamples - our_resamples).var() / independent_share)
     return Drop(theirs - ours, error, 100 / examples, examples)
 
 
@@ -57,10 +57,10 @@ class MultiLabelTask(ClassTask):
 
     def drops(self, outputs: Tensor, original: Tensor, labels: Tensor, split: Split) -> dict[str, Drop]:
         """The expected drop takes the original's probabilities for the labels."""
-        expected = {"expected": _map_drop(outputs, original, original.sigmoid(), split)}
+        expected = {"expected": map_drop(outputs, original, original.sigmoid(), split.independent_share)}
         if split.metric == "agreement":
             return expected
-        return expected | {"measured": _map_drop(outputs, original, labels, split)}
+        return expected | {"measured": map_drop(outputs, original, labels, split.independent_share)}
 
     @property
     def drop_unit(self) -> str:
@@ -69,7 +69,7 @@ class MultiLabelTask(ClassTask):
     def test_drop(self, before: Answers, after: Answers) -> tuple[float, float, Drop]:
         first, second = (self.mean_score(answers.outputs, answers.labels) for answers in (before, after))
         labels = before.outputs.sigmoid() if self.data.is_unlabelled else before.labels
-        return first, second, _map_drop(after.outputs, before.outputs, labels, self.data.test)
+        return first, second, map_drop(after.outputs, before.outputs, labels, self.data.test.independent_share)
 
     def test_changes(self, before: Answers, after: Answers, thumbnails: bool) -> Changes:
         return changed_labels(before, after, self.data.test, thumbnails)

@@ -25,16 +25,6 @@ class Comparison(NamedTuple):
     measured: Drop | None = None  # by labels that the original has not learnt from
     expected: Drop | None = None  # by the original's own answers
 
-    def to_list(self) -> list[Any]:
-        """Return it as plain values."""
-        return [self.divergence, self.score, *(drop and [*drop] for drop in (self.measured, self.expected))]
-
-    @staticmethod
-    def from_list(listed: Sequence[Any]) -> "Comparison":
-        """Undo `to_list`."""
-        measured, expected = (Drop(*drop) if drop else None for drop in listed[2:])
-        return Comparison(listed[0], listed[1], measured, expected)
-
 
 class Referee:
     """Compares models with an original, on this rank alone. It reads its examples once, when they are first needed.
@@ -42,8 +32,6 @@ class Referee:
     Its divergence needs no labels, is far less noisy than accuracy, and stays honest on images that the original was
     trained on. A subclass adds the task's own figures.
     """
-
-    drop_power = 1.3  # a drop grows as about this power of the divergence
 
     def __init__(self, original: Model, examples: int, read: Callable[[], Sequence[Any]]) -> None:
         self.original, self.examples, self._read = original, examples, read

@@ -158,6 +158,10 @@ class Examiner(ABC):
     def test_drop(self, before: Any, after: Any) -> tuple[float, float, Drop]:
         """Return the `test_metric` of two models' `test_answers`, and what the second loses."""
 
+    def test_drop_over_classes(self, before: Any, after: Any) -> Drop | None:
+        """Return what the second model loses in the mean over the classes, if the test pictures have classes."""
+        return None
+
     def test_changes(self, before: Any, after: Any, thumbnails: bool) -> Changes:
         """Return where two models' `test_answers` differ."""
         return Changes()

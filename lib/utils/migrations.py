@@ -1,6 +1,7 @@
 """Bringing the model files and run folders of earlier formats to today's format, as they are read."""
 
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -82,13 +83,19 @@ def _format_of(config: dict[str, Any]) -> int:
     return int(config.get("environment", {}).get("format") or config.get("run_format") or 1)
 
 
-def migrate_config(config: dict[str, Any], script: str) -> dict[str, Any]:
-    """Return a run's config.yaml, with underscores in the keys, in the flags that repeat that run today."""
-    if script != "search_ga.py" or _format_of(config) > 2:
+def migrate_config(config: dict[str, Any], script: str, flags: Collection[str]) -> dict[str, Any]:
+    """Return a run's config.yaml, with underscores in the keys, in those of a script's `flags` that repeat that run."""
+    version = _format_of(config)
+    if script != "search_ga.py" or version > 3 or not {"environment", "run_format"} & config.keys():
         return config
-    if config.get("init") or config.get("fitness") == "finetune":
-        return config | {"fitness": "finetune"}
-    return {key: value for key, value in config.items() if key not in ("epochs", "lr")}  # it had no use for them
+    if version <= 2 and (config.get("init") or config.get("fitness") == "finetune"):
+        config = config | {"fitness": "finetune"}
+    elif version <= 2:
+        config = config | {"epochs": None, "lr": None}  # it had no use for them
+    if config.get("max_drop") is not None:
+        config = config | {"backbones": config.get("backbones") or ["none"]}
+    # One script had the flags of all kinds of search.
+    return {key: value for key, value in config.items() if key in (*flags, "environment", "run_format")}
 
 
 def migrate_settings(config: dict[str, Any], script: str) -> dict[str, Any]:
@@ -170,6 +177,9 @@ def migrate_checkpoint(content: dict[str, Any], path: Path) -> dict[str, Any]:
     """Return the content of a .pt file of any format in today's."""
     if content["format_version"] == 1 and content["kind"] == "training":  # --precision auto was float32 on a CPU
         return content | {"stepper": {"auto": {"cpu": "fp32"}} | content["stepper"]}
+    is_old_search = content["format_version"] == 3 and content["kind"] == "search"
+    if is_old_search and _settings_of(path.parent).get("max_drop") is not None:
+        return content | {"fingerprint": None, "scores": [], "records": {}}  # its files were judged by another rule
     if content["format_version"] > 2 or content["kind"] != "model":
         return content
     folder = model_file(path).parent

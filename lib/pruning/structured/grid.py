@@ -168,12 +168,12 @@ class Grid(GeneSpace):
     @staticmethod
     @torch.no_grad()
     @true_float32()
-    def find(model: Model, kinds: Collection[str] = ("resolution", "tokens")) -> "Grid":
-        """Return those of these kinds of gene that the model has."""
+    def find(model: Model, kinds: Collection[str] = ("resolution", "tokens"), any_outputs: bool = False) -> "Grid":
+        """Return those of these kinds of gene that the model has. With `any_outputs`, a size may change their shape."""
         with evaluating(model):
             blocks = _token_blocks(model) if "tokens" in kinds else TokenBlocks()
         smaller = smaller_models(model) if "resolution" in kinds else {}
-        if isinstance(model, AnyModule):
+        if isinstance(model, AnyModule) and not any_outputs:
             smaller = {size: own for size, own in smaller.items() if _has_like_outputs(own, model)}
         if smaller:
             log(f"the input may shrink to {', '.join(map(str, reversed(smaller)))} pixels")

@@ -60,6 +60,7 @@ class PlanSpec(PartSpec):
     remove: Sequence[str] | None = flag(
         LEVERS, None, "what may shrink (default: all that the network has)", nargs="+", common=True
     )
+    any_outputs: bool = False  # whether a smaller input may change the outputs' shapes, as it does a detector's grid
 
 
 def _uses(model: Model) -> dict[str, int]:
@@ -83,7 +84,7 @@ class Plans(GeneSpace):
     def find(model: Model, spec: PlanSpec, may_be_empty: bool = False) -> tuple[Parts, Grid]:
         """Return the parts, which are not ranked yet, and the grid. All ranks must call it."""
         kinds = spec.remove or LEVERS
-        grid, parts = Grid.find(model, kinds), Parts(model, [])
+        grid, parts = Grid.find(model, kinds, spec.any_outputs), Parts(model, [])
         try:
             if wanted := [kind for kind in kinds if kind in PARTS]:
                 parts = Parts.find(model, replace(spec, remove=wanted))
@@ -280,7 +281,7 @@ class Plans(GeneSpace):
         features = self._measured["features"]
         return None if features is None else head_outputs(self.parts.model, features)
 
-    def apply(self, plan: Plan) -> Model:
+    def apply(self, plan: Plan, refits_head: bool = True) -> Model:
         """Return a plan's network, checked and refitted. All ranks must call it.
 
         The layers are refitted to the original's at the same size, and then the head to the original's outputs.
@@ -288,7 +289,8 @@ class Plans(GeneSpace):
         (widths, grid), calibration = self.split(plan), self.examples.calibration
         distributed.return_freed_memory()
         model = self.build(plan) if widths == self.parts.largest() else self._refitted(widths, grid, self.refit_images)
-        if grid != self.grid.largest() and (wanted := self._original_outputs()) is not None:
+        wanted = self._original_outputs() if refits_head and grid != self.grid.largest() else None
+        if wanted is not None:
             refit_head(model, calibration, wanted)
         if grid != self.grid.largest() and widths == self.parts.largest():  # a refit of the layers does this itself
             refresh_statistics(model, islice(rebatch(calibration, 32), STATISTICS_BATCHES))

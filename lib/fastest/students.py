@@ -1,0 +1,145 @@
+"""Students: small pretrained networks, each at several input sizes, under a linear head for the start's classes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ..data import is_among, listed_ids, pack_ids, unlisted_rules
+from ..models import (
+    Model,
+    ModelSpec,
+    Predictor,
+    Weights,
+    cost_of,
+    resized,
+    starting_model,
+    starting_weights,
+    to_device,
+)
+from ..tasks import ClassTask, Judge
+from ..utils import UserError, format_list, is_hardware_error, log, silence
+from .ladders import bisect_ladder
+from .proposals import Proposal, Student
+from .state import SearchState
+
+# Of --backbones small, with the likeliest winner first. timm publishes them under the Apache licence.
+SMALL_BACKBONES = (
+    "hf:timm/mobilenetv4_conv_small.e2400_r224_in1k",
+    "hf:timm/mobilenetv3_small_100.lamb_in1k",
+    "hf:timm/mobilenetv3_large_100.ra_in1k",
+)
+SIZE_SEVENTHS = (7, 6, 5, 4, 3, 2)  # of a student's own size: 224 pixels go down to 64
+FEWEST_MACS = 5 * 10**6  # of any of the small backbones. A cheaper start needs no download
+
+
+def _at_size(model: Predictor, size: int, start: Model) -> Predictor:
+    """At the start's size it has exactly the start's view, so that both can share the decoded pictures."""
+    student = resized(model, size)
+    if size == start.card.image_size:
+        student.card = replace(student.card, interpolation=start.card.interpolation)
+    return student
+
+
+def _macs_at(model: Predictor, size: int) -> int:
+    return round(cost_of(model).macs * (size / model.card.image_size) ** 2)
+
+
+def _takes(model: Predictor, size: int) -> bool:
+    try:
+        resized(model, size)
+    except Exception as error:  # a network's own code can fail in any way
+        if is_hardware_error(error):
+            raise
+        return False
+    return True
+
+
+def _sizes(model: Predictor, start: Model, is_named: bool) -> list[int]:
+    """A small backbone takes any size, and is tried at those where it has fewer MACs than the start."""
+    sizes = dict.fromkeys(model.card.image_size * sevenths // 7 for sevenths in SIZE_SEVENTHS)
+    if is_named:
+        return [size for size in sizes if _takes(model, size)]
+    start_macs = cost_of(start).macs
+    return [size for size in sizes if _macs_at(model, size) < start_macs]
+
+
+def _require_unseen_pictures(weights: Weights, model: Predictor, task: ClassTask) -> None:
+    """A student that has learnt from the pictures that judge or test it would look better than it is."""
+    data, seen = task.data, listed_ids([weights.split])
+    held_out = [split.ids for split in (data.val, data.seen_val, data.test) if split]
+    is_fine_tuned = not weights.is_described and not model.card.untrained_head
+    judges_on_training_side = not data.val or "val_fraction" in data.split
+    may_have_seen = is_fine_tuned and judges_on_training_side and unlisted_rules([weights.split])
+    if may_have_seen or is_among(np.concatenate(held_out), seen).any():
+        raise UserError(
+            f"--backbones are compared on pictures that {weights.source} has not learnt from; give new val/ and test/"
+        )
+
+
+def _classes_without_pictures(task: ClassTask, start: Predictor) -> list[str]:
+    if task.data.is_unlabelled:
+        task.compare_with(start)
+    train = task.data.train
+    labels = np.array([*map(train.label, range(len(train)))])
+    present = set((np.flatnonzero(labels.any(0)) if labels.ndim > 1 else labels).tolist())
+    return [name for number, name in enumerate(task.data.classes) if number not in present]
+
+
+def _load(source: str, task: ClassTask, start: Predictor, is_named: bool) -> Student | None:
+    weights = starting_weights(source, False, None)
+    assert weights
+    view = replace(task.data.view, image_size=weights.facts.get("image_size", task.data.size))
+    spec = ModelSpec(seed=task.start.spec.seed, own_task=start.card.own_task)
+    with silence():
+        model = to_device(starting_model(spec, replace(task.data, view=view), weights), task.device).eval()
+    _require_unseen_pictures(weights, model, task)
+    if start.card.untrained_head:  # so that all heads learn from the same pictures
+        model.card = replace(model.card, untrained_head=True)
+    seen = pack_ids(listed_ids([model.card.split, weights.split]))
+    model.card = replace(model.card, split=model.card.split | {"seen": seen})
+    missing = _classes_without_pictures(task, start) if model.card.untrained_head else []
+    if missing and not start.card.untrained_head:
+        log(f"{source} does not compete, since no training picture could teach it {format_list(missing, 3)}")
+        return None
+    return Student(source, model, _sizes(model, start, is_named))
+
+
+def load_students(names: Sequence[str] | None, task: Judge, start: Model) -> list[Student]:
+    """Return the students that --backbones names, or by default the small ones. All ranks must call it."""
+    if names is not None and "none" in names:
+        if len(names) > 1:
+            raise UserError("--backbones none keeps the network, so give no other name beside it")
+        return []
+    if not (isinstance(task, ClassTask) and isinstance(start, Predictor)):
+        if names:
+            raise UserError("--backbones is for classifiers; leave it out")
+        return []
+    small = SMALL_BACKBONES if cost_of(start).macs > FEWEST_MACS else ()
+    sources = [source for name in names or ["small"] for source in (small if name == "small" else [name])]
+    students = []
+    for source in dict.fromkeys(sources):
+        is_named = source in (names or ())
+        try:
+            students.append(_load(source, task, start, is_named))
+        except UserError as error:
+            if is_named:
+                raise
+            log(f"going on without the student {source}: {error}")
+    return [student for student in students if student and student.sizes]
+
+
+def student_ladder(search: SearchState, student: Student) -> list[Proposal]:
+    """Return the proposals of a student's sizes, from the largest on."""
+    model = student.model
+    return [
+        Proposal(f"{size} pixels", partial(_at_size, model, size, search.start), _macs_at(model, size), student.source)
+        for size in student.sizes
+    ]
+
+
+def students(search: SearchState) -> Iterator[Proposal]:
+    """Propose each student at smaller and smaller sizes."""
+    for student in search.students:
+        yield from bisect_ladder(search, student_ladder(search, student), subject=student.source)

@@ -1,0 +1,102 @@
+"""Searching under one budget, or under each of the rising budgets of a front."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ..genes import Genes
+from ..profiling import Budget
+from ..utils import expect
+from .breeding import Breeder, Evolve, GeneticSpec
+from .candidates import Candidate, best_of
+from .finalists import Finalists, choose_finalists
+from .fitness import Fitness
+from .parts import PartSpace
+from .scoreboard import Scoreboard
+
+MAX_SPAN = 4.0  # the largest ratio of a front's highest budget to its lowest
+STEP = math.sqrt(2)  # the ratio of one budget to the next, while the span allows
+NEAR_ANCHOR = 1.15  # a budget within this ratio of a trained subnet's MACs moves there
+
+
+def front_budgets(budget: Budget, count: int, scoreboard: Scoreboard) -> list[Budget]:
+    """Return `count` budgets that rise by equal ratios in the budget's own cost, up to the budget itself.
+
+    All ranks must call it, since a budget of latency is first corrected by a few timings.
+    """
+    space = scoreboard.space
+    if budget.latency:
+        budget.latency.keep_in(scoreboard.run.folder)
+    space.fit_to(budget)
+    smallest, latency, cost = space.smallest(), budget.latency, budget.own_cost
+    if latency:
+        low, high = latency.predicted_ms(smallest), latency.allowed_ms
+    else:
+        most = getattr(space.cost(space.largest()), cost)
+        low, high = getattr(space.cost(smallest), cost), min(most, getattr(budget, cost) or most)
+    lowest = max(low, high / min(MAX_SPAN, STEP ** (count - 1)))
+    limits = np.geomspace(lowest, high, count)[:-1].clip(low).tolist()
+    if latency:
+        return [*(replace(budget, latency=latency.lowered(limit)) for limit in limits), budget]
+    anchors = space.updates if isinstance(space, PartSpace) and cost == "macs" and limits else ()
+    for macs in (space.cost(anchor).macs for anchor in anchors):
+        nearest = min(range(len(limits)), key=lambda place: abs(math.log(limits[place] / macs)))
+        if macs < high / NEAR_ANCHOR and 1 / NEAR_ANCHOR < limits[nearest] / macs < NEAR_ANCHOR:
+            limits[nearest] = macs
+    return [*(replace(budget, **{cost: math.ceil(limit)}) for limit in limits), budget]  # type: ignore[arg-type]
+
+
+def _share_of(spec: GeneticSpec, number: int, count: int, scored: int | None = None) -> GeneticSpec:
+    """The part of a search that one of `count` budgets gets. The lower ones have `scored` so many, or their shares."""
+    if count == 1:
+        return spec
+    total = max(count, sum(spec.sizes()))
+    population, children = (max(2, size // count) for size in (spec.population, spec.children or spec.population))
+    before = total * number // count if scored is None else scored
+    return replace(spec, population=population, children=children, evaluations=total * (number + 1) // count - before)
+
+
+def expect_search(fitness: Fitness, spec: GeneticSpec, front: int | None, rounds: int = 1) -> None:
+    """Say how much work a search has before it, so that its log can show the time left."""
+    space, budgets = fitness.space, front or 1
+    sizes = [size for number in range(budgets) for size in _share_of(spec, number, budgets).sizes()]
+    costs = Counter(score=rounds * round(fitness.cost_of_generations(sizes)))
+    finalists = budgets
+    if isinstance(space, PartSpace):
+        costs += space.preparation_costs() + Counter(export=len(space.levers))
+        finalists += 1
+    for _ in range(finalists):
+        costs += fitness.finalist_costs()
+    for _ in range(budgets):
+        costs += fitness.task.shipping_costs()
+    expect(costs)
+
+
+def _single_levers(scoreboard: Scoreboard, budget: Budget) -> dict[str, Candidate]:
+    """Score what each lever of a trained network reaches alone within the budget."""
+    plans = scoreboard.space.baselines(budget) if isinstance(scoreboard.space, PartSpace) else {}
+    return {lever: scoreboard.as_candidates([genes], budget)[0] for lever, genes in plans.items()}
+
+
+def search_budgets(
+    evolve: Evolve, scoreboard: Scoreboard, budgets: Sequence[Budget], spec: GeneticSpec, start: Genes | None = None
+) -> Finalists:
+    """Run the genetic algorithm under each budget, from the lowest to the highest. All ranks must call it.
+
+    The first population has the `start`, if there is one, and the best single lever.
+    """
+    levers, scored_before = [], len(scoreboard.candidates)
+    for number, budget in enumerate(budgets):
+        moves, starts = scoreboard.space.along(budget, start)
+        levers.append(_single_levers(scoreboard, budget))
+        if levers[-1]:
+            starts.insert(min(len(starts), 1), best_of(list(levers[-1].values())).genes)
+        starts = [] if spec.algorithm == "random" else starts
+        breeder = Breeder(moves, budget, spec.seed, starts, scoreboard.candidates, keeps_parents=len(budgets) == 1)
+        share = _share_of(spec, number, len(budgets), len(scoreboard.candidates) - scored_before)
+        evolve(breeder, partial(scoreboard.score_generation, budget=budget), share)
+    return choose_finalists(scoreboard, budgets, levers)
