@@ -48,7 +48,9 @@ def read_runs(runs: list[Path]) -> list[tuple[str, Reference, list[Stored]]]:
             for record in measured if proposal.startswith("Proposal") else ():
                 if record["answers"]:
                     is_variant = bool(record["drops"][1])
-                    files[proposal, record["runtime"]] = Stored(record["speedup"], Answers(*record["answers"]), is_variant)
+                    files[proposal, record["runtime"]] = Stored(
+                        record["speedup"], Answers(*record["answers"]), is_variant
+                    )
     return [(name, reference, [*files.values()]) for name, reference, files in pools.values()]
 
 
@@ -99,4 +101,6 @@ def main(runs: list[Path], draws: int = 400, other_tries: int = 1) -> None:
         tries = sorted({other_tries, TRIES})
         choices = pd.DataFrame([row for count in COUNTS for row in simulate(world, files, count, draws, tries)])
         table = choices.pivot_table(["over", "speedup"], ["kind", "tries", "pictures"], "bound")
-        print(f"{name}: {len(files)} files, {int(world.is_unseen.sum())} pictures", table.round(3).to_string(), sep="\n")
+        print(
+            f"{name}: {len(files)} files, {int(world.is_unseen.sum())} pictures", table.round(3).to_string(), sep="\n"
+        )

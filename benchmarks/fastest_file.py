@@ -1,8 +1,8 @@
 """Searches under --max-drop: python benchmarks/fastest_file.py FOLDER [NAME...] [--release CHECKOUT]
 
 It runs the named searches: those of SEARCHES, or tuned-caltech-BOUND and tuned-fashion-BOUND. With --release, an older
-checkout runs them. With no name, it prints a table of all that FOLDER holds, and times today's winners in turns with the
-older release's.
+checkout runs them. With no name, it prints a table of all that FOLDER holds, and times today's winners in turns with
+the older release's.
 """
 
 import json

@@ -33,8 +33,8 @@ from lib.checkpoint import load_model
 from lib.data import DataSpec, load_data
 from lib.models import Card, build, read_weights, to_device
 from lib.nas.candidates import Score
-from lib.training import Supervised
 from lib.tasks import ClassifierTask, PictureSpec, StartSpec, read_start
+from lib.training import Supervised
 from lib.utils.checkpoint_files import read_tensors
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -138,7 +138,9 @@ def evolved(space, fitness, budget, spec, starts=()):
 
     def score(networks):
         scores = (value if isinstance(value, Score) else Score(value) for value in fitness(networks))
-        return [nas.Candidate(genes, 0, value, *space.cost(genes)) for genes, value in zip(networks, scores, strict=True)]
+        return [
+            nas.Candidate(genes, 0, value, *space.cost(genes)) for genes, value in zip(networks, scores, strict=True)
+        ]
 
     return importlib.import_module("search_ga").evolve(nas.Breeder(space, budget, spec.seed, starts), score, spec)
 

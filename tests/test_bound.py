@@ -84,7 +84,11 @@ def result_with(drop, low, high, **more):
         (result_with(0.2, -0.3, 0.8), "held", "confirms"),
         (result_with(2.99, -2, 8), "unconfirmed", "cannot confirm"),
         (result_with(3, 1.2, 5), "missed", "has missed"),
-        (result_with(0.4, 0, 0.9, drop_over_classes=10, drop_over_classes_low=3, drop_over_classes_high=20), "missed", "classes"),
+        (
+            result_with(0.4, 0, 0.9, drop_over_classes=10, drop_over_classes_low=3, drop_over_classes_high=20),
+            "missed",
+            "classes",
+        ),
     ],
 )
 def test_the_verdict_follows_the_intervals(result, verdict, words):

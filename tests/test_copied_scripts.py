@@ -17,7 +17,9 @@ def copy_with(script, example, line, new_line=""):
     marked = f"{header}:\n    open('called', 'w').close()\n{body}"
     text = (ROOT / script).read_text()
     assert line in text
-    text = text.replace(line, new_line or line).replace('\nif __name__ == "__main__"', f'\n{marked}\n\nif __name__ == "__main__"')
+    text = text.replace(line, new_line or line).replace(
+        '\nif __name__ == "__main__"', f'\n{marked}\n\nif __name__ == "__main__"'
+    )
     Path("mine.py").write_text(text)
     return Path("mine.py").absolute()
 
@@ -65,10 +67,14 @@ def test_a_copys_sampler_is_called(is_trained_network, lenet_run):
     assert Path("called").exists()
 
 
-@pytest.mark.parametrize("name", ["search_commands/table.py", "search_commands/transfer.py", "supernet_commands/parts.py"])
+@pytest.mark.parametrize(
+    "name", ["search_commands/table.py", "search_commands/transfer.py", "supernet_commands/parts.py"]
+)
 def test_a_script_that_is_handed_over_to_also_runs_alone_as_a_copy(name, supernet_run, lenet_run):
     Path("mine.py").write_text((ROOT / name).read_text())
-    Path("table.json").write_text('{"0": {"flops": 1, "params": 1, "mean": 3}, "1": {"flops": 2, "params": 1, "mean": 4}}')
+    Path("table.json").write_text(
+        '{"0": {"flops": 1, "params": 1, "mean": 3}, "1": {"flops": 2, "params": 1, "mean": 4}}'
+    )
     flags = {
         "table": ("--table", "table.json"),
         "transfer": ("--supernet", supernet_run, *SHORT, "--epochs", 1, "--generations", 0),

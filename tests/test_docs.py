@@ -1,6 +1,5 @@
 """The README's commands run, and the docs' flags and links exist."""
 
-import importlib
 import re
 import runpy
 import shlex

@@ -22,7 +22,6 @@ from helpers import (
     sample_folder,
     table,
 )
-from torch import nn
 
 from lib.checkpoint import load_model
 from lib.data import open_picture
@@ -283,9 +282,12 @@ def test_with_no_network_the_search_goes_on_without_the_small_backbones(start, c
 @pytest.mark.parametrize("runtime", ["int8", "openvino"])
 def test_a_cascade_is_one_file_that_takes_batches_and_holds_the_bound(start, runtime, monkeypatch):
     pytest.importorskip("openvino" if runtime == "openvino" else "onnxruntime")
+
     def milliseconds(models, batches, *_, **__):
         """A file's time follows the pixels that its network sees."""
-        shapes = [getattr(model, "inner", None) or batch.shape[2:] for model, batch in zip(models, batches, strict=True)]
+        shapes = [
+            getattr(model, "inner", None) or batch.shape[2:] for model, batch in zip(models, batches, strict=True)
+        ]
         return [shape[0] ** 4 for shape in shapes]
 
     convert = Exporter.convert

@@ -4,6 +4,7 @@ import itertools
 import random
 
 import pytest
+from helpers import evolved
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,7 +13,6 @@ from lib.models import ResNetChoices
 from lib.models.architecture import Block, Skeleton, cost
 from lib.models.resnet_choices import RESNET_SPACES
 from lib.nas.candidates import Candidate, Score, pareto_front
-from helpers import evolved
 from lib.profiling import Budget
 from lib.utils import UserError
 

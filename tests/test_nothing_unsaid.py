@@ -16,6 +16,7 @@ from helpers import (
     ROOT,
     SMALL_CLASSIFIER,
     environment,
+    evolved,
     in_process,
     picture,
     prune,
@@ -32,7 +33,6 @@ from lib.detection import detect, inference
 from lib.detection.labels.reading import read_labels
 from lib.models import read_weights
 from lib.nas import GeneticSpec, breeding, load_table
-from helpers import evolved
 from lib.profiling import Budget
 from lib.utils import UserError, load_function
 

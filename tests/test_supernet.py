@@ -6,7 +6,17 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import SMALL_SUPERNET, open_supernet, randomise_norms, refused, result, run_here, sample_data, table
+from helpers import (
+    SMALL_SUPERNET,
+    open_supernet,
+    randomise_norms,
+    refused,
+    result,
+    run_here,
+    sample_data,
+    subnet_losses,
+    table,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lib import nas
@@ -16,10 +26,9 @@ from lib.layers import recalibrate
 from lib.models import Block, ModelSpec, ResNetChoices, starting_model
 from lib.models.resnet_choices import RESNET_SPACES
 from lib.nas.inherit import InheritedAccuracy
-from lib.training import OptimizerSpec, StepSpec, Supervised, build_optimizer
+from lib.training import OptimizerSpec, StepSpec, build_optimizer
 from lib.training.step import Stepper
 from train_supernet import progressive
-from helpers import subnet_losses
 
 TINY = RESNET_SPACES["tiny"]
 

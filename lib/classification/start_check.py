@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data import CROP_FRACTION, IMAGENET_MEAN, IMAGENET_STD, Split, View, packed, to_float
+from ..data import CROP_FRACTION, IMAGENET_MEAN, IMAGENET_STD, PackedStore, Split, View, to_float
 from ..models import Card, Predictor, cost_of, predictor_of
 from ..utils import UserError, generator, log, mean_average_precision, true_float32
 
@@ -64,7 +64,8 @@ class _Pictures:
 
     def __init__(self, split: Split, view: View) -> None:
         self.usual_view = view
-        places, images = zip(*((place, packed(x)) for x, place in split.numbered().batches(BATCH)), strict=True)
+        store = PackedStore(len(split))
+        places, images = zip(*((place, store.keep(x)) for x, place in split.numbered().batches(BATCH)), strict=True)
         self.readable = split.subset(torch.cat(places).cpu())
         labels = torch.tensor([self.readable.label(place) for place in range(len(self.readable))])
         self.labels, self._images = labels, {repr(view): [image for batch in images for image in batch]}
@@ -73,8 +74,8 @@ class _Pictures:
         """The model's outputs for all of the pictures, or for these, in the view of its card."""
         view = model.card.view
         if repr(view) not in self._images:
-            batches = self.readable.viewed(view).batches(BATCH)
-            self._images[repr(view)] = [image for images, _ in batches for image in packed(images)]
+            store, batches = PackedStore(len(self.readable)), self.readable.viewed(view).batches(BATCH)
+            self._images[repr(view)] = [image for images, _ in batches for image in store.keep(images)]
         images, rows = self._images[repr(view)], torch.arange(len(self.labels)) if rows is None else rows
         batches_of_rows = (torch.stack([to_float(images[row]) for row in part.tolist()]) for part in rows.split(BATCH))
         return torch.cat([model(batch).float().cpu() for batch in batches_of_rows])

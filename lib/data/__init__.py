@@ -16,7 +16,7 @@ from .seen import (
     FOREIGN, SplitRecord, first_copies, is_among, listed_ids, pack_ids, unlisted_rules, unseen_test_pictures,
     unseen_validation_pictures,
 )
-from .splits import MemorySplit, Split, Unreadable, UnreadableError, packed, refuse_unreadable, to_float
+from .splits import MemorySplit, PackedStore, Split, Unreadable, UnreadableError, packed, refuse_unreadable, to_float
 from .tables import ColumnSpec, is_multilabel
 from .views import CROP_FRACTION, INTERPOLATIONS, View, centre_view, resize
 from .workers import read_in_workers

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from ..utils import flag, format_list, generator, same_as_flag, values
 from .seen import SplitRecord
-from .splits import Split, Unreadable, packed, to_float
+from .splits import PackedStore, Split, Unreadable, to_float
 from .tables import ColumnSpec
 from .views import CROP_FRACTION, INTERPOLATIONS, View
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+DECODING_BATCH_SIZE = 32  # larger batches in floats would set the peak of memory
 DATASET_HELP = f"{', '.join(values.DATASETS)}, an image folder, a table of labels, or FILE.py:FUNCTION"
 
 
@@ -119,12 +120,20 @@ class Data:
         """Return a fixed random subset of the training images, which follows that of `skip` images."""
         return self.train.subset(calibration_order(len(self.train), seed)[skip:][:images])
 
-    def calibration(self, images: int, batch_size: int = 128, seed: int = 0, skip: int = 0) -> list[Tensor]:
-        """Return fixed, unaugmented training images in batches of nearly equal size, the same on all ranks."""
-        batches = [packed(batch) for batch, _ in self.calibration_split(images, seed, skip).batches(batch_size)]
-        is_packed = all(batch.dtype == torch.uint8 for batch in batches)  # joining those takes a quarter of the memory
-        pixels = torch.cat(batches if is_packed else [*map(to_float, batches)])
-        return [*map(to_float, pixels.tensor_split(max(1, round(len(pixels) / batch_size))))]
+    def calibration(
+        self, images: int, batch_size: int = 128, seed: int = 0, skip: int = 0, is_packed: bool = False
+    ) -> list[Tensor]:
+        """Return fixed, unaugmented training images in batches of nearly equal size, the same on all ranks.
+
+        They are floats, unless they are to stay `packed`.
+        """
+        split = self.calibration_split(images, seed, skip)
+        store = PackedStore(len(split))
+        batches = [store.keep(batch) for batch, _ in split.batches(min(batch_size, DECODING_BATCH_SIZE))]
+        are_bytes = all(batch.dtype == torch.uint8 for batch in batches)
+        pixels = torch.cat(batches if are_bytes else [*map(to_float, batches)])
+        batches = [*pixels.tensor_split(max(1, round(len(pixels) / batch_size)))]
+        return batches if is_packed else [*map(to_float, batches)]
 
     def balanced(self, per_class: int, seed: int = 0) -> Split:
         """Return `per_class` training images of each class, or all that it has."""

@@ -49,6 +49,29 @@ def packed(images: Tensor) -> Tensor:
     return levels if torch.equal(to_float(levels), images) else images
 
 
+class PackedStore:
+    """Keeps `packed` batches of up to `count` images in one block of memory.
+
+    Batches that are kept one by one lie between freed float tensors, and the gaps take several times their own size.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.count, self.used = count, 0
+        self.block: Tensor | None = None
+
+    def keep(self, images: Tensor) -> Tensor:
+        """Return the packed batch, as a part of the block if it is in uint8."""
+        images = packed(images)
+        if images.dtype != torch.uint8:
+            return images
+        if self.block is None:
+            layout = torch.contiguous_format if images.is_contiguous() else torch.channels_last
+            shape = self.count, *images.shape[1:]
+            self.block = torch.empty(shape, dtype=torch.uint8, device=images.device, memory_format=layout)
+        self.used += len(images)
+        return self.block[self.used - len(images) : self.used].copy_(images)
+
+
 @dataclass(frozen=True)
 class ViewSampling:
     """How a streamed split draws training views. Each image's view depends on the seed and its index alone."""

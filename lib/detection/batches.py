@@ -18,6 +18,7 @@ from ..data import (
     check_epoch_length,
     fit_batch_size,
     open_picture,
+    packed,
     read_in_workers,
     refuse_unreadable,
     shuffled,
@@ -106,10 +107,13 @@ class FaceData:
                 pixels = coloured(pixels, colourings.to(self.device, non_blocking=True))
             yield to_float(pixels), Faces.of(faces, self.device)
 
-    def calibration(self, images: int, batch_size: int = 8, seed: int = 0, skip: int = 0) -> list[Tensor]:
+    def calibration(
+        self, images: int, batch_size: int = 8, seed: int = 0, skip: int = 0, is_packed: bool = False
+    ) -> list[Tensor]:
         """Return fixed crops of training pictures in batches, the same on all ranks."""
         chosen = calibration_order(len(self.train), seed)[skip:][:images]
-        return [pixels for pixels, _ in self.read([part.tolist() for part in chosen.split(batch_size)], 0, plain=True)]
+        batches = self.read([part.tolist() for part in chosen.split(batch_size)], 0, plain=True)
+        return [packed(pixels) if is_packed else pixels for pixels, _ in batches]
 
     def summary(self) -> dict[str, Any]:
         """Return the size and a digest of each split: the content of a run's data.json."""

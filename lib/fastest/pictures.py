@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data import Data, Split, is_among, listed_ids, packed
+from ..data import Data, PackedStore, Split, is_among, listed_ids
 from ..models import Predictor
 from ..tasks import ClassTask
 from ..utils import UserError, generator, log
@@ -18,7 +18,7 @@ MOST_PICTURES, MOST_BYTES = 10_000, 6 * 10**8  # of each split that is kept in m
 FEWEST_PER_CLASS = 20  # that a sample of the training pictures keeps
 FEWEST_TEST_PICTURES = 60  # with fewer, the search takes none of them
 PLENTY = 1000  # of unseen pictures. Then those that the start has learnt from add nothing
-BATCH_SIZE = 32
+BATCH_SIZE = 8  # on a CPU, larger batches only take more memory
 
 
 class Part(NamedTuple):
@@ -117,7 +117,8 @@ class Pictures:
             split = part.split
             if size != split.size:
                 split = split.viewed(replace(self.data.view, image_size=size, interpolation="bicubic"))
-            read = [(packed(images).cpu(), numbers.cpu()) for images, numbers in split.numbered().batches(BATCH_SIZE)]
+            store, numbered = PackedStore(len(split)), split.numbered().batches(BATCH_SIZE)
+            read = [(store.keep(images.cpu()), numbers.cpu()) for images, numbers in numbered]
             if not read:
                 raise UserError("none of the validation pictures could be read; check the files")
             batches.append([images for images, _ in read])

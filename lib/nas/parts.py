@@ -8,7 +8,6 @@ original. So such a supernet needs no training. Training adds updates to a few s
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -18,10 +17,9 @@ from torch import Tensor, nn
 
 from .. import pruning
 from ..checkpoint import fingerprint
-from ..data import packed
 from ..genes import Genes
 from ..layers import recalibrate, refresh_statistics, tensor_named
-from ..models import AnyModule, Model
+from ..models import Model
 from ..profiling import Budget
 from ..runs import Run
 from ..tasks import Judge
@@ -59,9 +57,7 @@ class PartSpace(pruning.Plans, Space):
         space.calibration_images = images = images or usual
         space.refit_images = min(images, max(FEWEST_IMAGES, images * min(usual, affordable // 8) // usual))
         space.ranking_images = min(space.refit_images, affordable // 2)
-        space.calibrate(task, images)
-        if not isinstance(model, AnyModule):
-            space.examples = replace(space.examples, calibration=[*map(packed, space.examples.calibration)])
+        space.examples = task.examples(images, is_packed=True)
         return space
 
     def note(self) -> dict[str, Any]:

@@ -162,8 +162,8 @@ class ClassifierTask(ClassTask):
     def test_changes(self, before: Answers, after: Answers, thumbnails: bool) -> Changes:
         return changed_classes(before, after, self.data.test, thumbnails)
 
-    def examples(self, count: int, seed: int = 0) -> Examples:
-        return replace(super().examples(count, seed), labelled=self.data.calibration_split(count))
+    def examples(self, count: int, seed: int = 0, is_packed: bool = False) -> Examples:
+        return replace(super().examples(count, seed, is_packed), labelled=self.data.calibration_split(count))
 
 
 def stand_in_data(spec: DataSpec, start: Start, name: str, class_count: int | None = None) -> Data:

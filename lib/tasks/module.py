@@ -88,7 +88,7 @@ class ModuleTask(Judge):
         error = stdev(self.start_scores) * math.sqrt(1 + 1 / SCORE_REPEATS)
         return Drop(self.score_of(self.original) - score, error, examples=SCORE_REPEATS)
 
-    def examples(self, count: int, seed: int = 0) -> Examples:
+    def examples(self, count: int, seed: int = 0, is_packed: bool = False) -> Examples:
         calibration, held_out = hold_out_examples(self.train)
         return Examples(leading(calibration, count), held_out)
 

@@ -18,13 +18,13 @@ from ..data import (
     BatchSpec,
     Data,
     DataSpec,
+    PackedStore,
     Split,
     TrainingBatches,
     View,
     dataset_key,
     load_data,
     match_classes,
-    packed,
     unmatched,
 )
 from ..export import FileModel
@@ -390,7 +390,8 @@ class PictureReferee(Referee):
 
         def read() -> list[Tensor]:
             order = torch.randperm(len(split), generator=generator("referee"))
-            batches = [(packed(images), labels) for images, labels in split.views(order.split(REFEREE_BATCH))]
+            store = PackedStore(len(split))
+            batches = [(store.keep(images), labels) for images, labels in split.views(order.split(REFEREE_BATCH))]
             self.labels += [labels for _, labels in batches]
             return [images for images, _ in batches]
 

@@ -119,7 +119,9 @@ class TaskData(DataRecord, Protocol):
     def val(self) -> Sized | None: ...
     @property
     def seen_val(self) -> Sized | None: ...
-    def calibration(self, images: int, batch_size: int = ..., seed: int = ..., skip: int = ...) -> list[Tensor]: ...
+    def calibration(
+        self, images: int, batch_size: int = ..., seed: int = ..., skip: int = ..., is_packed: bool = ...
+    ) -> list[Tensor]: ...
     def describe(self) -> str: ...
 
 
@@ -176,8 +178,11 @@ class Judge(Examiner):
         """The name of the validation score: the same, or `agreement` after `compare_with`."""
 
     @abstractmethod
-    def examples(self, count: int, seed: int = 0) -> Examples:
-        """Return up to `count` unaugmented training images to repair a network on, and others that judge the repair."""
+    def examples(self, count: int, seed: int = 0, is_packed: bool = False) -> Examples:
+        """Return up to `count` unaugmented training images to repair a network on, and others that judge the repair.
+
+        With `is_packed`, the former are in uint8 where that loses nothing.
+        """
 
     @abstractmethod
     def result(self, model: Any, val_score: float | None, folder: Path | None = None) -> Result:
@@ -294,12 +299,12 @@ class Task(Judge):
         freezes = keeps_statistics and not chosen and name == "lamb"
         return {"optimizer": name, "lr": lr} | ({"freeze_batchnorm": True} if freezes else {})
 
-    def examples(self, count: int, seed: int = 0) -> Examples:
+    def examples(self, count: int, seed: int = 0, is_packed: bool = False) -> Examples:
         total, size = len(self.data.train), self.calibration_batch_size
         count = min(count, total - held_out_count(total))
         require_examples(count)
         held_out = self.data.calibration(min(held_out_count(total), self.most_held_out), size, seed, skip=count)
-        return Examples(self.data.calibration(count, size, seed), held_out)
+        return Examples(self.data.calibration(count, size, seed, is_packed=is_packed), held_out)
 
     def measure(self, stage: str, model: Model) -> Result:
         """Log the test score at a stage of the work, and return it under a key such as `start_top1`."""

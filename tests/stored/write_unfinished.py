@@ -37,7 +37,9 @@ def stop_after_two_generations(board, *arguments, note=Scoreboard.note_generatio
 def main():
     shortcuts.take()
     os.chdir(root := Path(tempfile.mkdtemp()).resolve())
-    Path("space.json").write_text(json.dumps({"planes": [2, 4], "depths": [[1, 2], 1], "scales": [1, 2], "kernels": [3]}))
+    Path("space.json").write_text(
+        json.dumps({"planes": [2, 4], "depths": [[1, 2], 1], "scales": [1, 2], "kernels": [3]})
+    )
     small = ("--image-size", 12, "--data-dir", "/data", "--epochs", 1)
     in_process("train_cifar.py", "--model", "wrn-10-0.25", *small, "--val-fraction", 0.1, "--out", "classifier")
     in_process("train_supernet.py", "--space", "space.json", *small, *DATA, "--batch-size", 16, "--out", "supernet")
