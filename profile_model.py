@@ -96,8 +96,8 @@ def profile_one(profiled: ProfiledModel, args: cli.Args, folder: Path, alone: bo
 
     row: dict[str, Any] = {"model": profiled.name, "format": "pytorch", "device": model.mean.device.type}
     row |= {"image_size": card.image_size or None, "params": cost["params"], "macs": cost["macs"]}
-    own = cost | times | {"file_bytes": profiled.file_bytes, "peak_memory_bytes": layers.peak_memory_bytes}
-    entries = [TimedModel(model, profiled.batches, row | own | profiled.score(model))]
+    model_figures = cost | times | {"file_bytes": profiled.file_bytes, "peak_memory_bytes": layers.peak_memory_bytes}
+    entries = [TimedModel(model, profiled.batches, row | model_figures | profiled.score(model))]
     try:
         for entry in export_one(profiled, args, folder, row) if args.export else ():
             entries.append(entry)
@@ -117,9 +117,14 @@ def export_one(profiled: ProfiledModel, args: cli.Args, folder: Path, row: dict[
     spec = ExportSpec(args.weight_bits, max_drop, profiled.held_out_accuracy, min_score, profiled.held_out)
     batches = [as_traced(images, model.card) for images in profiled.batches]
     for export in write_exports(model, args.export, folder, profiled.batches, profiled.calibration, spec):
-        own = {"format": export.kind, "device": "cpu", "file": str(export.path), "export_error": export.error}
+        export_figures = {
+            "format": export.kind,
+            "device": "cpu",
+            "file": str(export.path),
+            "export_error": export.error,
+        }
         scores = profiled.score(export.before_nms or export.model)  # AP needs the faces below the threshold too
-        yield TimedModel(export.model, batches, row | own | export.facts | scores, export.before_nms)
+        yield TimedModel(export.model, batches, row | export_figures | export.facts | scores, export.before_nms)
 
 
 def profile_all(args: cli.Args, device: torch.device) -> None:
@@ -139,7 +144,7 @@ def profile_all(args: cli.Args, device: torch.device) -> None:
         remarks = compare(entries, args.seconds)
     rows = [entry.row for entry in entries]
     for profiled, group, folder in zip(models, groups, folders, strict=True):
-        if profiled.real:
+        if profiled.is_on_test_images:
             write_csv(folder / "batches.csv", [row for entry in group for row in log_batches(entry, profiled.labels)])
         result = group[0].row | {"exports": {entry.row["format"]: entry.row for entry in group[1:]}}
         if not alone:

@@ -135,7 +135,8 @@ def score_predictions(args: cli.Args) -> Result:
     """Score the files of --predictions, which any detector may have written."""
     score = detection.score_files(args.predictions, args.ground_truth, args.evaluate, args.categories)
     run = cli.open_run(args, aside=True)
-    log(detection.describe_scores(result := score(run.folder)))
+    result = score(run.folder)
+    log(detection.describe_scores(result))
     return run.finish(result)
 
 

@@ -19,9 +19,9 @@ def in_full(folder: Path) -> None:
     flags = ("--model", "lenet5", "--head-dropout", 0.5, "--epochs", 19, "--max-steps", 20000, "--no-test-curve")
     print(f"dense: {run_script('train_cifar.py', *data, *adam, *flags, keep=folder / 'dense')['top1']:.2f}")
     for stage, start, dropout, decay, steps in (("admm", "dense", 0, 5e-5, 150000), ("retrain", "admm", 0.5, 0, 20000)):
-        own = ("--stage", stage, "--head-dropout", dropout, "--weight-decay", decay, "--max-steps", steps)
+        stage_flags = ("--stage", stage, "--head-dropout", dropout, "--weight-decay", decay, "--max-steps", steps)
         result = run_script(
-            "prune.py admm", "--config", "admm-lenet5", "--init", folder / start, *own, keep=folder / stage
+            "prune.py admm", "--config", "admm-lenet5", "--init", folder / start, *stage_flags, keep=folder / stage
         )
         residual = f"; |W - Z| / |W|: {result['admm_residual']:.3f}" if stage == "admm" else ""
         print(f"after the stage {stage}: {result['top1']:.2f}{residual}")

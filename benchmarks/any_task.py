@@ -154,10 +154,10 @@ def search_embedding(net: nn.Module, max_drop: float, folder: Path) -> None:
         return normalize(to_tensor(picture), IMAGENET_MEAN, IMAGENET_STD)[None]
 
     def nearest_neighbour_accuracy(network: Any) -> float:
-        known, asked = (F.normalize(torch.cat([network(view(path)) for path in own])) for own in (train, val))
+        known, asked = (F.normalize(torch.cat([network(view(path)) for path in paths])) for paths in (train, val))
         nearest = (asked @ known.T).argmax(1).tolist()
         return 100 * float(
-            np.mean([train[n].parent.name == own.parent.name for n, own in zip(nearest, val, strict=True)])
+            np.mean([train[n].parent.name == path.parent.name for n, path in zip(nearest, val, strict=True)])
         )
 
     train, val = paths_in("caltech/train"), paths_in("caltech/val")

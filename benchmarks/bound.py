@@ -56,6 +56,7 @@ def read_runs(runs: list[Path]) -> list[tuple[str, Reference, list[Stored]]]:
 
 def true_drop(world: Reference, answers: Answers) -> float:
     """In top-1, on the pictures that the start has not learnt from."""
+    assert world.labels is not None
     before, after = (classes == world.labels for classes in (world.logits.argmax(1), answers.classes))
     return 100 * float((before.float() - after.float())[world.is_unseen].mean())
 
@@ -67,8 +68,9 @@ def fastest_cascade(
     best = single = max(within, key=lambda file: file.speedup)
     for first in (file for file in files if file.speedup > single.speedup):
         for second in within:
-            drawn, is_variant = (rows_of(file.answers, rows) for file in (first, second)), first.is_variant
-            found = lowest_threshold(reference, *drawn, is_variant and second.is_variant, bound)
+            first_answers, second_answers = rows_of(first.answers, rows), rows_of(second.answers, rows)
+            is_variant = first.is_variant and second.is_variant
+            found = lowest_threshold(reference, first_answers, second_answers, is_variant, bound)
             speedup = 1 / (1 / first.speedup + found.deferred / second.speedup) if found else 0.0
             if found and speedup > best.speedup:
                 best = Stored(speedup, first.answers.deferring_to(second.answers, found.value), False)

@@ -59,7 +59,8 @@ def fine_tune(photos: Path, size: int, epochs: int, weights: Path) -> None:
     net = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=len(pictures.classes))
     net, loader = net.to(memory_format=torch.channels_last).train(), DataLoader(pictures, 32, shuffle=True)
     body = [parameter for name, parameter in net.named_parameters() if not name.startswith("fc.")]
-    optimizer = torch.optim.AdamW([{"params": body}, {"params": net.fc.parameters()}], fused=True)
+    head = [*net.get_submodule("fc").parameters()]
+    optimizer = torch.optim.AdamW([{"params": body}, {"params": head}], fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, [5e-4, 1e-2], epochs * len(loader))
     for images, labels in (batch for _ in range(epochs) for batch in loader):
         optimizer.zero_grad()
@@ -93,7 +94,7 @@ def row_of(run: Path) -> dict[str, Any]:
 
 def compare_releases(folder: Path) -> None:
     """Time the winners of today's searches in turns with those of the older release."""
-    rows = []
+    rows: list[dict[str, Any]] = []
     for older in sorted(path.parent for path in folder.glob("older-*/measured.json")):
         runs = folder / older.name.removeprefix("older-"), older
         if (runs[0] / "measured.json").exists():

@@ -50,9 +50,13 @@ def finished(run: Path, *flags: object) -> dict[str, Any]:
 def single_levers(run: Path) -> list[dict[str, Any]]:
     """Each lever's fastest file within the bound, or else its mildest."""
     rows = []
-    for _, own in pd.read_csv(run / "files.csv").query("lever not in ('none', 'int8', 'search')").groupby("lever"):
-        within = own.query("within == 1")
-        rows += (within.nlargest(1, "speedup") if len(within) else own.nsmallest(1, "val_drop")).to_dict("records")
+    for _, rows_of_lever in (
+        pd.read_csv(run / "files.csv").query("lever not in ('none', 'int8', 'search')").groupby("lever")
+    ):
+        within = rows_of_lever.query("within == 1")
+        rows += (within.nlargest(1, "speedup") if len(within) else rows_of_lever.nsmallest(1, "val_drop")).to_dict(
+            "records"
+        )
     return rows
 
 
@@ -71,7 +75,7 @@ def nncf_file(model: Model, data: Data, folder: Path) -> Path:
 @benchmark
 def main(photos: Path, folder: Path, source: str = "hf:timm/resnet18.a1_in1k", max_drop: float = 2) -> None:
     name, flags = re.split("[/.]", source)[1], ("--init", source, "--dataset", photos, "--max-drop", max_drop)
-    alone, rivals = (folder / f"{photos.name}-{own}-{max_drop:g}" for own in (name, "backbones"))
+    alone, rivals = (folder / f"{photos.name}-{suffix}-{max_drop:g}" for suffix in (name, "backbones"))
     found, of_rivals = finished(alone, *flags), finished(rivals, *flags, "--backbones", "small")
     start, device = load_model(alone / "start.pt"), distributed.start("cpu")
     data = load_data(DataSpec(str(photos), **asdict(start.card.view)), device)
@@ -79,8 +83,17 @@ def main(photos: Path, folder: Path, source: str = "hf:timm/resnet18.a1_in1k", m
     whole = int8_file(start, data, folder / "whole")
     files = [(ORIGINAL, "floats", whole.with_name("model.onnx")), (LEVER, "int8 alone", whole)]
     for row in single_levers(alone):
-        own = ("--remove", row["lever"], "--max-macs", row["macs"], "--evaluations", 1, "--latency-runtime", "pytorch")
-        finished(run := folder / row["lever"], "--init", alone / "start.pt", "--dataset", photos, *own)
+        lever_flags = (
+            "--remove",
+            row["lever"],
+            "--max-macs",
+            row["macs"],
+            "--evaluations",
+            1,
+            "--latency-runtime",
+            "pytorch",
+        )
+        finished(run := folder / row["lever"], "--init", alone / "start.pt", "--dataset", photos, *lever_flags)
         model = load_model(run)
         model.rescales = True
         files.append((LEVER, row["lever"], int8_file(model, data, run / "int8")))

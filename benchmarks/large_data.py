@@ -62,7 +62,7 @@ def shards_against_folders(pictures: list[Path], root: Path, rounds: int) -> Non
     folder = Path(shutil.copytree(linked_folder(root / "links", pictures, 100, 100), root / "folder"))
     sets, flags = (folder, write_shards(folder, root / "shards")), (*LIGHT, "--bench", "train", "--bench-steps", 100)
     speeds = [
-        [run_script("train_cifar.py", "--dataset", own, *flags)["images_per_second"] for own in sets]
+        [run_script("train_cifar.py", "--dataset", dataset, *flags)["images_per_second"] for dataset in sets]
         for _ in range(rounds)
     ]
     folders, shards = map(statistics.median, zip(*speeds, strict=True))

@@ -63,8 +63,8 @@ def sweep_points(args: cli.Args) -> dict[str, cli.SweepPoint]:
     """Return each pair of a pruner and a target, by the name of its subfolder in a sweep."""
 
     def point(name: str, pruner: str, flag: str, value: float) -> cli.SweepPoint:
-        own = {"pruner": [pruner], "control": False, "compression": None, flag: [value]}
-        return cli.SweepPoint(own, {"pruner": name})
+        point_flags = {"pruner": [pruner], "control": False, "compression": None, flag: [value]}
+        return cli.SweepPoint(point_flags, {"pruner": name})
 
     if args.compression and args.is_changed("sparsity"):
         raise UserError("leave out --sparsity: --compression says the same")
@@ -101,7 +101,8 @@ def target_of(args: cli.Args, model: Model) -> Target:
 def rewind(args: cli.Args, model: Model, training: TrainingSetup, run: Run) -> tuple[Model, TrainingSetup]:
     """Train for --rewind-epochs. Returns that model, and a training that goes on from that step."""
     step = round(args.rewind_epochs * len(training.batches))
-    if step := step if args.max_steps is None else min(step, args.max_steps):
+    step = step if args.max_steps is None else min(step, args.max_steps)
+    if step:
         early = training.with_loop(max_steps=step, ema=0.0)
         model = early.stage(model, pruning.Masking(), run.inner("rewind"), score=last_epoch).model
     return model, training.with_loop(first_step=step)

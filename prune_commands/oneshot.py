@@ -60,7 +60,8 @@ def main(args: cli.Args) -> Result:
     loop, pretraining = args.fill(LoopSpec, keep_start=task.has_held_out), args.fill(PretrainSpec)
     sparsity_spec = args.fill(pruning.SparsitySpec)
     names, target = pruning.sparsity_target(original, sparsity_spec, args.sparsity, not args.is_changed("sparsity"))
-    if others := [name for name in names if original.net.get_parameter(name).ndim < 2]:
+    others = [name for name in names if original.net.get_parameter(name).ndim < 2]
+    if others:
         raise UserError(f"oneshot prunes convolution and linear weights, not {format_list(others)}; leave those out")
 
     run = cli.open_run(args, task.data, makes_model=bool(loop.trains or start.weights or pretraining.epochs(start)))

@@ -111,7 +111,8 @@ def first_masks(args: cli.Args, model: Model) -> tuple[Masks, pruning.SparsityTa
     if args.masks_from:
         source = read_weights(args.masks_from)
         tensors, masks = source.tensors, source.masks
-        if missing := [n for n in names if n not in tensors or tensors[n].shape != net.get_parameter(n).shape]:
+        missing = [n for n in names if n not in tensors or tensors[n].shape != net.get_parameter(n).shape]
+        if missing:
             raise UserError(f"{args.masks_from} has no tensors like {format_list(missing)}; check --model")
     masks = {name: masks[name] if name in masks else tensors[name] != 0 for name in names}
     sparsity = 1 - sum(int(mask.sum()) for mask in masks.values()) / sum(mask.numel() for mask in masks.values())

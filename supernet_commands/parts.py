@@ -153,7 +153,7 @@ def train_parts(
     def validate(trained: nas.Anchors) -> Row:
         if not args.epochs:
             return largest
-        found = [fitness.referee(subnet, COMPARED_IMAGES) for subnet in trained.subnets.values()]
+        found = [fitness.comparator(subnet, COMPARED_IMAGES) for subnet in trained.subnets.values()]
         means = {mean_key: statistics.fmean(comparison.score for comparison in found)}
         means["val_divergence"] = statistics.fmean(comparison.divergence for comparison in found)
         return largest | {f"val_smallest_{task.val_metric}": found[0].score} | means

@@ -220,7 +220,7 @@ def test_training_improves_the_subnets_and_resumes_exactly(home):
     assert float(rows[-1]["val_subnets_top1"]) > float(rows[0]["val_subnets_top1"])
     supernet, space, task = opened(home, "whole")
     anchors = [*map(space.extract, space.updates)]
-    taken_out = sum(task.referee(supernet, 1024)(anchor).divergence for anchor in anchors) / 2
+    taken_out = sum(task.comparator(supernet, 1024)(anchor).divergence for anchor in anchors) / 2
     assert taken_out == pytest.approx(float(rows[result("whole")["epoch"]]["val_divergence"]), rel=0.1)
     with running_until(logged("run", "epoch 1/"), "train_supernet.py", *flags, "--epochs", 4, "--out", "run"):
         pass

@@ -36,7 +36,8 @@ def export(
     int8 keeps layers in floats until its squared error on held-out examples is at most `max_drop` percent of the
     outputs' variance. A folder that holds another model's files is refused. With `overwrite`, they are deleted.
     """
-    require_known(formats := listed(formats) or [], FILES, "there is no format")
+    formats = listed(formats) or []
+    require_known(formats, FILES, "there is no format")
     is_calibrated = any_int8(formats)  # otherwise only the examples' shapes count
     count = max_examples if is_calibrated else min(max_examples, SHAPE_EXAMPLES)
     model, examples = prepare(net, batches, count, check_inputs and is_calibrated)

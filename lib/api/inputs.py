@@ -112,13 +112,17 @@ def _refuse_other_normalisation(model: AnyModule, batches: list[Any]) -> None:
 
 def prepare(net: nn.Module, batches: Any, max_examples: int, check_inputs: bool = True) -> tuple[AnyModule, list[Any]]:
     """Return the network `as_model`, and a sample of all the examples, in random order."""
-    stream = iter(source := _items(batches, max_examples))
-    if (first := next(stream, None)) is None:
+    source = _items(batches, max_examples)
+    stream = iter(source)
+    first = next(stream, None)
+    if first is None:
         raise UserError("`batches` is empty; give at least one batch of the network's inputs")
     model, reading = as_model(net, first, is_example=isinstance(batches, Dataset))
-    own = (model.batch_of(inputs) for item in itertools.chain([first], stream) for inputs in reading.split(item))
+    single_examples = (
+        model.batch_of(inputs) for item in itertools.chain([first], stream) for inputs in reading.split(item)
+    )
     count = min(max_examples, MOST_BYTES // sum(x.nbytes for x in tensors_in(model.example())))
-    examples = sample_examples(_checked(own), max(1, count), is_stream=not isinstance(source, Sized))
+    examples = sample_examples(_checked(single_examples), max(1, count), is_stream=not isinstance(source, Sized))
     if reading.split is not _as_batch:
         examples = list(rebatch(examples, JOINED))
     model.get_to_know(examples)
@@ -134,10 +138,10 @@ def beside(model: AnyModule, net: nn.Module) -> AnyModule:
     net, edits = _working_copy(net)
     other = model.with_network(net.to(model.mean.device), edits).eval()
     try:
-        ours, theirs = ([x.shape for x in tensors_in(own(model.example()))] for own in (other, model))
+        ours, theirs = ([x.shape for x in tensors_in(network(model.example()))] for network in (other, model))
     except (RuntimeError, AssertionError, TypeError, ValueError) as error:
         raise UserError(f"the smaller network fails on the original's inputs ({first_line(error)})") from error
     if len(ours) != len(theirs) or (ours != theirs and not model.selects):
-        shapes = (", ".join(str(list(shape)) for shape in own) for own in (ours, theirs))
+        shapes = (", ".join(str(list(shape)) for shape in side) for side in (ours, theirs))
         raise UserError("the two networks' outputs must have the same shapes, and they have {} and {}".format(*shapes))
     return other

@@ -45,7 +45,7 @@ def _inside(module: nn.Module) -> nn.Module:
 
 def plain_copy(net: Net) -> Net:
     """Return a copy without the wrappers of torch.compile and DDP."""
-    if not isinstance(net, nn.Module) or any(isinstance(own, torch.jit.ScriptModule) for own in net.modules()):
+    if not isinstance(net, nn.Module) or any(isinstance(module, torch.jit.ScriptModule) for module in net.modules()):
         raise UserError(f"a {type(net).__name__} cannot be changed; give the nn.Module that it was made of")
     # deepcopy refuses a weight that autograd has computed, such as the one that the older weight_norm keeps.
     kept = (value for module in net.modules() for value in vars(module).values())
@@ -65,9 +65,9 @@ def thaw(net: nn.Module) -> None:
     if 2 * frozen < sum(parameter.numel() for parameter in net.parameters()):
         return
     for module in net.modules():
-        own = [parameter for parameter in module.parameters(recurse=False) if parameter.is_floating_point()]
-        if not any(weight.ndim > 1 and weight.any() and not (256 * weight).frac().any() for weight in own):
-            for parameter in own:
+        parameters = [parameter for parameter in module.parameters(recurse=False) if parameter.is_floating_point()]
+        if not any(weight.ndim > 1 and weight.any() and not (256 * weight).frac().any() for weight in parameters):
+            for parameter in parameters:
                 parameter.requires_grad_(True)
 
 
@@ -92,7 +92,8 @@ def like_the_original(model: Model, original: Net) -> Net:
     for name, module in net.named_modules():
         module.training = theirs.get(name, original).training
         for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            if isinstance(before := getattr(theirs.get(name), key, None), Tensor):
+            before = getattr(theirs.get(name), key, None)
+            if isinstance(before, Tensor):
                 tensor.data = tensor.data.to(before.dtype)
             if isinstance(tensor, nn.Parameter):
                 tensor.requires_grad_(not isinstance(before, nn.Parameter) or before.requires_grad)
@@ -102,6 +103,7 @@ def like_the_original(model: Model, original: Net) -> Net:
 
 def _named_inside(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     """The modules, by the names that they have in a `plain_copy`."""
-    yield name, (module := _inside(module))
+    module = _inside(module)
+    yield name, module
     for key, child in module.named_children():
         yield from _named_inside(child, f"{name}.{key}" if name else key)

@@ -44,12 +44,14 @@ class AsNetwork(nn.Module):
         if model.returns_list:
             return [refilled(model.output_template, row)[0] for row in rows]
         columns = zip(*rows, strict=True)
-        return refilled(model.output_template, [torch.cat(own) if len(own) > 1 else own[0] for own in columns])
+        return refilled(
+            model.output_template, [torch.cat(column) if len(column) > 1 else column[0] for column in columns]
+        )
 
 
 def scoring(score: Callable[[Any], float], net: nn.Module) -> Callable[[AnyModule], float]:
     """Return the user's `score` as a function of a model that was made of this network."""
-    dtype = next((own.dtype for own in net.parameters() if own.is_floating_point()), torch.float32)
+    dtype = next((parameter.dtype for parameter in net.parameters() if parameter.is_floating_point()), torch.float32)
 
     @torch.no_grad()
     def score_of(model: AnyModule) -> float:

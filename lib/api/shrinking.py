@@ -14,7 +14,7 @@ from ..models import Model, set_layout, to_device
 from ..nas import Distiller
 from ..profiling import Budget, BudgetSpec, Stopwatch, TimingSpec
 from ..schedulers import ScheduleSpec, build_schedule
-from ..tasks import Referee
+from ..tasks import OutputComparator
 from ..training import (
     DistillationSpec,
     LoopSpec,
@@ -151,7 +151,7 @@ def distill(
     for model in (teacher, student):
         to_device(model, model.mean.device)  # for its faster memory format
     training, held_out = pruning.hold_out_examples(examples)
-    referee = Referee(teacher, sum(map(batch_length, held_out)), lambda: held_out)
-    taught = distiller(training, epochs, lr, batch_size)(student, referee, referee.examples, None)
+    comparator = OutputComparator(teacher, sum(map(batch_length, held_out)), lambda: held_out)
+    taught = distiller(training, epochs, lr, batch_size)(student, comparator, comparator.examples, None)
     set_layout(taught, channels_last=False)
     return _result(taught, teacher, held_out, small)

@@ -109,7 +109,8 @@ def label_by_model(data: Data, model: Predictor, batch_size: int = 128) -> None:
         raise UserError("a new head needs labels; give --dataset a folder of pictures for each class")
     if model.card.untrained_head or data.train.metric == "agreement":
         return
-    if val := data.seen_val or (data.val if data.is_unlabelled else None):
+    val = data.seen_val or (data.val if data.is_unlabelled else None)
+    if val:
         log("validation is by agreement with the starting model's answers")
         data.val = _with_answers(val.sample(MOST_ANSWERED), model, batch_size)
     if data.is_unlabelled:

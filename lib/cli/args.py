@@ -100,7 +100,7 @@ class Args(argparse.Namespace):
         value = vars(self).get(name := flag.removeprefix("--").replace("-", "_"))
         if isinstance(value, float) and name not in self.origin.shared and not wanted:
             return True  # a script's own limit holds even if it is 0
-        return any(str(own) in wanted.split("|") for own in as_list(value)) if wanted else bool(value)
+        return any(str(item) in wanted.split("|") for item in as_list(value)) if wanted else bool(value)
 
     def check_unused(self, reasons: Mapping[str, str] | None = None) -> None:
         """Refuse, or warn of, each changed flag whose condition does not hold, or that has one of these `reasons`."""

@@ -68,7 +68,8 @@ def launch(parser: Parser, main: Callable[[Args], object], argv: Sequence[str] |
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name must not be able to end a run
     signal.signal(signal.SIGTERM, _stop)
     threading.excepthook = _thread_failed
-    if folder := resuming.earlier_attempt():
+    folder = resuming.earlier_attempt()
+    if folder:
         log(f"restarted by torchrun; resuming {folder}")
         argv = ["--resume", "--out", folder]
     try:

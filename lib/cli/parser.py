@@ -47,7 +47,8 @@ def _checked(convert: Callable[[str], Any], action: argparse.Action, text: str) 
 def _check_changes(saved: dict[str, Any], given: dict[str, Any], folder: Path) -> None:
     differing = [key for key in given if key in saved and given[key] != saved[key]]
     changes = {key: f"{flag_name(key)} {given[key]} (was {saved[key]})" for key in differing}
-    if refused := [text for key, text in changes.items() if key not in CHANGEABLE]:
+    refused = [text for key, text in changes.items() if key not in CHANGEABLE]
+    if refused:
         raise UserError(f"a resumed run cannot take {', '.join(refused)}; leave that out, or start a new run")
     if "max_steps" in changes and any(folder.glob("*/last.pt")):
         raise UserError("this run cannot resume with another --max-steps: it would outdate its stages; start a new run")
@@ -233,7 +234,8 @@ class Parser(argparse.ArgumentParser):
         if given.get("resume"):
             if given.get("overwrite"):
                 raise UserError("--resume keeps a run and --overwrite deletes it; give one of them")
-            if folder := folder_to_resume(self.script, given.get("out")):
+            folder = folder_to_resume(self.script, given.get("out"))
+            if folder:
                 given["out"] = str(folder)
             if given.get("out") and Path(given["out"], "config.yaml").is_file():
                 saved = read_saved_settings(Path(given["out"], "config.yaml"), actions, self.prog, self.script)
@@ -241,7 +243,9 @@ class Parser(argparse.ArgumentParser):
         if "local_rank" in typed:
             os.environ.setdefault("LOCAL_RANK", str(typed["local_rank"]))
         before = vars(self.parse_args([])) | saved
-        conditions = [own for action in self.actions for own in getattr(action, "conditions", ())] + self._conditions
+        conditions = [
+            condition for action in self.actions for condition in getattr(action, "conditions", ())
+        ] + self._conditions
         origin = Origin(
             self.script,
             self.script_file,

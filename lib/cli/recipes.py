@@ -42,7 +42,8 @@ def read_recipe(path: Path, actions: Mapping[str, argparse.Action], script: str)
     document = read_document(path)
     if not isinstance(document, dict):
         raise UserError(f"{path} holds no settings; write one `flag: value` on each line")
-    if written_by := script_of(path):
+    written_by = script_of(path)
+    if written_by:
         document = migrate_config({spell_key(key): value for key, value in document.items()}, written_by, actions)
     settings: dict[str, Any] = {}
     for key, value in sorted(document.items(), key=lambda item: item[0] != "command"):
@@ -52,7 +53,8 @@ def read_recipe(path: Path, actions: Mapping[str, argparse.Action], script: str)
             continue
         if dest not in actions or dest in ("help", "help_all", "config"):
             advice = suggest(key, (name.replace("_", "-") for name in actions if name != dest))
-            if (owner := script_of(path)) not in (None, script.split()[0]):
+            owner = script_of(path)
+            if owner not in (None, script.split()[0]):
                 advice = f"; the file is for {owner}"
             raise UserError(f"{path}: {script} has no setting {key!r}{advice}")
         if value is None and "environment" in document:  # a run's config.yaml, in which the flag was unset

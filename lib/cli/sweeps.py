@@ -58,9 +58,9 @@ class _CheckedError(Exception):
 
 def _inner(args: Args, open_inner: Callable[..., Run] | None, **flags: Any) -> Args:
     """Return a copy of the flags, for which `open_run` calls `open_inner`."""
-    own = args.replace(**flags)
-    own.origin.open_inner = open_inner
-    return own
+    inner_args = args.replace(**flags)
+    inner_args.origin.open_inner = open_inner
+    return inner_args
 
 
 def _check_and_open(experiment: Experiment, args: Args, points: Points) -> Run:
@@ -70,8 +70,8 @@ def _check_and_open(experiment: Experiment, args: Args, points: Points) -> Run:
     args.hold("it would outdate the runs that are done", "epochs", "max_steps")
     checked: list[tuple[Args, DataRecord | None, bool]] = []
 
-    def stop(own: Args, data: DataRecord | None, makes_model: bool) -> Run:
-        checked.append((own, data, makes_model))
+    def stop(inner_args: Args, data: DataRecord | None, makes_model: bool) -> Run:
+        checked.append((inner_args, data, makes_model))
         raise _CheckedError
 
     for point in points.values():
@@ -86,14 +86,15 @@ def _sweep(experiment: Experiment, points: Points, args: Args) -> Result:
     """Run each point that is not done in a subfolder. They share what they make through `args.once`."""
     run, rows = _check_and_open(experiment, args, points), []
 
-    def open_point(name: str, own: Args, *_: Any) -> Run:
-        return run.point(name, **own.replace(repeats=1).settings())
+    def open_point(name: str, point_args: Args, *_: Any) -> Run:
+        return run.point(name, **point_args.replace(repeats=1).settings())
 
     finished = {name: result for name in points if (result := run.finished(name))}
     progress = Progress(len(points), len(finished), "run")
     for name, point in points.items():
         log(name)
-        if not (result := finished.get(name)):
+        result = finished.get(name)
+        if not result:
             with own_warnings():
                 result = experiment(_inner(args, partial(open_point, name), **point.flags))
             progress.advance()
@@ -106,16 +107,16 @@ def _repeat(experiment: Experiment, args: Args) -> Result:
     """Run each seed in a subfolder, and sum the results up in the folder above."""
     outer: list[Run] = []  # opened for the first seed, once that has found no mistake
 
-    def open_seed(own: Args, data: DataRecord | None, makes_model: bool) -> Run:
+    def open_seed(seed_args: Args, data: DataRecord | None, makes_model: bool) -> Run:
         if not outer:
-            outer.append(open_run(_inner(own, None), data, makes_model=makes_model))
-        return outer[0].member(f"seed-{own.seed}", seed=own.seed, repeats=1)
+            outer.append(open_run(_inner(seed_args, None), data, makes_model=makes_model))
+        return outer[0].member(f"seed-{seed_args.seed}", seed=seed_args.seed, repeats=1)
 
     results, progress = {}, Progress(args.repeats, unit="seed")
     for seed in range(args.seed, args.seed + args.repeats):
-        own = _inner(args, open_seed, seed=seed)
-        own.origin.made = {}
-        results[seed] = experiment(own)
+        seed_args = _inner(args, open_seed, seed=seed)
+        seed_args.origin.made = {}
+        results[seed] = experiment(seed_args)
         progress.advance()
     return outer[0].finish(summarise_repeats(results, outer[0].folder))
 

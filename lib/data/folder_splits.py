@@ -43,7 +43,8 @@ def _refuse_copied_classes(ids: np.ndarray, labels: np.ndarray, classes: list[st
     """A folder such as `all` or `cat - Copy` is no class: most of its pictures have another label too."""
     pairs = pd.DataFrame({"id": ids, "label": labels}).drop_duplicates()
     shared = pairs.duplicated("id", keep=False).groupby(pairs["label"]).mean()
-    if copied := [classes[label] for label in shared.index[shared > 0.5]]:
+    copied = [classes[label] for label in shared.index[shared > 0.5]]
+    if copied:
         raise UserError(f"most pictures of {format_list(copied)} are in another class too; remove the folder of copies")
 
 
@@ -73,7 +74,8 @@ def _table(spec: DataSpec) -> FolderSplits | None:
 
 def _scan(spec: DataSpec) -> FolderSplits:
     root, may_be_unlabelled = Path(spec.dataset), spec.accept_unlabelled and spec.classes
-    if not (shards := find_shards(root)) and (table := _table(spec)):
+    shards = find_shards(root)
+    if not shards and (table := _table(spec)):
         return table
     if may_be_unlabelled and (unlabelled := list_unlabelled(root)):
         return FolderSplits([], {"train": unlabelled})
@@ -158,9 +160,11 @@ def split_folder(spec: DataSpec) -> FolderSplits:
     if "val" not in listings and spec.val_fraction and spec.split_rule != "order":
         held, fractions["val_fraction"] = by_name(spec.val_fraction, "validation")
         move(held, "val")
-    if bare := sorted({*range(len(classes))} - _labels_in(listings["train"])):
+    bare = sorted({*range(len(classes))} - _labels_in(listings["train"]))
+    if bare:
         warn(f"these classes have no pictures left to train on: {format_list(classes[n] for n in bare)}")
-    if untested := sorted({*range(len(classes))} - _labels_in(listings["test"])):
+    untested = sorted({*range(len(classes))} - _labels_in(listings["test"]))
+    if untested:
         warn(f"the accuracy says nothing of classes with no test picture: {format_list(classes[n] for n in untested)}")
     return found
 
@@ -169,15 +173,18 @@ def _scan_test(spec: DataSpec) -> FolderSplits:
     root = Path(spec.dataset)
     if not (root.is_dir() or is_table(root)):
         raise UserError(f"{root} is no folder; give one that has a folder of pictures for each class, or a table")
-    if len(shards := find_shards(root)) > 1:
+    shards = find_shards(root)
+    if len(shards) > 1:
         raise UserError(f"{root} has the shards of several splits; give it as --dataset, with --epochs 0")
     if shards:
         return FolderSplits(*scan_shards(root, shards, workers_of(spec), spec.classes))
-    if table := _table(spec):
+    table = _table(spec)
+    if table:
         if len(table.listings) > 1:
             raise UserError(f"{root} has several splits; give the table of one, or --dataset with --epochs 0")
         return table
-    if splits := split_folders(root):
+    splits = split_folders(root)
+    if splits:
         raise UserError(f"{root} has splits; give one of them, such as {splits.get('test', [*splits.values()][-1])}")
     folders = data_folders(root)
     listing = list_classes(folders, [*folders], every_class=True)

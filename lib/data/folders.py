@@ -61,7 +61,8 @@ def subfolders(folder: Path) -> dict[str, Path]:
 
 def data_folders(folder: Path) -> dict[str, Path]:
     """Return the subfolders that may be splits or classes. What else looks like data is named."""
-    if loose := sorted(filter(is_picture, os.listdir(folder))):
+    loose = sorted(filter(is_picture, os.listdir(folder)))
+    if loose:
         warn(f"the pictures directly in {folder} belong to no class, and are not used: {format_list(loose, 3)}")
     found = subfolders(folder)
     for name in [name for name, path in found.items() if _holds_only_runs(path)]:
@@ -114,7 +115,8 @@ def split_folders(root: Path) -> dict[str, Path]:
     for path, split in named.items():
         if folders.setdefault(split, path) != path:
             raise UserError(f"{root} has both {folders[split].name}/ and {path.name}/; keep one")
-    if unused := [f"{name}/" for name, path in inside.items() if path not in named]:
+    unused = [f"{name}/" for name, path in inside.items() if path not in named]
+    if unused:
         warn(
             f"these folders of {root} are no training, validation or test split, and are not used: {', '.join(unused)}"
         )
@@ -162,7 +164,8 @@ def scan(root: Path, subfolders_are_explained: bool = False) -> tuple[list[str],
         found = format_list(classes) or "none"
         raise UserError(f"{root} needs a folder for each of at least two classes; it has {found}")
     spelt = Counter(name.casefold() for name in classes if len(name) > 1)  # `a` and `A` may be two letters to read
-    if twice := [name for name in classes if spelt[name.casefold()] > 1]:
+    twice = [name for name in classes if spelt[name.casefold()] > 1]
+    if twice:
         raise UserError(f"the classes {format_list(twice)} of {root} differ only in case; merge or rename them")
     listings = {split: list_classes(folders, classes, split == "train") for split, folders in splits.items()}
     for split in [split for split, listing in listings.items() if not listing]:

@@ -95,7 +95,8 @@ def with_groups(listings: Mapping[str, Listing], names_are_global: bool, workers
     keys = np.unique(whole.group_names[named], return_inverse=True)[1] * len(listings)
     keys += 0 if names_are_global else splits[named]
     groups = joined(len(whole), np.concatenate([copies, pairs_of_equals(keys, named), _named_as_copies(whole)]))
-    if copied := len(whole) - len(np.unique(originals)):
+    copied = len(whole) - len(np.unique(originals))
+    if copied:
         log(f"{copied} of the {len(whole)} pictures are copies of others, and stay with them on one side of a split")
     whole = replace(whole, originals=originals, groups=groups)
     return {name: whole.part(np.flatnonzero(splits == number)) for number, name in enumerate(listings)}

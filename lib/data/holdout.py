@@ -23,7 +23,8 @@ NUMBERED = re.compile(r"(.*?)([0-9]{1,7})(\D*)", re.DOTALL)
 
 def _position(name: str, purpose: str, seed: int) -> float:
     stem = unicodedata.normalize("NFC", name).rpartition(".")[0] or name
-    before, number, after = found.groups() if (found := NUMBERED.fullmatch(stem)) else (stem, "0", "")
+    found = NUMBERED.fullmatch(stem)
+    before, number, after = found.groups() if found else (stem, "0", "")
     return (derive_seed(seed, purpose, before, after) / 2**63 + int(number) * STEPS[purpose]) % 1
 
 
@@ -36,7 +37,8 @@ def hold_out_by_name(names: Sequence[str], fraction: float, seed: int, purpose: 
         return np.zeros(len(names), bool), 0.0
     positions = np.array([_position(name, purpose, seed) for name in names])
     fraction = max(fraction, math.nextafter(positions.min(), 1))
-    if (held := positions < fraction).all():
+    held = positions < fraction
+    if held.all():
         raise UserError(f"the {purpose} split leaves no training images; add pictures, or lower its fraction")
     return held, fraction
 

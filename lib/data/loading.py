@@ -196,7 +196,8 @@ def _keep_unseen_val(data: Data, spec: DataSpec, val: Split, seen: np.ndarray) -
     val = _without_repeats(val, spec, "validation")
     if not val:
         return
-    if (unseen := unseen_validation_pictures(val.ids, seen)) is None:
+    unseen = unseen_validation_pictures(val.ids, seen)
+    if unseen is None:
         data.seen_val = _limit(val, spec.limit_eval, spec.split_seed)
     else:
         data.val = _limit(val.subset(torch.from_numpy(unseen)), spec.limit_eval, spec.split_seed)

@@ -33,7 +33,8 @@ def _seed_transforms(seed: int) -> None:
 def _class_index(label: Any, reference: str) -> int:
     """Refuses the labels of other tasks: floats, vectors and maps."""
     try:
-        if (number := np.asarray(label).item()) == int(number) >= 0:
+        number = np.asarray(label).item()
+        if number == int(number) >= 0:
             return int(number)
     except (TypeError, ValueError, OverflowError):
         pass
@@ -104,7 +105,8 @@ def _loaded_id(dataset: Any, index: int) -> int:
 
 def _base_ids(dataset: Any, number: int) -> np.ndarray:
     """By content: of its files, its array, or its loaded images. By place if those are too many, or never the same."""
-    if files := _listed_files(dataset):
+    files = _listed_files(dataset)
+    if files:
         return file_ids(files)
     images = dataset.tensors[0] if isinstance(dataset, TensorDataset) else getattr(dataset, "data", None)
     if isinstance(images, Tensor | np.ndarray) and images.ndim > 2 and len(images) == len(dataset):
@@ -152,7 +154,8 @@ def _source(dataset: Any, classes: list[str], by_name: bool, reference: str, ids
     if not by_name and len(names) != len(classes):
         raise UserError(f"the sets of {reference} have unlike numbers of classes; give the training set its `classes`")
     names = names if by_name else classes
-    if new := unmatched(names, classes):
+    new = unmatched(names, classes)
+    if new:
         raise UserError(f"the training set of {reference} lacks classes that its other sets have: {format_list(new)}")
     return OwnSource(dataset, [label or 0 for label in match_classes(names, classes)], reference, ids)
 

@@ -41,7 +41,8 @@ def find_shards(root: Path) -> dict[str, list[Path]]:
     named = {shard: _split_of(shard, root) for shard in _shards_under(root)}
     if named and not any(named.values()):
         return {"train": [*named]}
-    if unused := [str(shard.relative_to(root)) for shard, split in named.items() if not split]:
+    unused = [str(shard.relative_to(root)) for shard, split in named.items() if not split]
+    if unused:
         warn(f"these shards of {root} are named after no split, and are not used: {format_list(unused, 3)}")
     splits = dict.fromkeys(filter(None, named.values()))
     return {split: [shard for shard in named if named[shard] == split] for split in splits}
@@ -52,12 +53,15 @@ def _class_names(root: Path, labels: Collection[str], known: Sequence[str] | Non
     for file in (root / CLASS_FILE, *[root.absolute().parent / CLASS_FILE] * bool(split_named(root.name))):
         if file.is_file():
             names = [line.strip() for line in read_text(file, 16).splitlines() if line.strip()]
-            if twice := [name for name, uses in Counter(names).items() if uses > 1]:
+            twice = [name for name, uses in Counter(names).items() if uses > 1]
+            if twice:
                 raise UserError(f"{file} has these classes twice: {format_list(twice, 3)}; give each its own name")
             return names
-    if not (numbers := [int(label) for label in labels if label.isdecimal()]):
+    numbers = [int(label) for label in labels if label.isdecimal()]
+    if not numbers:
         return sorted(label for label in labels if not label.startswith("-"))
-    if (count := max(numbers) + 1) > MOST_NUMBERED_CLASSES:
+    count = max(numbers) + 1
+    if count > MOST_NUMBERED_CLASSES:
         raise UserError(f"{root} has the label {count - 1}; number the classes from 0, or name them in {CLASS_FILE}")
     if known and len(known) == count and not all(name.isdecimal() for name in known):
         log(f"{root} has no {CLASS_FILE}, so its labels are taken for the model's own: {format_list(known, 3)}")
@@ -96,7 +100,8 @@ def scan_shards(
             samples = [sample for sample in samples if sample[-1] != NO_LABEL]
             found_in |= {label: shard for *_, label in samples if label not in found_in}
             parts.append(_listing(shard, samples, [written.setdefault(label, len(written)) for *_, label in samples]))
-        if unlabelled := sum(map(len, indexes)) - sum(map(len, parts)):
+        unlabelled = sum(map(len, indexes)) - sum(map(len, parts))
+        if unlabelled:
             log(f"{unlabelled} samples of the {split} shards have no label, and are left out")
         if labels != {NO_LABEL}:
             listings[split] = Listing.joined(parts)
@@ -106,6 +111,8 @@ def scan_shards(
     for label in written:
         numbers.append(int(label) if label.isdecimal() else by_name.get(label, len(classes)))
         if numbers[-1] >= len(classes):
-            own = f"its {len(classes)} classes, which are counted from 0"
-            raise UserError(f"the shard {found_in[label]} has the label {label[:40]}, which is none of {own}")
-    return classes, {split: replace(own, labels=np.array(numbers)[own.labels]) for split, own in listings.items()}
+            known_classes = f"its {len(classes)} classes, which are counted from 0"
+            raise UserError(f"the shard {found_in[label]} has the label {label[:40]}, which is none of {known_classes}")
+    return classes, {
+        split: replace(listing, labels=np.array(numbers)[listing.labels]) for split, listing in listings.items()
+    }

@@ -37,14 +37,16 @@ def _members(file: IO[bytes]) -> list[tarfile.TarInfo]:
     with tarfile.open(fileobj=file, mode="r:") as archive:
         members = archive.getmembers()
     file.seek(archive.offset)
-    if len(rest := file.read(1 << 24)) < tarfile.BLOCKSIZE or rest.strip(b"\0") or file.read(1):
+    rest = file.read(1 << 24)
+    if len(rest) < tarfile.BLOCKSIZE or rest.strip(b"\0") or file.read(1):
         raise tarfile.ReadError(f"it breaks off at byte {archive.offset:,}")
     return [member for member in members if not member.isdir() and not os.path.basename(member.name).startswith(".")]
 
 
 def _label(file: IO[bytes], key: str, members: Sequence[tarfile.TarInfo]) -> str:
     by_extension = {member.name[len(key) :].lower(): member for member in members}
-    if not (member := by_extension.get(".cls") or by_extension.get(".json")):
+    member = by_extension.get(".cls") or by_extension.get(".json")
+    if not member:
         raise UserError(f"{key} has no label; a sample is KEY.jpg with its class number in KEY.cls, next to it")
     file.seek(member.offset_data)
     try:

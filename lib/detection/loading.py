@@ -61,9 +61,13 @@ def _ids(pictures: Sequence[LabelledPicture]) -> np.ndarray:
 def _read(spec: FaceSpec) -> list[LabelledPicture]:
     """The labelled pictures with their ids, in the order that the split's rule needs."""
     files = (read_labels(file, categories=spec.categories) for file in spec.labels or ())
-    pictures = [one for own in files for one in (own if spec.split_rule == "order" else in_name_order(own))]
+    pictures = [
+        one
+        for file_pictures in files
+        for one in (file_pictures if spec.split_rule == "order" else in_name_order(file_pictures))
+    ]
     ids = file_ids([picture.path for picture in pictures], distributed.cores_per_process())
-    return [replace(picture, id=own) for picture, own in zip(pictures, ids.tolist(), strict=True)]
+    return [replace(picture, id=picture_id) for picture, picture_id in zip(pictures, ids.tolist(), strict=True)]
 
 
 def _split(pictures: Sequence[LabelledPicture], spec: FaceSpec) -> tuple[torch.Tensor, torch.Tensor, float]:

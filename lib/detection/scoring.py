@@ -165,9 +165,11 @@ def describe_scores(metrics: dict[str, Any]) -> str:
 
 
 def _by_key(named: Sequence[tuple[str, Any]], where: object) -> dict[str, Any]:
-    if twice := [key for key, count in Counter(key_of(name) for name, _ in named).items() if count > 1]:
+    twice = [key for key, count in Counter(key_of(name) for name, _ in named).items() if count > 1]
+    if twice:
         raise UserError(f"{where} has several pictures called {format_list(twice)}; each needs its own prediction file")
-    if outside := [name for name, _ in named if Path(name).is_absolute() or ".." in Path(name).parts]:
+    outside = [name for name, _ in named if Path(name).is_absolute() or ".." in Path(name).parts]
+    if outside:
         raise UserError(f"{where} names pictures outside its images folder: {format_list(outside)}")
     return {key_of(name): value for name, value in named}
 
@@ -194,7 +196,8 @@ def load_test_set(
         raise UserError(f"there are no pictures in {folder}; give a folder such as widerface/val")
     if ground_truth:
         truths = wider.read_ground_truth(ground_truth)
-        if unknown := [key for key in pictures if key not in truths]:
+        unknown = [key for key in pictures if key not in truths]
+        if unknown:
             raise UserError(f"{ground_truth} does not know {format_list(unknown, 3)}; leave it out to use the labels")
     return TestSet(pictures, truths, test_scale).limited(limit)
 
@@ -217,6 +220,7 @@ def score_files(
     truths = {key: truth for key, truth in truths.items() if key.rpartition("/")[0] in events}
     if not any(len(truth.boxes) for truth in truths.values()):
         raise UserError(f"{ground_truth or labels} has no faces in these pictures, so there is nothing to score")
-    if missing := [key for key in truths if key not in found]:
+    missing = [key for key in truths if key not in found]
+    if missing:
         log(f"{len(missing)} picture(s) have no file, and count as having no detections: {format_list(missing, 3)}")
     return lambda folder: _metrics(found, truths, folder)

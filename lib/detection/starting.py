@@ -81,7 +81,8 @@ def starting_detector(
         prefix, part = "body." if weights.is_detector else "", model.net.get_submodule("body")
         inside = (key for key in tensors if key.startswith(prefix) and not key.startswith("fc."))
         tensors = {key.removeprefix(prefix): tensors[key] for key in inside}
-    if problems := mismatches(part, tensors):
+    problems = mismatches(part, tensors)
+    if problems:
         raise UserError(f"{weights.source} does not fit {card.name} ({problems}); check the file and --prior-sizes")
     part.load_state_dict(part.state_dict() | tensors)
     if whole:

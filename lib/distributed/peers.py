@@ -74,11 +74,11 @@ def first_to_fail(message: str) -> bool | None:
     if _store is None:
         return None
     _leaving.set()
-    own = f"{_node()}\n{os.environ['RANK']}\n{message}".encode(errors="backslashreplace")
+    this_failure = f"{_node()}\n{os.environ['RANK']}\n{message}".encode(errors="backslashreplace")
     try:
-        first = _store.compare_set(FAILURE, b"", own)
+        first = _store.compare_set(FAILURE, b"", this_failure)
     except RuntimeError:
         return True
-    if first != own:
+    if first != this_failure:
         _pass_on(first.decode())
-    return first == own
+    return first == this_failure

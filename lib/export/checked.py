@@ -202,7 +202,8 @@ def write_exports(
             layers = exporter.quantiser.layers.keys() - {*facts["float_layers"]}
         converted, before_nms = exporter.convert(kind, layers), None
         with quiet_exporter(f"run the {kind} export of {card.name}"):
-            error = _error(found := _paired_outputs(converted.model, images, model, wanted), wanted)
+            found = _paired_outputs(converted.model, images, model, wanted)
+            error = _error(found, wanted)
         judged, limit = (_error(found, wanted, 2), spec.int8_tolerance) if is_int8 else (error, tolerance)
         if not judged <= limit:
             advice = "lower --max-drop" if is_int8 else "check the forward pass for random or Python-side work"

@@ -84,7 +84,9 @@ def for_tracing(model: Model) -> Model:
 def _free_axes(model: AnyModule) -> list[list[int]]:
     """For each input, the axes beside the first whose sizes differ among the model's examples."""
     columns = zip(*map(tensors_in, (model.first_batch, *model.other_shapes)), strict=True)
-    return [[axis for axis in range(1, own[0].ndim) if len({x.shape[axis] for x in own}) > 1] for own in columns]
+    return [
+        [axis for axis in range(1, column[0].ndim) if len({x.shape[axis] for x in column}) > 1] for column in columns
+    ]
 
 
 def takes_any_batch(program: ExportedProgram) -> bool:
@@ -104,10 +106,12 @@ def _module_program(model: AnyModule) -> ExportedProgram:
 
     if model.returns_list or batch_length(model.example(TRACED_BATCH)) == 1:
         return trace(1)
-    if takes_any_batch(program := trace(TRACED_BATCH)):
+    program = trace(TRACED_BATCH)
+    if takes_any_batch(program):
         return program
     with suppress(Exception):  # the strict tracer understands less of Python
-        if takes_any_batch(program := trace(TRACED_BATCH, strict=True)):
+        program = trace(TRACED_BATCH, strict=True)
+        if takes_any_batch(program):
             return program
     return trace(1)
 
@@ -141,7 +145,8 @@ def to_onnx(model: Model, program: ExportedProgram) -> bytes:
     with quiet_exporter(f"export {model.card.name} to ONNX"):
         exported: Any = torch.onnx.export(program, opset_version=OPSET, dynamo=True, verbose=False, **names)
         _drop_idle_masks(exported.model)
-        _name_layers((proto := exported.model_proto).graph)
+        proto = exported.model_proto
+        _name_layers(proto.graph)
         return with_metadata(proto, model).SerializeToString()
 
 
@@ -154,7 +159,7 @@ def to_onnx_by_torchscript(model: AnyModule) -> bytes:
     example, axes, buffer = traced.example(1), _free_axes(traced), io.BytesIO()
     inputs = _numbered("input", len(axes))
     outputs = _numbered("output", len(tensors_in(traced(example))))
-    free = {name: own for name, own in zip(inputs, axes, strict=True) if own}
+    free = {name: free_axes for name, free_axes in zip(inputs, axes, strict=True) if free_axes}
     with quiet_exporter(f"export {model.card.name} to ONNX"):
         names: Any = {"input_names": inputs, "output_names": outputs, "dynamic_axes": free}
         torch.onnx.export(traced, (example,), buffer, opset_version=OPSET, dynamo=False, **names)  # type: ignore[arg-type]

@@ -68,14 +68,19 @@ def write_ncnn(model: Model, param: Path) -> None:
     shapes = [json.dumps([x.shape for x in inputs], separators=(",", ":")) for inputs in examples]
     pnnx = Path(find_spec("pnnx").origin).with_name("pnnx")  # type: ignore[arg-type, union-attr]
     command = [str(pnnx), "traced.pt", "fp16=0", f"ncnnparam={param.name}", f"ncnnbin={weights.name}"]
-    command += [f"{key}={own[1:-1]}" for key, own in zip(("inputshape", "inputshape2"), shapes, strict=False)]
+    command += [
+        f"{key}={input_shape[1:-1]}" for key, input_shape in zip(("inputshape", "inputshape2"), shapes, strict=False)
+    ]
     refusal = f"ncnn cannot take {model.card.name}"
-    if (done := subprocess.run(command, cwd=param.parent, capture_output=True, errors="replace")).returncode:
+    done = subprocess.run(command, cwd=param.parent, capture_output=True, errors="replace")
+    if done.returncode:
         raise UserError(f"{refusal}: pnnx fails at `{done.stderr.strip().splitlines()[-1]}`; use another runtime")
-    if lacking := _lacking_operations(param):
+    lacking = _lacking_operations(param)
+    if lacking:
         raise UserError(f"{refusal}: it has no operation {format_list(lacking)}; use another runtime")
     trial = [sys.executable, "-c", TRIAL, param.name, weights.name, shapes[0]]
-    if (done := subprocess.run(trial, cwd=param.parent, capture_output=True, errors="replace")).returncode:
+    done = subprocess.run(trial, cwd=param.parent, capture_output=True, errors="replace")
+    if done.returncode:
         cause = done.stderr.strip().partition("\n")[0] or "it crashes"
         raise UserError(f"{refusal}: what pnnx makes of it does not run ({cause}); use another runtime")
     facts = {key: json.loads(value) for key, value in metadata(model).items()}

@@ -36,7 +36,8 @@ def _split_beside(path: Path, classes: list[str]) -> dict[str, Any] | None:
 
 def open_export(source: str, task: str, is_scored: bool = True) -> Model:
     """Return a file in its runtime, with the card that its metadata give. It must be a `classifier` or a `detector`."""
-    if (path := Path(source)).suffix.lower() == ".pt2":
+    path = Path(source)
+    if path.suffix.lower() == ".pt2":
         raise UserError(f"{source} can hold code, so netcarve does not open it; give the ONNX file or model.pt")
     try:
         model, notes = _opened(path)

@@ -13,7 +13,8 @@ MARK = "# netcarve writes this file again with each export, unless you delete th
 
 def write_predict_script(folder: Path, model: Model, kinds: Sequence[str], has_nms: bool) -> None:
     """Write the script for these `kinds` of file. It runs the last by default, and a pt2 only if that is all."""
-    if (path := folder / "predict.py").exists() and MARK.encode() not in path.read_bytes():
+    path = folder / "predict.py"
+    if path.exists() and MARK.encode() not in path.read_bytes():
         log(f"{path} is your own, so it stays as it is")
         return
     default = max(reversed(kinds), key=lambda kind: kind != "pt2")

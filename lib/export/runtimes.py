@@ -174,7 +174,8 @@ class ProgramModel(FileModel):
 
     def __init__(self, file: Any, card: Card) -> None:
         super().__init__(nn.Identity(), card)
-        self.call = (program := torch.export.load(file)).module().__call__  # not a child: it refuses `eval()`
+        program = torch.export.load(file)
+        self.call = program.module().__call__  # not a child: it refuses `eval()`
         self.takes_one = not takes_any_batch(program)
 
     def run(self, images: Tensor) -> Any:

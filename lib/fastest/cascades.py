@@ -10,7 +10,7 @@ import torch
 from ..export import RUNTIMES
 from ..models import Cascade, Cost, Predictor
 from ..shipping import on_main_alone
-from ..tasks import ClassifierTask, Judge
+from ..tasks import ClassifierTask, ScoredTask
 from ..utils import UserError
 from .answers import Answers, Reference
 from .bound import CASCADE_TRIES, Bound, Drops
@@ -48,7 +48,7 @@ def lowest_threshold(
     return found
 
 
-def require_cascade(task: Judge, runtime: str) -> None:
+def require_cascade(task: ScoredTask, runtime: str) -> None:
     """Raise a UserError unless a cascade is possible."""
     if not isinstance(task, ClassifierTask):
         raise UserError("leave out --cascade: it is for classifiers that give each picture one class")

@@ -27,10 +27,10 @@ def _fitness(search: SearchState, images: int | None) -> Fitness:
     if isinstance(space, PartSpace):
         return Screening(space, task, images)
     assert isinstance(task, PictureTask)
-    referee = task.referee(search.start, images or SUBNET_IMAGES)
+    comparator = task.comparator(search.start, images or SUBNET_IMAGES)
 
     def closeness(model: Model) -> float:
-        return -referee(model).divergence
+        return -comparator(model).divergence
 
     return ModelFitness(closeness, Inheritance(space, task, images))
 

@@ -146,8 +146,8 @@ def _distilled(search: SearchState, file: File) -> Model:
         distiller = replace(distiller, spec=replace(distiller.spec, feature_weight=0.0))
     name = f"distilled-{hashlib.sha256(repr(file.proposal).encode()).hexdigest()[:8]}"
     log(f"distilling {file.proposal.description}, in {name}")
-    referee = search.task.referee(search.start, 4 * JUDGED_IMAGES)
-    return distiller(copy.deepcopy(search.model_of(file)), referee, referee.examples, search.run.inner(name))
+    comparator = search.task.comparator(search.start, 4 * JUDGED_IMAGES)
+    return distiller(copy.deepcopy(search.model_of(file)), comparator, comparator.examples, search.run.inner(name))
 
 
 def distillation(search: SearchState) -> Iterator[Proposal]:

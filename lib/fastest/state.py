@@ -15,13 +15,13 @@ from ..nas import Distiller, PartSpace, SearchRecord, Space
 from ..profiling import NO_FASTER, Budget
 from ..runs import Run
 from ..shipping import Shipper, on_main_alone
-from ..tasks import ClassTask, Judge
+from ..tasks import ClassTask, ScoredTask
 from ..utils import expect, format_count, log, operation, report_progress
 from .bound import Bound, Drops
 from .measuring import Record, answers_in, as_record, measure_files
 from .proposals import START, File, Proposal, Student
 from .settings import FastestSpec, GeneticSettings
-from .validation import ClassValidation, RefereeValidation, Validation
+from .validation import ClassValidation, ComparatorValidation, Validation
 
 # A larger model of the same network takes at least this power of its share of the MACs, since some time is fixed.
 TIME_GROWTH = 0.7
@@ -32,7 +32,7 @@ USUAL_FILES = 2  # of each student and each kind of cut, for the estimate of the
 class SearchState:
     """All ranks must call its methods, and rank 0 measures. `begin` must come first."""
 
-    task: Judge
+    task: ScoredTask
     space: Space  # of the start's own network
     shipper: Shipper
     spec: FastestSpec
@@ -78,7 +78,7 @@ class SearchState:
     def _validation(self) -> Validation:
         if isinstance(self.task, ClassTask) and isinstance(self.start, Predictor):
             return ClassValidation(self.task, self.start, [size for student in self.students for size in student.sizes])
-        return RefereeValidation(self.task, self.start)
+        return ComparatorValidation(self.task, self.start)
 
     def _give_heads(self, model: Model, heads: HeadWeights | None) -> None:
         if heads:

@@ -18,7 +18,7 @@ from ..models import (
     starting_weights,
     to_device,
 )
-from ..tasks import ClassTask, Judge
+from ..tasks import ClassTask, ScoredTask
 from ..utils import UserError, format_list, is_hardware_error, log, silence
 from .ladders import bisect_ladder
 from .proposals import Proposal, Student
@@ -106,7 +106,7 @@ def _load(source: str, task: ClassTask, start: Predictor, is_named: bool) -> Stu
     return Student(source, model, _sizes(model, start, is_named))
 
 
-def load_students(names: Sequence[str] | None, task: Judge, start: Model) -> list[Student]:
+def load_students(names: Sequence[str] | None, task: ScoredTask, start: Model) -> list[Student]:
     """Return the students that --backbones names, or by default the small ones. All ranks must call it."""
     if names is not None and "none" in names:
         if len(names) > 1:

@@ -1,4 +1,4 @@
-"""Judging a file on the validation pictures: a classifier's by its answers, and any other by its task's Referee."""
+"""Judging a file on the validation pictures: a classifier's by its answers, and any other by an OutputComparator."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,14 +13,14 @@ from torch import Tensor
 from ..classification import HeadWeights, cross_fitted_logits, fitted_heads, logits_under
 from ..data import is_among, listed_ids, pack_ids
 from ..models import Card, Model, Predictor
-from ..tasks import ClassifierTask, ClassTask, Drop, Judge, ModuleTask, map_drop
+from ..tasks import ClassifierTask, ClassTask, Drop, ModuleTask, ScoredTask, map_drop
 from ..utils import Progress, UserError, first_line, is_hardware_error, log, true_float32
 from .answers import Answers, Reference
 from .bound import Drops
 from .pictures import Pictures, choose_parts
 from .proposals import START, Proposal
 
-MOST_JUDGED, MOST_JUDGED_PIXELS = 4096, 10**8  # of a Referee's pictures
+MOST_JUDGED, MOST_JUDGED_PIXELS = 4096, 10**8  # of an OutputComparator's pictures
 BROKEN = Drops([Drop(math.inf)])
 
 
@@ -56,15 +56,18 @@ class Validation(ABC):
         """Run a model's file on the pictures, and compare it with the start."""
 
 
-class RefereeValidation(Validation):
+class ComparatorValidation(Validation):
     """For a detector, a task of a user's own, or any module."""
 
-    def __init__(self, task: Judge, start: Model) -> None:
+    def __init__(self, task: ScoredTask, start: Model) -> None:
         if start.card.untrained_head:
             raise UserError("the model's head is new, and must be trained first; run train_cifar.py")
         pixels = max(1, start.card.channels * start.card.image_size**2)
-        self.task, self.referee = task, task.referee(start, min(MOST_JUDGED, max(512, MOST_JUDGED_PIXELS // pixels)))
-        self.count = self.referee.examples
+        self.task, self.comparator = (
+            task,
+            task.comparator(start, min(MOST_JUDGED, max(512, MOST_JUDGED_PIXELS // pixels))),
+        )
+        self.count = self.comparator.examples
 
     def _by_users_score(self, task: ModuleTask, model: Model, file: Model) -> Judgement:
         assert task.scoring
@@ -80,7 +83,7 @@ class RefereeValidation(Validation):
     def judge(self, proposal: Proposal, model: Model, file: Model) -> Judgement:
         if isinstance(self.task, ModuleTask) and self.task.scoring:
             return self._by_users_score(self.task, model, file)
-        found = self.referee(model, file=file)
+        found = self.comparator(model, file=file)
         return Judgement(Drops([found.measured] if found.measured else []), found.score)
 
 

@@ -21,13 +21,15 @@ def carry_edits(net: nn.Module, edits: Mapping[str, Any]) -> None:
         owner, _, attribute = name.rpartition(".")
         shapes.setdefault(owner, {})[attribute] = sizes
     for name, module in net.named_modules():
-        own = {key: edits[key][name] for key in BY_MODULE if name in edits.get(key, {})}
-        own |= {key: True for key in SCOPED_EDITS if any(not scope or is_inside(name, scope) for scope in scopes[key])}
+        module_edits = {key: edits[key][name] for key in BY_MODULE if name in edits.get(key, {})}
+        module_edits |= {
+            key: True for key in SCOPED_EDITS if any(not scope or is_inside(name, scope) for scope in scopes[key])
+        }
         if name in shapes:
-            own["shapes"] = shapes[name]
+            module_edits["shapes"] = shapes[name]
         if edits.get("settled_choices"):
-            own["settled_choices"] = True
-        vars(module)[ATTRIBUTE] = own
+            module_edits["settled_choices"] = True
+        vars(module)[ATTRIBUTE] = module_edits
 
 
 def carried_edits(net: nn.Module) -> dict[str, Any]:

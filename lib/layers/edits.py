@@ -95,11 +95,13 @@ def _narrow(net: nn.Module, edits: Mapping[str, Any]) -> None:
     """Cut the modules and tensors to their recorded sizes. The values are the caller's to load."""
     for name, widths in edits.get("widths", {}).items():
         module = net.get_submodule(name)
-        if absent := [key for key in widths if type(vars(module).get(key)) is not int]:
+        absent = [key for key in widths if type(vars(module).get(key)) is not int]
+        if absent:
             raise AttributeError(f"a {type(module).__name__} has no {', '.join(absent)}")
         vars(module).update(widths)
         for part in kind_of(module).outputs if isinstance(module, Layer | BatchNorm) else ():  # need no `shapes`
-            if (tensor := getattr(module, part, None)) is not None:
+            tensor = getattr(module, part, None)
+            if tensor is not None:
                 tensor.data = tensor.data[tuple(map(slice, shape_of(module)[: tensor.ndim]))].clone()
     for name, sizes in edits.get("shapes", {}).items():
         tensor = tensor_named(net, name)
@@ -115,7 +117,8 @@ def _choose(net: nn.Module, chosen: Mapping[str, int], settle: bool) -> None:
     for name, number in chosen.items():
         if any(is_inside(name, other) for other, module in modules.items() if isinstance(module, Skip)):
             continue  # it has gone with its block
-        if not isinstance(choice := modules.get(name), Choice) or str(number) not in choice.options:
+        choice = modules.get(name)
+        if not isinstance(choice, Choice) or str(number) not in choice.options:
             raise AttributeError(f"{name} is no Choice with an option {number}")
         choice.chosen = number
         if settle:

@@ -168,7 +168,8 @@ def last_layers(model: nn.Module, batch: Any) -> list[nn.Module]:
     made.pop(None, None)
     read, nodes = set[Any]([None]), [earlier for node in made for earlier, _ in node.next_functions]
     while nodes:
-        if (node := nodes.pop()) not in read:
+        node = nodes.pop()
+        if node not in read:
             read.add(node)
             nodes += [earlier for earlier, _ in node.next_functions]
     inner = {layer for node, layer in made.items() if node in read}

@@ -93,7 +93,8 @@ class Product:
         """The input, channels-last, as a convolution with no padding would read it, and that one's strides."""
         x, strides = self.x.movedim(1, -1), self._per_side("stride", 1)
         spans = [d * (k - 1) for d, k in zip(self._per_side("dilation", 1), self.weight.shape[2:], strict=True)]
-        if isinstance(word := self.options.get("padding"), str):
+        word = self.options.get("padding")
+        if isinstance(word, str):
             pads = [(span // 2, span - span // 2) if word == "same" else (0, 0) for span in spans]
         else:
             pads = [(pad, pad) for pad in self._per_side("padding", 0)]
@@ -117,8 +118,8 @@ class Product:
             places = places.unfold(side, dilation * (kernel - 1) + 1, stride)[..., ::dilation]
         windows = places[torch.unravel_index(index, places.shape[: x.ndim - 1])].flatten(1)
         patches = x.new_empty(len(index), x.shape[-1], windows.shape[1])
-        for part, own in zip(patches.split(256), windows.split(256), strict=True):  # which stay in the cache
-            part.copy_(x.view(-1, x.shape[-1]).index_select(0, own.flatten()).view(*own.shape, -1).mT)
+        for part, part_windows in zip(patches.split(256), windows.split(256), strict=True):  # which stay in the cache
+            part.copy_(x.view(-1, x.shape[-1]).index_select(0, part_windows.flatten()).view(*part_windows.shape, -1).mT)
         return patches.view(len(index), self.layout.groups, -1).transpose(0, 1)
 
 

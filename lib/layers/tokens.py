@@ -47,7 +47,8 @@ class TokenMerge(NamedTuple):
 
         `sizes` [batch, token, 1] are the patches that each token stands for, before and after. None is one each.
         """
-        if not (count := self.merged(stream.shape[self.axis])):
+        count = self.merged(stream.shape[self.axis])
+        if not count:
             return stream, sizes
         x = stream.movedim(self.axis, 1)
         sizes = torch.ones_like(x[..., :1]) if sizes is None else sizes
@@ -111,7 +112,8 @@ class _Place(NamedTuple):
 
 def _merge_input(block: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """Such a block takes no other tensor, but for the mask that transformers adds in a trace, which hides nothing."""
-    if (place := vars(block)[ATTRIBUTE]) is None:
+    place = vars(block)[ATTRIBUTE]
+    if place is None:
         return args, kwargs
     others, kwargs = map_tensors(lambda _: None, (args[1:], kwargs))
     if place.is_first:

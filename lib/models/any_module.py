@@ -29,18 +29,20 @@ def signature_of(net: nn.Module) -> inspect.Signature:
 def arguments_of(net: nn.Module, inputs: Any) -> Any:
     """Return a loader's item without its labels, as a tuple or a dict. A tuple fills only the required parameters."""
     parameters = signature_of(net).parameters.values()
-    named = [own for own in parameters if own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD)]
-    required = [own.name for own in named if own.default is own.empty]
+    named = [
+        parameter for parameter in parameters if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
+    required = [parameter.name for parameter in named if parameter.default is parameter.empty]
     if isinstance(inputs, Mapping):
-        takes_any_key = any(own.kind is own.VAR_KEYWORD for own in parameters)
+        takes_any_key = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
         keys = [key for key in inputs if key in required or key not in LABEL_KEYS]
-        known = {key: inputs[key] for key in keys if takes_any_key or key in [own.name for own in named]}
+        known = {key: inputs[key] for key in keys if takes_any_key or key in [parameter.name for parameter in named]}
         if tensors_in(known) and {*required} <= known.keys():
             return known
         inputs = [inputs[key] for key in keys if tensors_in(inputs[key])]
     if not isinstance(inputs, list | tuple):
         return (inputs,)
-    takes_any_number = not named and any(own.kind is own.VAR_POSITIONAL for own in parameters)
+    takes_any_number = not named and any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
     count = len(inputs) if takes_any_number else max(1, len(required))
     switches = takewhile(lambda value: isinstance(value, SWITCH_TYPES), inputs[count : len(named)])
     return (*inputs[:count], *switches)
@@ -93,13 +95,14 @@ class AnyModule(Model):
         self.first_batch = next(rebatch([batch for batch in batches if _shapes(batch) == usual], FIRST_BATCH))
         others = [next(rebatch([batch], 1)) for shapes, batch in sorted(by_shape.items()) if shapes != usual]
         self.other_shapes = others[:: max(1, len(others) // most_shapes)]
-        if (pictures := tensors_in(self.first_batch)[0]).ndim == 4 and pictures.is_floating_point():
+        pictures = tensors_in(self.first_batch)[0]
+        if pictures.ndim == 4 and pictures.is_floating_point():
             self.card = replace(self.card, image_size=min(pictures.shape[2:]))
         selections = Selections()
         with evaluating(self), selections.recording():
             outputs = [self.call(self.example(count)) for count in (1, 2)]
         self.selects, self.output_template = selections.has_selected, outputs[0]
-        self.returns_list = [isinstance(own, list | tuple) and len(own) for own in outputs] == [1, 2]
+        self.returns_list = [isinstance(output, list | tuple) and len(output) for output in outputs] == [1, 2]
         if not self.returns_list:
             self.joins = {place: join for place, x in enumerate(tensors_in(outputs[1])) if (join := _join_in(x))}
 
@@ -184,11 +187,13 @@ class AnyModule(Model):
             width = len(tensors_in(self.output_template))
             for first in range(0, len(ours), width):
                 table = slice(first, first + width)
-                if all(len({x.shape[:1] for x in own[table]} - {()}) == 1 for own in (ours, theirs)):
+                if all(len({x.shape[:1] for x in side[table]} - {()}) == 1 for side in (ours, theirs)):
                     ours[table] = paired_rows(ours[table], theirs[table])
         elif theirs[0].ndim == 3:
             places = [place for place, x in enumerate(theirs) if x.shape[:2] == theirs[0].shape[:2]]
-            tables = zip(*(zip(*(own[place] for place in places), strict=True) for own in (ours, theirs)), strict=True)
+            tables = zip(
+                *(zip(*(side[place] for place in places), strict=True) for side in (ours, theirs)), strict=True
+            )
             for place, rows in zip(places, zip(*(paired_rows(*pair) for pair in tables), strict=True), strict=True):
                 ours[place] = torch.stack(rows)
         return ours

@@ -124,11 +124,13 @@ def build_detector(card: Card) -> Detector:
 
 def mismatches(net: nn.Module, weights: dict[str, Any]) -> str:
     """Describe what keeps the weights from fitting the network. An empty string means that they fit."""
-    own = net.state_dict()
+    net_tensors = net.state_dict()
     kinds = {
-        "missing": [key for key in own if key not in weights and not key.endswith("num_batches_tracked")],
-        "unexpected": [key for key in weights if key not in own],
-        "of another shape": [key for key in own if key in weights and weights[key].shape != own[key].shape],
+        "missing": [key for key in net_tensors if key not in weights and not key.endswith("num_batches_tracked")],
+        "unexpected": [key for key in weights if key not in net_tensors],
+        "of another shape": [
+            key for key in net_tensors if key in weights and weights[key].shape != net_tensors[key].shape
+        ],
     }
     return "; ".join(f"{kind}: {format_list(keys)}" for kind, keys in kinds.items() if keys)
 
@@ -144,7 +146,8 @@ def load_into(net: nn.Module, weights: Weights) -> None:
     """Give a network the structure, the values and the masks of the weights."""
     apply_edits(net, weights.edits)
     tensors = without_prefix(weights.tensors, net.state_dict(), weights.source)
-    if problems := mismatches(net, tensors):
+    problems = mismatches(net, tensors)
+    if problems:
         raise UserError(f"{weights.source} does not fit the network ({problems}); check --model")
     load_tensors(net, tensors)
     apply_masks(net, weights.masks)
@@ -162,7 +165,8 @@ def restore(content: dict[str, Any], net: nn.Module | None = None) -> Any:
         model = Model(net, card)
     else:
         model = build_detector(card) if content["task"] == "detector" else build(card, net)
-    if problems := mismatches(model.net, tensors):
+    problems = mismatches(model.net, tensors)
+    if problems:
         raise UserError(f"the file's weights do not fit the model ({problems})")
     load_tensors(model.net, tensors)
     drop_masks(model.net)

@@ -158,7 +158,8 @@ class Predictor(Model):
         nodes: list[Any] = [tensor.grad_fn for tensor in tensors_in(output if training_branches else logits_of(output))]
         seen, found = set[Any]([None]), set()
         while nodes:
-            if (node := nodes.pop()) not in seen:
+            node = nodes.pop()
+            if node not in seen:
                 seen.add(node)
                 found |= {made[node]} if node in made else set()
                 nodes += [] if node in made else [earlier for earlier, _ in node.next_functions]

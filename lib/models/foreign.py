@@ -47,11 +47,13 @@ def checkpoint_weights(content: object, source: str) -> dict[str, Tensor]:
     """Return the weights in a file's content: the averaged ones, if it has any."""
     parts = content if isinstance(content, Mapping) else {}
     for key in (*AVERAGED_KEYS, *WEIGHTS_KEYS):
-        if tensors := _tensors_under(parts.get(key)):
+        tensors = _tensors_under(parts.get(key))
+        if tensors:
             if key in AVERAGED_KEYS:
                 log(f"{source} has averaged weights under `{key}`, and those are used")
             return _without_wrappers(tensors)
-    if tensors := _tensors_under(content):
+    tensors = _tensors_under(content)
+    if tensors:
         return _without_wrappers(tensors)
     if isinstance(content, StandIn):
         raise pickled_code_error(source)
@@ -123,7 +125,8 @@ def _input_settings(settings: Mapping[Any, Any]) -> dict[str, Any]:
         is_flat_input = key == "input_size" and len(sides) == 1  # such as 784, for a network of linear layers
         if 0 < len(sides) <= 3 and not is_flat_input:
             found["input_size"] = [int(side) for side in (sides * 2)[-2:]]
-    if share := _numbers(settings.get("crop_pct"), 0.05, 1):
+    share = _numbers(settings.get("crop_pct"), 0.05, 1)
+    if share:
         found["crop_pct"] = share[0]
     for key, allowed in (("interpolation", INTERPOLATIONS), ("crop_mode", ("center", "squash", "border"))):
         if isinstance(settings.get(key), str) and settings[key] in allowed:

@@ -94,7 +94,8 @@ def _input_facts(settings: Mapping[str, Any]) -> dict[str, Any]:
 def timm_facts(config: Mapping[str, Any]) -> dict[str, Any]:
     """Read the config.json of a timm model."""
     facts = _input_facts(config.get("pretrained_cfg", config))
-    if name := config.get("architecture"):
+    name = config.get("architecture")
+    if name:
         arguments = config.get("model_args", {}) | {key: config[key] for key in ("global_pool",) if config.get(key)}
         is_plain = SAME_IN_TORCHVISION.fullmatch(name) and arguments in ({}, {"global_pool": "avg"})
         facts |= {"name": name} if is_plain else {"name": TIMM + name, "options": {"model_args": arguments}}
@@ -150,5 +151,5 @@ def facts_by_timm_name(name: str) -> dict[str, Any]:
         settings = [vars(found) for found in map(timm.get_pretrained_cfg, tagged) if found]
     except RuntimeError:  # there is no such tag
         return {}
-    normalisations = {(tuple(own["mean"]), tuple(own["std"])) for own in settings}
+    normalisations = {(tuple(setting["mean"]), tuple(setting["std"])) for setting in settings}
     return _input_facts(settings[0]) if len(normalisations) == 1 else {}

@@ -67,13 +67,13 @@ def build_transformers(name: str, classes: int, size: int, *, config: Mapping[st
     library = _library()
     if name not in library.CONFIG_MAPPING:
         raise UserError(f"transformers has no model type {name!r}, and remote code is never run; update transformers")
-    own = {
+    options = {
         key: value
         for key, value in _plain_settings(config or {}).items()
         if key not in ("model_type", "id2label", "label2id")
     }
     settings = library.AutoConfig.for_model(
-        name, **own | {"num_labels": classes} | ({} if config else {"image_size": size})
+        name, **options | {"num_labels": classes} | ({} if config else {"image_size": size})
     )
     settings.architectures = settings.architectures or []  # the builder reads it if a type has several classifiers
     if hasattr(settings, "mask_ratio"):
@@ -129,7 +129,8 @@ def read_transformers(
     }
     # Where the head is new, so may be the norm or the pooler just before it.
     optional = "classifier|mask_token" + "|pooler|fc_norm" * (not has_classifier or "classifier" in "".join(missing))
-    if inner := sorted(key for key in missing if not re.search(optional, key)):
+    inner = sorted(key for key in missing if not re.search(optional, key))
+    if inner:
         raise UserError(f"{source} lacks the weights {format_list(inner, 3)}; check its config.json")
 
     labels = [settings.id2label[index] for index in range(settings.num_labels)]

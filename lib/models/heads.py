@@ -45,13 +45,15 @@ def fit_head(model: Predictor, weights: Weights) -> Weights:
 
     An auxiliary head gets the same. If any row is new, as all of a backbone's are, the model's card says so.
     """
-    own, classes = model.net.state_dict(), model.card.classes
+    net_tensors, classes = model.net.state_dict(), model.card.classes
     heads = dict.fromkeys([*model.heads, *model.find_heads(training_branches=True)])
-    keys = [key for head in heads for part in ("weight", "bias") if (key := qualified(head, part)) in own]
+    keys = [key for head in heads for part in ("weight", "bias") if (key := qualified(head, part)) in net_tensors]
     old = weights.tensors.get(keys[0]) if keys else None
     is_backbone = old is None and weights.hints.get("outputs") == 0
     if not is_backbone and (
-        old is None or old.shape[1:] != own[keys[0]].shape[1:] or len(own[keys[0]]) != model.card.output_count
+        old is None
+        or old.shape[1:] != net_tensors[keys[0]].shape[1:]
+        or len(net_tensors[keys[0]]) != model.card.output_count
     ):
         return weights  # another network, or a user's with outputs of its own, which the caller reports
     count = 0 if old is None else len(old)
@@ -72,11 +74,12 @@ def fit_head(model: Predictor, weights: Weights) -> Weights:
 
     stale = {qualified(head, part) for head in heads for part in ("weight", "bias")}
     tensors = {key: tensor for key, tensor in weights.tensors.items() if key not in stale}
-    tensors |= {key: with_old_rows(own[key], weights.tensors.get(key)) for key in keys}
+    tensors |= {key: with_old_rows(net_tensors[key], weights.tensors.get(key)) for key in keys}
     masks = {key: mask for key, mask in weights.masks.items() if key not in stale}
     for key in weights.masks.keys() & keys if places else ():
-        masks[key] = with_old_rows(torch.ones_like(own[key], dtype=torch.bool), weights.masks[key])
-    if new := [name for name, row in zip(classes, rows, strict=True) if row is None]:
+        masks[key] = with_old_rows(torch.ones_like(net_tensors[key], dtype=torch.bool), weights.masks[key])
+    new = [name for name, row in zip(classes, rows, strict=True) if row is None]
+    if new:
         model.card = replace(model.card, untrained_head=True)
     head = f"the head (layer {model.heads[0]})"
     if not places:

@@ -22,7 +22,7 @@ def _processed(processor: Any, picture: Image.Image) -> np.ndarray:
 
 def _normalisation(processor: Any) -> dict[str, Any]:
     pixels = (_processed(processor, Image.new("RGB", (64, 64), colour)) for colour in ("black", "white", "red"))
-    black, white, red = (own[own.shape[0] // 2, own.shape[1] // 2] for own in pixels)
+    black, white, red = (picture[picture.shape[0] // 2, picture.shape[1] // 2] for picture in pixels)
     std = 1 / (white - black)
     return {"mean": (-black * std).round(6).tolist(), "std": std.round(6).tolist(), "bgr": bool(red[0] == black[0])}
 

@@ -68,7 +68,8 @@ def _pools_wrongly(model: Model) -> bool:
     image = torch.rand(2, 4, 6, 6, generator=generator("pooling")).to(model.mean.device).requires_grad_()
     layouts = image, image.contiguous(memory_format=torch.channels_last)
     right, found = (torch.autograd.grad(F.avg_pool2d(x, 3, 1, 1).square().sum(), image)[0] for x in layouts)
-    if is_wrong := not torch.allclose(found, right, atol=1e-4):
+    is_wrong = not torch.allclose(found, right, atol=1e-4)
+    if is_wrong:
         log(f"{model.card.name} stays row-major: in channels-last, this PyTorch gets its pooling's gradient wrong")
     return is_wrong
 

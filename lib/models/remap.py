@@ -96,14 +96,14 @@ def remap(tensors: Tensors, net: ResNetNAS, order: str = "narrowed") -> tuple[di
     `order` says in which blocks the channels are first sorted by importance: `narrowed`, `all` (for a new supernet,
     whose subnets take the leading ones) or `none` (from a supernet, which has trained the leading ones).
     """
-    own, result, cut = net.state_dict(), dict(tensors), False
-    for olds, news in zip(_blocks(tensors), _blocks(own), strict=False):
+    net_tensors, result, cut = net.state_dict(), dict(tensors), False
+    for olds, news in zip(_blocks(tensors), _blocks(net_tensors), strict=False):
         for prefix in olds[len(news) :]:
             result, cut = {key: tensor for key, tensor in result.items() if not key.startswith(prefix)}, True
         for prefix in news[len(olds) :]:  # a fresh block's last BatchNorm is zero, so it passes its input on
-            result |= {key: tensor for key, tensor in own.items() if key.startswith(prefix)}
+            result |= {key: tensor for key, tensor in net_tensors.items() if key.startswith(prefix)}
         for prefix in olds[: len(news)]:
-            old, fresh = ({key: source[prefix + key] for key in INNER} for source in (tensors, own))
+            old, fresh = ({key: source[prefix + key] for key in INNER} for source in (tensors, net_tensors))
             if not _is_plain(tensors, prefix) or old["bn3.weight"].shape != fresh["bn3.weight"].shape:
                 continue  # another skeleton
             if order == "all" or (order == "narrowed" and len(old["bn1.weight"]) > len(fresh["bn1.weight"])):

@@ -83,7 +83,8 @@ def _with_implied_input(weights: Weights, model: str | None) -> Weights:
     elif name.startswith(TIMM):
         implied = facts_by_timm_name(name.removeprefix(TIMM))
     else:
-        implied = torchvision_facts(known) if (known := torchvision_name(name)) else {}
+        known = torchvision_name(name)
+        implied = torchvision_facts(known) if known else {}
     is_implied = bool(implied) and "image_size" not in weights.hints
     return replace(weights, hints=implied | {"view_is_implied": is_implied} | weights.hints)
 
@@ -106,7 +107,8 @@ def own_network(reference: str, card: Card) -> nn.Module:
     offered = {"num_classes": card.output_count, "in_channels": card.channels, "image_size": card.image_size}
     signature = inspect.signature(function)
     options = {key: value for key, value in card.options.items() if key not in HEAD_OPTIONS}
-    if unused := [key for key in options if key not in signature.parameters]:
+    unused = [key for key in options if key not in signature.parameters]
+    if unused:
         raise UserError(f"{reference} has no option --{unused[0].replace('_', '-')}; leave it out")
     arguments = {key: value for key, value in offered.items() if key in signature.parameters} | options
     try:
@@ -164,19 +166,20 @@ def _load(model: Predictor, weights: Weights, supernet: bool) -> bool:
         weights = replace(weights, tensors=without_prefix(weights.tensors, model.net.state_dict(), weights.source))
     if model.card.name.startswith(TIMM) and not weights.card:
         weights = replace(weights, tensors=loaded_by_timm(weights.tensors, weights.outputs or 0, model.card))
-    own, tensors, cut = model.net.state_dict(), resample_positions(weights.tensors, model.net), False
+    net_tensors, tensors, cut = model.net.state_dict(), resample_positions(weights.tensors, model.net), False
     if isinstance(model.net, ResNetNAS) and not weights.edits:
         tensors, cut = remap(tensors, model.net, "none" if weights.is_supernet else "all" if supernet else "narrowed")
-        if len({len(source.get("embedding.weight", ())) for source in (tensors, own)}) > 1:
+        if len({len(source.get("embedding.weight", ())) for source in (tensors, net_tensors)}) > 1:
             log("the embedding has another size, so it and the head are new")
             top = ("embedding.", "fc.")
             tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(top)}
-            tensors |= {key: tensor for key, tensor in own.items() if key.startswith(top)}
+            tensors |= {key: tensor for key, tensor in net_tensors.items() if key.startswith(top)}
             model.card = replace(model.card, untrained_head=True)
     unchanged = [key for key in weights.masks if key in tensors and torch.equal(tensors[key], weights.tensors[key])]
     fitted = replace(weights, tensors=tensors, masks={key: weights.masks[key] for key in unchanged})
     fitted = fit_head(model, fitted)
-    if problems := mismatches(model.net, fitted.tensors):
+    problems = mismatches(model.net, fitted.tensors)
+    if problems:
         architecture = torchvision_name(model.card.name)
         advice = architecture and builder_advice(architecture, model.net, model.heads[0], tensors)
         raise UserError(f"{weights.source} does not fit {model.card.name} ({problems}); {advice or 'check --model'}")

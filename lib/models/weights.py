@@ -123,7 +123,8 @@ def _published(place: str) -> tuple[Any, dict[str, Any]]:
     config = read_json(config_file, 16) if config_file else {}
     if "model_type" in config and "architecture" not in config:
         return read_transformers(place, config, has_processor=bool(fetch("preprocessor_config.json")))
-    if not (path := next(filter(None, map(fetch, WEIGHTS_FILES)), None)):
+    path = next(filter(None, map(fetch, WEIGHTS_FILES)), None)
+    if not path:
         raise UserError(f"cannot get model.safetensors from {place}; check the name and the network")
     return read_tensors(path), timm_facts(config)
 

@@ -45,7 +45,8 @@ class Allocations(GeneSpace):
         parts, low, high = self.plans.parts, 0.0, 1 / max(1e-3, min(share for share in shares if share))
         found = over_budget = parts.smallest()
         for _ in range(HALVINGS):
-            factors = torch.where(parts.chooser.is_block, 1, middle := (low + high) / 2)
+            middle = (low + high) / 2
+            factors = torch.where(parts.chooser.is_block, 1, middle)
             widths = parts.of_shares((factors * torch.tensor(shares)).tolist())
             if self._is_over(widths + grid):
                 high, over_budget = middle, widths

@@ -60,7 +60,8 @@ class Anchors(nn.Module):
         for plan, trained in self.subnets.items():
             if all(map(torch.equal, _weights(trained).values(), self._refits[plan].values())):
                 continue
-            refresh_statistics(subnet := copy.deepcopy(trained).eval(), calibration)
+            subnet = copy.deepcopy(trained).eval()
+            refresh_statistics(subnet, calibration)
             changes = {name: weight - self._refits[plan][name] for name, weight in _weights(subnet).items()}
             updates[plan] = {name: change for name, change in changes.items() if change.any()}
         return updates

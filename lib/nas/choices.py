@@ -89,9 +89,11 @@ class ChoiceSpace(Space):
         def leave(gene: int, _: nn.Module, __: Any, output: Any) -> None:
             charge()
             running.pop()
-            own = found.setdefault(gene, [tensor.shape for tensor in tensors_in(output)])
-            if shapes.setdefault(gene, own) != own:
-                sizes = " and ".join(str([tuple(shape[1:]) for shape in side]) for side in (shapes[gene], own))
+            output_shapes = found.setdefault(gene, [tensor.shape for tensor in tensors_in(output)])
+            if shapes.setdefault(gene, output_shapes) != output_shapes:
+                sizes = " and ".join(
+                    str([tuple(shape[1:]) for shape in side]) for side in (shapes[gene], output_shapes)
+                )
                 raise UserError(f"the options of the Choice {self.names[gene]} must give one shape, not {sizes}")
 
         _select(model, genes)

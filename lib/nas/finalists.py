@@ -12,7 +12,7 @@ from .candidates import Candidate, Score, best, best_of, pareto_front
 from .parts import PartSpace
 from .scoreboard import Scoreboard
 
-RIVAL_REACH = 2.0  # a lever whose sketch diverges less than so many times the best one's gets the final score too
+RIVAL_REACH = 2.0  # a lever whose proxy diverges less than so many times the best one's gets the final score too
 
 
 class Finalists(NamedTuple):

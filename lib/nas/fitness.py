@@ -11,7 +11,7 @@ from .. import distributed
 from ..genes import Genes
 from ..models import Model
 from ..runs import Result, Run
-from ..tasks import Judge, PictureTask
+from ..tasks import PictureTask, ScoredTask
 from ..utils import UserError, log, silence
 from .candidates import Score
 from .space import Scorer, Space, validation_score
@@ -25,7 +25,7 @@ class Fitness(ABC):
     scored_together = 1  # candidates, by each rank between two saves
     unit_cost = 1  # of a score, or of each epoch in it: passes of one image
 
-    def __init__(self, space: Space, task: Judge) -> None:
+    def __init__(self, space: Space, task: ScoredTask) -> None:
         self.space, self.task = space, task
         self.start: Model = space.supernet  # the model that a winner is compared with
 

@@ -22,7 +22,7 @@ from ..layers import recalibrate, refresh_statistics, tensor_named
 from ..models import Model
 from ..profiling import Budget
 from ..runs import Run
-from ..tasks import Judge
+from ..tasks import ScoredTask
 from ..utils import UserError, batch_length, rebatch
 from .allocations import Allocations
 from .space import Space
@@ -45,7 +45,12 @@ class PartSpace(pruning.Plans, Space):
 
     @classmethod
     def of_network(
-        cls, model: Model, spec: pruning.PlanSpec, task: Judge, images: int | None = None, may_be_empty: bool = False
+        cls,
+        model: Model,
+        spec: pruning.PlanSpec,
+        task: ScoredTask,
+        images: int | None = None,
+        may_be_empty: bool = False,
     ) -> "PartSpace":
         """Return the space of a network that is no supernet, with so many examples. All ranks must call it.
 
@@ -90,9 +95,11 @@ class PartSpace(pruning.Plans, Space):
         return space
 
     def digest(self) -> str:
-        return super().digest() + "".join(fingerprint(nn.ParameterList(own.values())) for own in self.updates.values())
+        return super().digest() + "".join(
+            fingerprint(nn.ParameterList(update.values())) for update in self.updates.values()
+        )
 
-    def calibrate(self, task: Judge, images: int) -> None:
+    def calibrate(self, task: ScoredTask, images: int) -> None:
         self.examples = task.examples(images)
 
     def prepare(self) -> None:
@@ -100,9 +107,9 @@ class PartSpace(pruning.Plans, Space):
         if self.parts.groups and not self.parts.rankings:
             self.rank(self.first_examples(self.ranking_images), self.cache)
 
-    def sketching_cost(self, genes: Genes) -> int:
-        """Return the work of `sketch`, in passes of one image."""
-        return pruning.REFIT_PASSES * pruning.SKETCH_IMAGES * self.refits_sketch(genes)
+    def proxy_cost(self, genes: Genes) -> int:
+        """Return the work of `proxy_subnet`, in passes of one image."""
+        return pruning.REFIT_PASSES * pruning.PROXY_IMAGES * self.refits_proxy(genes)
 
     def preparation_costs(self) -> Counter[str]:
         """Return what to `expect` before its first subnet is cut."""
@@ -119,8 +126,8 @@ class PartSpace(pruning.Plans, Space):
         self._add_updates(subnet, genes, self.examples.calibration)
         return subnet
 
-    def sketch(self, genes: Genes) -> Model:
-        subnet = pruning.Plans.sketch(self, genes)
+    def proxy_subnet(self, genes: Genes) -> Model:
+        subnet = pruning.Plans.proxy_subnet(self, genes)
         if self._shares(genes):
             few = list(islice(rebatch(self.examples.calibration, 64), 2))
             refresh_statistics(subnet, few)
@@ -164,8 +171,8 @@ class PartSpace(pruning.Plans, Space):
         if not self.updates:
             return {}
         anchors = sorted({*self.updates, self.largest()}, key=self.cost)
-        own, *places = (math.log(self.cost(other).macs) for other in (genes, *anchors))
-        shares = zip(anchors, (float(np.interp(own, places, row)) for row in np.eye(len(anchors))), strict=True)
+        log_macs, *places = (math.log(self.cost(other).macs) for other in (genes, *anchors))
+        shares = zip(anchors, (float(np.interp(log_macs, places, row)) for row in np.eye(len(anchors))), strict=True)
         return {anchor: share for anchor, share in shares if share and anchor in self.updates}
 
     def _entries(self, genes: Genes) -> dict[Tensor, dict[int, Tensor]]:
@@ -179,7 +186,8 @@ class PartSpace(pruning.Plans, Space):
     @torch.no_grad()
     def _add_updates(self, subnet: Model, genes: Genes, calibration: Sequence[Tensor]) -> None:
         """Add to a refitted subnet the nearest anchors' updates of the weights that it shares with them."""
-        if not (shares := self._shares(genes)):
+        shares = self._shares(genes)
+        if not shares:
             return
         ours, parameters = self._entries(genes), dict(subnet.net.named_parameters())
         for anchor, share in shares.items():

@@ -55,7 +55,7 @@ class ResNetSpace(Space):
         for _, most in self.ranges.depths:
             firsts = range(start + 1, start + 1 + FIELDS * genes[start], FIELDS)
             places = (zip(self.ranges.of_block, genes[first : first + FIELDS], strict=True) for first in firsts)
-            stages.append(tuple(Block(*(values[place] for values, place in own)) for own in places))
+            stages.append(tuple(Block(*(values[place] for values, place in block_places)) for block_places in places))
             start += 1 + FIELDS * most
         return tuple(stages)
 
@@ -133,7 +133,8 @@ class ResNetSpace(Space):
         return self.read(listed, "a search's record")
 
     def read(self, document: Any, source: str) -> Genes:
-        if (arch := arch_from_json(document, source)) not in self.ranges:
+        arch = arch_from_json(document, source)
+        if arch not in self.ranges:
             raise UserError(f"{source} is not in the space that is searched; check its depths, scales and kernels")
         return self.genes_of(arch)
 

@@ -13,7 +13,7 @@ from ..checkpoint import fingerprint
 from ..genes import Genes
 from ..models import Model
 from ..runs import Result, Run
-from ..tasks import Comparison, Judge, PictureTask, Referee, Task, fitted_starts
+from ..tasks import Comparison, OutputComparator, PictureTask, ScoredTask, Task, fitted_starts
 from ..utils import expect, log, silence
 from .candidates import Score
 from .distiller import Distiller
@@ -47,7 +47,7 @@ class Screening(Fitness):
     def __init__(
         self,
         space: PartSpace,
-        task: Judge,
+        task: ScoredTask,
         images: int | None = None,
         start: Model | None = None,
         distiller: Distiller | None = None,
@@ -56,28 +56,28 @@ class Screening(Fitness):
         self.start, self.distiller = start or space.supernet, distiller
         affordable, card = SCORING_MACS // max(1, space.start_cost().macs), space.supernet.card
         judged = min(MOST_JUDGED, 2 * affordable, MOST_JUDGED_PIXELS // max(1, card.channels * card.image_size**2))
-        self.referee = task.referee(space.supernet, max(FEWEST_JUDGED, judged, images or 0))
-        self.images = min(self.referee.examples, images or min(MOST_SCORED, max(FEWEST_SCORED, affordable)))
+        self.comparator = task.comparator(space.supernet, max(FEWEST_JUDGED, judged, images or 0))
+        self.images = min(self.comparator.examples, images or min(MOST_SCORED, max(FEWEST_SCORED, affordable)))
         self.rough_images = min(self.images, max(FEWEST_ROUGH, round(ROUGH_SHARE * self.images)))
         size = sum(parameter.nbytes for parameter in space.supernet.parameters())
         self.extract = lru_cache(min(8, max(2, KEPT_BYTES // size)))(space.extract)
-        self._sketch = lru_cache(min(8, KEPT_BYTES // 4 // size))(space.sketch)  # for the second heat of a race
+        self._proxy = lru_cache(min(8, KEPT_BYTES // 4 // size))(space.proxy_subnet)  # for the second heat of a race
         self._distilled: dict[str, Model] = {}
         self._judged: dict[Genes, Score] = {}
-        if self.referee.examples < FEW_IMAGES:
-            log(f"{self.referee.examples} validation images are so few that they may mislead a search; give more")
+        if self.comparator.examples < FEW_IMAGES:
+            log(f"{self.comparator.examples} validation images are so few that they may mislead a search; give more")
 
     @distributed.alone()
     def compare(self, genes: Genes, images: int | None = None) -> Comparison:
-        """Compare a subnet's sketch with the original, on this rank alone."""
+        """Compare a subnet's proxy with the original, on this rank alone."""
         with silence():
-            return self.referee(self._sketch(genes), images, refits_head=True)
+            return self.comparator(self._proxy(genes), images, refits_head=True)
 
     def scores(self, networks: Sequence[Genes], effort: int) -> list[Score]:
         return [_score_of(self.compare(genes, effort), effort) for genes in networks]
 
     def best_of(self, networks: Sequence[Genes]) -> Genes:
-        """Return the network whose sketch diverges least on a few pictures. All ranks must call it."""
+        """Return the network whose proxy diverges least on a few pictures. All ranks must call it."""
         if len(networks) == 1:
             return networks[0]
         mine = networks[distributed.rank() :: distributed.world_size()]
@@ -92,11 +92,11 @@ class Screening(Fitness):
         return [found[genes] for genes in networks]
 
     def cost(self, genes: Genes, effort: int) -> float:
-        return effort + self.space.sketching_cost(genes) * (effort == self.rough_images)
+        return effort + self.space.proxy_cost(genes) * (effort == self.rough_images)
 
     def cost_of_generations(self, sizes: Sequence[int]) -> float:
         promoted = sum(max(1, round(PROMOTED_SHARE * size)) for size in sizes)
-        rough = self.rough_images + BLOCK_CUT_SHARE * self.space.sketching_cost(self.space.smallest())
+        rough = self.rough_images + BLOCK_CUT_SHARE * self.space.proxy_cost(self.space.smallest())
         return sum(sizes) * rough + promoted * self.images * (self.rough_images < self.images)
 
     def finalist_costs(self) -> Counter[str]:
@@ -108,35 +108,37 @@ class Screening(Fitness):
     def final_score(self, genes: Genes) -> Score:
         if genes not in self._judged:
             model = self.extract(genes)
-            found = distributed.on_main(lambda: self.referee(model))
-            self._judged[genes] = _score_of(found, self.referee.examples)
+            found = distributed.on_main(lambda: self.comparator(model))
+            self._judged[genes] = _score_of(found, self.comparator.examples)
         return self._judged[genes]
 
-    def _distilled_model(self, model: Model, genes: Genes, run: Run, referee: Referee | None) -> Model:
+    def _distilled_model(self, model: Model, genes: Genes, run: Run, comparator: OutputComparator | None) -> Model:
         """Return a copy of a subnet that has learnt from its original, or with no distiller the subnet itself."""
         if self.distiller is None or genes == self.space.largest():
             return model
-        identity = genes, fingerprint((referee or self.referee).original)
+        identity = genes, fingerprint((comparator or self.comparator).original)
         name = f"distilled-{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}"
         if name not in self._distilled:
             log(f"distilling a finalist, in {name}")
             inner = run.inner(name)
-            self._distilled[name] = self.distiller(copy.deepcopy(model), referee or self.referee, self.images, inner)
+            self._distilled[name] = self.distiller(
+                copy.deepcopy(model), comparator or self.comparator, self.images, inner
+            )
         return self._distilled[name]
 
     def _final_model(self, genes: Genes, run: Run) -> Model:
         """Return a finalist as it is shipped. All ranks must call it."""
         self.space.forget_moments()
         if self.start is self.space.supernet:
-            model, referee = self.extract(genes), None
+            model, comparator = self.extract(genes), None
         else:
-            model, referee = self.space.on(self.start).extract(genes), self.referee.against(self.start)
-        return self._distilled_model(model, genes, run, referee)
+            model, comparator = self.space.on(self.start).extract(genes), self.comparator.against(self.start)
+        return self._distilled_model(model, genes, run, comparator)
 
     def make(self, genes: Genes, score: Score, run: Run, name: str) -> tuple[Model, Result]:
         model, score = self._final_model(genes, run), self.final_score(genes)
         if self.distiller:
-            found = distributed.on_main(lambda: self.referee.against(self.start)(model))
+            found = distributed.on_main(lambda: self.comparator.against(self.start)(model))
             is_unseen = self.start is self.space.supernet
             score = _score_of(found if is_unseen else found._replace(score=math.nan), 0)
         return model, self.task.result(model, score.fitness) | {

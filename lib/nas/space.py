@@ -59,10 +59,11 @@ class Space(GeneSpace):
 
     def _shared(self, net: nn.Module, detach: bool) -> dict[str, Tensor]:
         """Return, for each tensor of a subnet's network, the slice of the supernet's tensor of that name."""
-        whole, own = self.supernet.net.state_dict(keep_vars=not detach), net.state_dict()
-        if lacking := [name for name in own if name not in whole]:
+        whole, subnet_tensors = self.supernet.net.state_dict(keep_vars=not detach), net.state_dict()
+        lacking = [name for name in subnet_tensors if name not in whole]
+        if lacking:
             raise UserError(f"a subnet of {type(self).__name__} has {format_list(lacking)}, which the supernet lacks")
-        return {name: subnet_slice(whole[name], tuple(tensor.shape)) for name, tensor in own.items()}
+        return {name: subnet_slice(whole[name], tuple(tensor.shape)) for name, tensor in subnet_tensors.items()}
 
     def cost(self, genes: Genes) -> Cost:
         if genes not in self._costs:

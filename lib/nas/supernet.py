@@ -43,7 +43,8 @@ def users_space(name: str, supernet: Predictor) -> Space:
         raise UserError(f"there is no --space {name}; give model, or for resnet_nas tiny, cifar, resnet50 or a file")
     space = SPACES[name].from_note(supernet, None)
     subnet = space.build(space.smallest())
-    if problems := mismatches(fresh_model(subnet.card, supernet.reference).net, subnet.net.state_dict()):
+    problems = mismatches(fresh_model(subnet.card, supernet.reference).net, subnet.net.state_dict())
+    if problems:
         raise UserError(f"the subnets of --space {name} could not be loaded again ({problems}); build them by `sliced`")
     return space
 

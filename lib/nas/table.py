@@ -46,7 +46,8 @@ class Table(GeneSpace):
 
     def scores(self, networks: Sequence[Genes]) -> list[Score]:
         """Look networks up: its own, or those of a space of Choices."""
-        if missing := [key_of(genes) for genes in networks if genes not in self.entries]:
+        missing = [key_of(genes) for genes in networks if genes not in self.entries]
+        if missing:
             raise UserError(f"the table has no entry {missing[0][:40]}; give the table of this supernet's space")
         return [Score(self.entries[genes].accuracy) for genes in networks]
 
@@ -99,7 +100,8 @@ def load_table(path: str) -> Table:
     if not isinstance(document, dict) or not document:
         raise UserError(f"{path} must map strings of digits to their flops, params and mean_acc")
     genes = len(next(iter(document)))
-    if wrong := [key for key in document if not (key.isascii() and key.isdigit() and len(key) == genes)]:
+    wrong = [key for key in document if not (key.isascii() and key.isdigit() and len(key) == genes)]
+    if wrong:
         raise UserError(f"{path}: the key {wrong[0]!r} must be a string of {genes} digits, as long as the first")
     entries = {}
     for key, record in validate(dict[str, _Record], document, path).items():

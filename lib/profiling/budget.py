@@ -219,7 +219,8 @@ class Budget:
     def require(self, least: Cost) -> None:
         """Raise a UserError if the smallest network, of cost `least`, is over the budget."""
         for key, limit in self.sizes.items():
-            if (needed := getattr(least, key)) > limit:
+            needed = getattr(least, key)
+            if needed > limit:
                 raise UserError(
                     f"no network fits --max-{key} {limit}; the smallest possible is {needed} ({format_count(needed)})"
                 )

@@ -49,10 +49,10 @@ def compare(entries: Sequence[TimedModel], seconds: float) -> list[str]:
     models = [entry.model for entry in entries] + [_without_zeros(entries[index].model) for index in sparse]
     batches = [entry.batches for entry in entries] + [entries[index].batches for index in sparse]
     times, first = time_models(models, batches, seconds * len(models)), entries[0].row
-    for entry, own in zip(entries, times, strict=False):
-        row, median, size = entry.row, statistics.median(own), batch_length(entry.batches[0])
-        row |= {"batch_size": size, "latency_ms": median, "latency_p90_ms": float(np.percentile(own, 90))}
-        row |= {"latency_std_ms": statistics.stdev(own), "timed_passes": len(own)}
+    for entry, entry_times in zip(entries, times, strict=False):
+        row, median, size = entry.row, statistics.median(entry_times), batch_length(entry.batches[0])
+        row |= {"batch_size": size, "latency_ms": median, "latency_p90_ms": float(np.percentile(entry_times, 90))}
+        row |= {"latency_std_ms": statistics.stdev(entry_times), "timed_passes": len(entry_times)}
         row |= {"images_per_second": 1000 * size / median, "speedup": first["latency_ms"] / median}
         for key, ratio in (("file_bytes", "size_ratio"), ("macs", "macs_ratio"), ("params", "params_ratio")):
             row[ratio] = row[key] / first[key] if first[key] else None

@@ -90,9 +90,9 @@ def time_in_turns(
     times: list[list[float]] = [[] for _ in works]
     deadline = time.perf_counter() + seconds
     for turn in itertools.count(1):
-        for work, own in zip(works, times, strict=True):
+        for work, work_times in zip(works, times, strict=True):
             burst = _burst(work, device) if bursts else [time_ms(work, device)]
-            own += [statistics.median(burst)] if steady else burst
+            work_times += [statistics.median(burst)] if steady else burst
         enough = time.perf_counter() > deadline or min(map(len, times)) >= MAX_TIMES_A_SECOND * seconds
         if turn < MIN_TURNS or not enough:
             continue
@@ -109,12 +109,14 @@ def time_models(
 ) -> list[list[float]]:
     """Return the milliseconds of each model's forward passes in eval mode. Each goes round its own batches."""
 
-    def passes(model: nn.Module, own: Sequence[Tensor]) -> Callable[[], Any]:
-        endless = itertools.cycle(own)
+    def passes(model: nn.Module, model_batches: Sequence[Tensor]) -> Callable[[], Any]:
+        endless = itertools.cycle(model_batches)
         return lambda: model(next(endless))
 
-    works = [passes(model.eval(), own) for model, own in zip(models, batches, strict=True)]
-    device = max((tensors_in(own[0])[0].device for own in batches), key=lambda device: device.type != "cpu")
+    works = [passes(model.eval(), model_batches) for model, model_batches in zip(models, batches, strict=True)]
+    device = max(
+        (tensors_in(model_batches[0])[0].device for model_batches in batches), key=lambda device: device.type != "cpu"
+    )
     return time_in_turns(works, device, seconds, bursts=True, steady=steady)
 
 
@@ -130,7 +132,9 @@ def latencies_ms(
         times = time_models(models, [[batch] for batch in batches], seconds, steady)
         if not steady:
             return [*map(statistics.median, times)]
-        return [statistics.median(times[0]) * statistics.median(_ratios(own, times[0])) for own in times]
+        return [
+            statistics.median(times[0]) * statistics.median(_ratios(model_times, times[0])) for model_times in times
+        ]
 
     return distributed.on_main(measure)
 
@@ -169,7 +173,8 @@ class Stopwatch:
     def _in_runtime(self, model: Model) -> Model:
         if self.runtime == "pytorch":
             return model
-        if (key := distributed.on_main(lambda: fingerprint(model))) != self._last[0]:
+        key = distributed.on_main(lambda: fingerprint(model))
+        if key != self._last[0]:
             made: list[Model] = []  # stays on rank 0; the others wait, and hear of a failure
             distributed.on_main(lambda: made.append(Exporter(model).convert(self.runtime).model))
             self._last = key, made[0] if made else model

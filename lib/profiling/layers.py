@@ -143,7 +143,8 @@ def profile_layers(model: Model, batches: Sequence[Tensor], trace: Path | None =
     with tempfile.TemporaryDirectory() as folder:
         try:
             profiler.export_chrome_trace(str(Path(folder, "trace.json")))
-            events = json.loads(content := Path(folder, "trace.json").read_bytes())["traceEvents"]
+            content = Path(folder, "trace.json").read_bytes()
+            events = json.loads(content)["traceEvents"]
         except (OSError, RuntimeError, ValueError) as error:  # the profiler does not notice that its file is cut short
             raise cannot_write(f"the profiler's trace in {tempfile.gettempdir()}", error) from None
     if trace is not None:

@@ -20,7 +20,8 @@ def why_smaller_is_no_faster(start: Model, model: Model, runtime: str) -> str:
     if macs * NO_FASTER > 1:
         return f"it has {macs:.0%} of the MACs, and dense kernels do not skip zeros; `prune.py channels` removes MACs"
     budget = f"--max-latency-ms with --latency-runtime {runtime}"
-    if (ragged := _ragged_layers(model) - _ragged_layers(start)) > 0:
+    ragged = _ragged_layers(model) - _ragged_layers(start)
+    if ragged > 0:
         blocks = f"kernels work in blocks of {channel_block()} channels"
         return f"{blocks}, which {ragged} more of its layers do not fill; try --width-multiple, or {budget}"
     return f"it has {macs:.0%} of the MACs, but the time goes to calling layers and moving activations; try {budget}"

@@ -19,7 +19,7 @@ from .structured.groups import PARTS
 from .structured.head_refit import outputs_after_refit
 from .structured.importance import IMPORTANCE, importance_function
 from .structured.parts import RANKING_PASSES, Parts, PartSpec, Plan
-from .structured.plans import LEVERS, SKETCH_IMAGES, Plans, PlanSpec
+from .structured.plans import LEVERS, PROXY_IMAGES, Plans, PlanSpec
 from .structured.ranking import ImportanceInputs, Ranking
 from .structured.refit import REFIT_PASSES
 from .structured.repairs import (

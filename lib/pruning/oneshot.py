@@ -57,11 +57,11 @@ def _on_one_scale(
     for (name, count), moved in zip(trials, try_out(model, examples[:tried], list(trials.values())), strict=True):
         moves[name][count] = moved
     scores = {}
-    for name, own in errors.items():
-        losses, order = own.flatten().sort()
-        scores[name] = scale_losses(losses, moves[name])[order.argsort()].view(own.shape)
+    for name, layer_errors in errors.items():
+        losses, order = layer_errors.flatten().sort()
+        scores[name] = scale_losses(losses, moves[name])[order.argsort()].view(layer_errors.shape)
     # A weight that could not be tried, such as an LSTM's, gets the others' threshold at its own share of `density`.
-    known = torch.cat([own.flatten() for own in scores.values()] or [model.mean.new_ones(1).double()])
+    known = torch.cat([score.flatten() for score in scores.values()] or [model.mean.new_ones(1).double()])
     for name in squares.keys() - scores.keys():
         ours, theirs = (
             x.sort().values[max(1, round((1 - density) * len(x))) - 1] for x in (squares[name].flatten(), known)
@@ -93,8 +93,8 @@ def prune_oneshot(
     apply_masks(by_magnitude.net, distributed.broadcast_from_main(choose_masks(scores, target, previous)))
 
     def mask_at(sparsity: float, name: str, saliency: Tensor, progress: float) -> Tensor:
-        own = replace(target, ratios={name: sparsity}, min_density=0.0)
-        return choose_masks({name: saliency}, own, previous, cubic(progress))[name]
+        layer_target = replace(target, ratios={name: sparsity}, min_density=0.0)
+        return choose_masks({name: saliency}, layer_target, previous, cubic(progress))[name]
 
     if target.allocation == "global" and target.ratios is None and not target.pattern.n_of_m:
         scores = _on_one_scale(model, scores, 1 - target.sparsity, mask_at, batches)
@@ -110,6 +110,7 @@ def prune_oneshot(
     model.round_weights()
     model = better_of(model, by_magnitude, original, held_out, "the refit")
     if new_statistics:
-        recalibrate(renewed := copy.deepcopy(model), batches)
+        renewed = copy.deepcopy(model)
+        recalibrate(renewed, batches)
         model = better_of(renewed, model, original, held_out, "--recompute-batchnorm")
     return model

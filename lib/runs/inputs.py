@@ -121,5 +121,6 @@ def refuse_other_data(folder: Path, summary: Mapping[str, Any]) -> None:
         before = {"classes": read_checkpoint(folder / "model.pt", "model")["card"]["classes"]}
     else:
         return
-    if change := _describe_change(before, summary):
+    change = _describe_change(before, summary)
+    if change:
         raise UserError(f"the data have changed since this run began ({change}); restore them, or start a new run")

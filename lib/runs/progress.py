@@ -38,7 +38,8 @@ def plot_curves(history: Sequence[Mapping[str, float]], result: Mapping[str, Any
     losses = [name for name in table if name.endswith("loss")]
     scores = [name for name in table if SCORE.fullmatch(name) or name == "train_top1"]
     with plots.figure(path, columns=2, size=(10, 4)) as panels:
-        if (start := result.get(f"start_{(key := scored_key(result))}")) is not None:
+        start = result.get(f"start_{(key := scored_key(result))}")
+        if start is not None:
             panels[1].axhline(start, color="grey", linestyle=":", label=f"the original's test {key}")
         for axes, names, label in zip(panels, (losses, scores), ("loss", "score"), strict=True):
             for name in names:
@@ -56,7 +57,8 @@ def describe_outcome(result: Mapping[str, Any]) -> str:
         parts.append(f"{key} {describe_score(result, key)}")
         if result.get("runtime", "").endswith("int8") and result.get(f"file_{key}") is not None:
             parts[-1] += f" in floats and {result[f'file_{key}']:.2f} in int8"
-        if (start := result.get(f"start_{key}")) is not None:
+        start = result.get(f"start_{key}")
+        if start is not None:
             parts[-1] += f", from {start:{'.3g' if 0 < abs(start) < 1 else '.2f'}} at the start"
     for key, unit, write in (("macs", "MACs", format_count), ("latency_ms", "ms", "{:.3g}".format)):
         if result.get(key) is not None and result.get(f"start_{key}") is not None:

@@ -89,7 +89,8 @@ def _row_and_settings(folder: Path, result: dict[str, Any]) -> tuple[dict[str, A
     if _is_stage(folder) or (MODELS.fullmatch(folder.name) and owner_of(folder.absolute().parent)):
         settings["part"] = folder.name  # it has the settings of the run around it
     records = (path for parent in (folder, *folder.absolute().parents[:2]) if (path := parent / "data.json").is_file())
-    if record := next(records, None):
+    record = next(records, None)
+    if record:
         settings["data"] = hashlib.sha256(record.read_bytes()).hexdigest()[:6]
     settings["test-content"] = (result.get("test_content") or "")[:6] or None
     return row, settings | describe_contents(read_record(folder))
@@ -117,8 +118,10 @@ def _describe_differences(settings: pd.DataFrame) -> pd.Series:
         if not others.empty and len(others.drop_duplicates()) == len(differing.drop_duplicates()):
             differing = others  # they tell the runs apart with no need for this digest
     shown = {flag: short_names(values) for flag, values in differing.items()}
-    words = ([f"{flag}={own[run]}" for flag, own in shown.items() if pd.notna(own[run])] for run in settings.index)
-    return pd.Series([", ".join(own) for own in words], settings.index, dtype=object)
+    words = (
+        [f"{flag}={column[run]}" for flag, column in shown.items() if pd.notna(column[run])] for run in settings.index
+    )
+    return pd.Series([", ".join(run_words) for run_words in words], settings.index, dtype=object)
 
 
 def read_results(*paths: str | Path) -> pd.DataFrame:
@@ -149,7 +152,11 @@ def read_results(*paths: str | Path) -> pd.DataFrame:
     table, settings = (pd.DataFrame(list(part), dtype=object) for part in zip(*runs.values(), strict=True))
     settings = settings.where(settings.notna(), None)
     experiments = settings.groupby([table[key] for key in EXPERIMENT], dropna=False)
-    table.insert(1 + len(IDENTITY), "setting", pd.concat(_describe_differences(own) for _, own in experiments))
+    table.insert(
+        1 + len(IDENTITY),
+        "setting",
+        pd.concat(_describe_differences(experiment_runs) for _, experiment_runs in experiments),
+    )
     figures = [key for key in ACCURACIES if key in table]
     is_repeated = table.duplicated([*IDENTITY, "setting", *figures]) & table[figures].notna().any(axis=1)
     if is_repeated.any():

@@ -79,7 +79,8 @@ def opened(home: Path, script: str, subcommand: str | None) -> None:
     """Note the command that resumes this run, for the user and for torchrun's restart."""
     global folder, command
     folder, command = home, command_line(script, subcommand, ["--resume", "--out", str(home)])
-    if (note := _note()) and os.environ.get("LOCAL_RANK", "0") == "0":
+    note = _note()
+    if note and os.environ.get("LOCAL_RANK", "0") == "0":
         with suppress(OSError), atomic(note) as file:  # without it, a restart begins a new run
             file.write(os.fsencode(folder.absolute()))
 

@@ -287,7 +287,8 @@ class Run:
             log(f"see the {len(result['warnings'])} warning(s) above; result.json repeats them")
         if (self.folder / "model.pt").exists():
             log(f"model: {(self.home if is_success else self.folder) / 'model.pt'}")
-        if outcome := describe_outcome(result):
+        outcome = describe_outcome(result)
+        if outcome:
             log(f"result: {outcome}")
         if not is_success:
             return

@@ -61,7 +61,8 @@ def files_of_run(folder: Path) -> list[Path]:
 
 def keep_foreign_log(folder: Path) -> None:
     """Mark the end of a log.txt that is there before any run: a user's notes, or a shell's redirected output."""
-    if (path := folder / "log.txt").is_file() and path.stat().st_size:
+    path = folder / "log.txt"
+    if path.is_file() and path.stat().st_size:
         with open(path, "a", encoding="utf-8") as file:
             file.write(f"\n{LOG_START}")
 
@@ -77,7 +78,8 @@ def delete_run(folder: Path) -> None:
     for path in files_of_run(folder):
         path.unlink(missing_ok=True)
         _remove_emptied_folders(path, folder)
-    if (path := folder / "log.txt").is_file():
+    path = folder / "log.txt"
+    if path.is_file():
         before, mark, _ = path.read_bytes().rpartition(LOG_START.rstrip().encode())
         os.truncate(path, len(before + mark) + bool(mark))
 
@@ -91,6 +93,7 @@ def replace_run(folder: Path) -> None:
     (new / "log.txt").unlink()
     (new / ".lock").unlink(missing_ok=True)
     for path in sorted(path for path in new.rglob("*") if not path.is_dir()):
-        (target := folder / path.relative_to(new)).parent.mkdir(parents=True, exist_ok=True)
+        target = folder / path.relative_to(new)
+        target.parent.mkdir(parents=True, exist_ok=True)
         os.replace(path, target)
         _remove_emptied_folders(path, folder)

@@ -77,7 +77,8 @@ def summarise_repeats(results: Mapping[int, Result], folder: Path) -> Result:
         with plots.figure(folder / "repeats.png") as axes:
             axes.axhspan(mean - deviation, mean + deviation, alpha=0.15, label="mean ± deviation")
             axes.axhline(mean)
-            if (start := summary.get(f"start_{key}")) is not None:
+            start = summary.get(f"start_{key}")
+            if start is not None:
                 axes.axhline(start, color="grey", linestyle=":", label="the original")
             axes.plot(seeds, [results[seed][key] for seed in seeds], "ko")
             axes.set(xlabel="seed", ylabel=key)

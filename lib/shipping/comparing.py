@@ -9,59 +9,57 @@ from ..runs import Result, Run
 from ..tasks import Changes, ProfiledModel
 from .cuts import cuts_between
 from .report import Point, Report, write_report
+from .shipper import compare_test_answers
 
 Group = tuple[ProfiledModel, Sequence[TimedModel]]  # a model, and its rows: PyTorch's and those of its exports
 
 
 def report_comparison(groups: Sequence[Group], machine: Result, thumbnails: bool, run: Run) -> Result:
-    """Set the fastest entry against the original, and return what it gains and loses.
+    """Compare the fastest entry with the original, and return what it gains and loses.
 
-    That is the first of the models with most MACs. It counts in floats in the same runtime, if it has been exported so.
-    `machine` has `cpu` and `threads`.
+    The original is the first of the models with most MACs. If it has been exported in floats to the fastest entry's
+    runtime, that export is the baseline. `machine` has `cpu` and `threads`.
     """
-    first, originals = max(groups, key=lambda group: group[1][0].row["macs"])
-    entries = [(owner, entry) for owner, own in groups for entry in own]
-    others = [(owner, entry) for owner, entry in entries if entry is not originals[0]]
-    owner, fastest = min(others, key=lambda pair: pair[1].row["latency_ms"])
+    original, original_entries = max(groups, key=lambda group: group[1][0].row["macs"])
+    entries = [entry for _, group in groups for entry in group]
+    rivals = [entry for entry in entries if entry is not original_entries[0]]
+    fastest = min(rivals, key=lambda entry: entry.row["latency_ms"])
+    winner, winner_entries = next(group for group in groups if any(entry is fastest for entry in group[1]))
     runtime = fastest.row["format"]
-    alike = (
-        own for own in originals if own.row["format"] == (RUNTIMES[runtime].floats or runtime) and own is not fastest
-    )
-    original = next(alike, originals[0])
-    start_ms, changes = original.row["latency_ms"], Changes()
+    float_runtime = RUNTIMES[runtime].floats or runtime
+    in_floats = (entry for entry in original_entries if entry.row["format"] == float_runtime and entry is not fastest)
+    baseline = next(in_floats, original_entries[0])
+    start_ms, ms = baseline.row["latency_ms"], fastest.row["latency_ms"]
 
-    file = Path(fastest.row["file"]).relative_to(run.folder).as_posix() if "file" in fastest.row else owner.name
+    file = Path(fastest.row["file"]).relative_to(run.folder).as_posix() if "file" in fastest.row else winner.name
     result: Result = {
-        "model": owner.name,
+        "model": winner.name,
         "file": file,
         "runtime": runtime,
-        "speedup": start_ms / fastest.row["latency_ms"],
+        "speedup": start_ms / ms,
+        "latency_ms": ms,
+        "start_latency_ms": start_ms,
+        "pytorch_latency_ms": winner_entries[0].row["latency_ms"],
+        "start_pytorch_latency_ms": original_entries[0].row["latency_ms"],
     }
-    result |= {"latency_ms": fastest.row["latency_ms"], "start_latency_ms": start_ms}
-    in_pytorch = next(entry for own, entry in entries if own is owner)
-    result |= {
-        "pytorch_latency_ms": in_pytorch.row["latency_ms"],
-        "start_pytorch_latency_ms": originals[0].row["latency_ms"],
-    }
-    if first.examiner and owner.examiner:
-        answers = first.examiner.test_answers(first.model), owner.examiner.test_answers(fastest.scored or fastest.model)
-        before, after, drop = owner.examiner.test_drop(*answers)
-        changes, metric = owner.examiner.test_changes(*answers, thumbnails), first.examiner.test_metric
-        result |= {f"start_{metric}": before, f"file_{metric}": after, "test_images": fastest.row["test_images"]}
-        result |= drop.result() | dict(changes.counts or {})
+    evaluator, changes = original.test_evaluator, Changes()
+    if evaluator and winner.test_evaluator:
+        before = evaluator.test_answers(original.model)
+        after = winner.test_evaluator.test_answers(fastest.scored or fastest.model)
+        figures, changes = compare_test_answers(winner.test_evaluator, before, after, thumbnails)
+        result |= figures | {"test_images": fastest.row["test_images"]}
 
     def point(entry: TimedModel) -> Point:
         row, drop = entry.row, None
-        if first.examiner and "drop" in result and row.get(metric) is not None:
-            drop = (original.row[metric] - row[metric]) * (-1 if first.examiner.is_error else 1)
+        if evaluator and "drop" in result and row.get(evaluator.test_metric) is not None:
+            start_score, score = baseline.row[evaluator.test_metric], row[evaluator.test_metric]
+            drop = score - start_score if evaluator.is_error else start_score - score
         return Point(row["model"], RUNTIMES[row["format"]].describe(), start_ms / row["latency_ms"], drop)
 
-    points = [
-        *map(point, [original, fastest, *(own for _, own in entries if own is not original and own is not fastest)])
-    ]
-    timing = f"batch {fastest.row['batch_size']}" + "; PyTorch on a GPU" * first.model.mean.is_cuda
-    cuts = cuts_between(first.model, owner.model, fastest.row | result)
-    write_report(
-        Report(first.name, result | machine, first.examiner, timing, points, cuts, changes, is_comparison=True), run
-    )
+    others = [entry for entry in entries if entry is not baseline and entry is not fastest]
+    points = [point(entry) for entry in (baseline, fastest, *others)]
+    timing = f"batch {fastest.row['batch_size']}" + ("; PyTorch on a GPU" if original.model.mean.is_cuda else "")
+    cuts = cuts_between(original.model, winner.model, fastest.row | result)
+    report = Report(original.name, result | machine, evaluator, timing, points, cuts, changes, is_comparison=True)
+    write_report(report, run)
     return result

@@ -15,7 +15,7 @@ from PIL import Image
 
 from .. import __version__
 from ..runs import Result, Run
-from ..tasks import Changes, Examiner
+from ..tasks import Changes, TestSetEvaluator
 from ..utils import log, template, warnings_so_far, write_text
 from .cuts import Cuts
 from .verdict import describe_verdict
@@ -40,7 +40,7 @@ class Report:
 
     network: str
     result: Result
-    examiner: Examiner | None
+    test_evaluator: TestSetEvaluator | None
     timing: str  # the conditions beside the CPU and the threads
     points: Sequence[Point]  # the original, the result, and any others
     cuts: Cuts
@@ -51,7 +51,8 @@ class Report:
 
 
 def _as_url(picture: Image.Image) -> str:
-    picture.save(content := io.BytesIO(), "JPEG", quality=80)
+    content = io.BytesIO()
+    picture.save(content, "JPEG", quality=80)
     return "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()
 
 
@@ -97,15 +98,15 @@ def _without_folders(text: str, run: Run) -> str:
 
 def write_report(report: Report, run: Run) -> None:
     """Write report.html into the run's folder."""
-    result, examiner = report.result, report.examiner
-    metric = examiner.test_metric if examiner else ""
+    result, test_evaluator = report.result, report.test_evaluator
+    metric = test_evaluator.test_metric if test_evaluator else ""
     start_ms = result["latency_ms"] * result["speedup"]
     best_score = 100.0 if metric in (*SCORE_NAMES, "agreement") else math.inf
 
     def score(drop: float | None) -> float | None:
-        if drop is None or examiner is None or "drop" not in result:
+        if drop is None or test_evaluator is None or "drop" not in result:
             return None
-        return min(best_score, result[f"start_{metric}"] + (drop if examiner.is_error else -drop))
+        return min(best_score, result[f"start_{metric}"] + (drop if test_evaluator.is_error else -drop))
 
     rows = [
         point._asdict()
@@ -113,7 +114,7 @@ def write_report(report: Report, run: Run) -> None:
         | {"ms": start_ms / point.speedup, "score": score(point.drop)}
         for number, point in enumerate(report.points, 1)
     ]
-    interval = [own for key in ("drop_low", "drop_high") if (own := score(result.get(key))) is not None]
+    interval = [limit for key in ("drop_low", "drop_high") if (limit := score(result.get(key))) is not None]
     page = template(Path(__file__).with_name("report.html.jinja")).render(
         **vars(report) | {"network": _without_folders(report.network, run)},
         verdict_text=describe_verdict(result) if "verdict" in result else None,

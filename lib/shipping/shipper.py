@@ -13,7 +13,7 @@ from ..models import Model
 from ..profiling import Stopwatch, TimingSpec, cpu_name
 from ..pruning import Examples
 from ..runs import Result, Run, files_of_run
-from ..tasks import Changes, Drop, Judge
+from ..tasks import Changes, Drop, ScoredTask, TestSetEvaluator
 from ..utils import UserError, flag, leading, log, operation, rebatch, warn
 from .cuts import cuts_between, describe_model
 from .report import Point, Report, write_report
@@ -57,15 +57,29 @@ def delete_exports(folder: Path) -> None:
             path.unlink()
 
 
+def compare_test_answers(evaluator: TestSetEvaluator, before: object, after: object, thumbnails: bool) -> Shipment:
+    """Return the scores, the drops and the changed pictures between two models' `test_answers`."""
+    metric = evaluator.test_metric
+    start_score, score, drop = evaluator.test_drop(before, after)
+    result: Result = {}
+    if math.isfinite(start_score):
+        drop = Drop(0.0) if after is before else drop
+        result |= {f"start_{metric}": start_score, f"file_{metric}": score} | drop.result()
+        over_classes = evaluator.test_drop_over_classes(before, after)
+        result |= {} if over_classes is None else over_classes.result("drop_over_classes")
+    changes = evaluator.test_changes(before, after, thumbnails)
+    return Shipment(result | dict(changes.counts or {}), changes)
+
+
 class Shipper:
     """Measures files against `start`, the task's original. All ranks must call it, and rank 0 works."""
 
-    def __init__(self, task: Judge, start: Model, spec: ShippingSpec) -> None:
+    def __init__(self, task: ScoredTask, start: Model, spec: ShippingSpec) -> None:
         self.task, self.start, self.spec, self.stopwatch = task, start, spec, Stopwatch(start, spec.timing)
         self.int8: str | None = None  # the runtime of a search whose files are in int8, and whose start is in floats
 
     @staticmethod
-    def for_search(task: Judge, start: Model, spec: ShippingSpec) -> "Shipper":
+    def for_search(task: ScoredTask, start: Model, spec: ShippingSpec) -> "Shipper":
         """Return a shipper whose speed-ups are over the start's file in floats, also if the runtime is int8."""
         runtime = spec.timing.latency_runtime
         require([runtime] if runtime else [])
@@ -128,20 +142,11 @@ class Shipper:
 
     def tested(self, model: Model) -> Shipment:
         """Compare a model, or its file, with the start on the test set. Only rank 0 may call it."""
-        task, metric = self.task, self.task.test_metric
         log("testing the file")
-        with operation("test", task.shipping_costs()["test"]):
+        with operation("test", self.task.shipping_costs()["test"]):
             before = self._start_answers
-            after = before if model is self.start else task.test_answers(model)
-        start_score, score, drop = task.test_drop(before, after)
-        result: Result = {}
-        if math.isfinite(start_score):
-            drop = Drop(0.0) if model is self.start else drop
-            result |= {f"start_{metric}": start_score, f"file_{metric}": score} | drop.result()
-            over_classes = task.test_drop_over_classes(before, after)
-            result |= {} if over_classes is None else over_classes.result("drop_over_classes")
-        changes = task.test_changes(before, after, self.spec.thumbnails)
-        return Shipment(result | dict(changes.counts or {}), changes)
+            after = before if model is self.start else self.task.test_answers(model)
+        return compare_test_answers(self.task, before, after, self.spec.thumbnails)
 
     def ship(
         self,

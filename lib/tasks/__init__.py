@@ -6,9 +6,11 @@ from .detector import DetectorTask, face_spec_for
 from .drops import Drop
 from .module import ModuleTask
 from .multilabel import map_drop, map_score
-from .pictures import LOSS_TERM_FLAGS, HeadSpec, ObjectiveSpec, PictureSpec, PictureTask, data_spec_for, picture_result
+from .picture_scores import picture_result
+from .picture_specs import LOSS_TERM_FLAGS, HeadSpec, ObjectiveSpec, PictureSpec, data_spec_for
+from .pictures import PictureTask
 from .pretraining import PretrainSpec, fitted_starts, pretrain
 from .profiled import ProfiledModel, ProfileSpec, load_profiled_models, read_models, shared_split
-from .referee import Comparison, Referee
+from .comparator import Comparison, OutputComparator
 from .table import TASKS, picture_tasks, read_start, start_of_export
-from .task import Examiner, Judge, Start, StartSpec, Task
+from .task import TestSetEvaluator, ScoredTask, Start, StartSpec, Task

@@ -128,7 +128,7 @@ def changed_numbers(before: Answers, after: Answers, losses: Tensor, split: Spli
 
     def describe(row: int) -> tuple[str, dict[str, str]]:
         numbers = {"label": after.labels[row], "before": before.outputs[row], "after": after.outputs[row]}
-        return "worse", {key: ", ".join(f"{x:.3g}" for x in own.flatten()[:4].tolist()) for key, own in numbers.items()}
+        return "worse", {key: ", ".join(f"{x:.3g}" for x in row.flatten()[:4].tolist()) for key, row in numbers.items()}
 
     rows = losses.argsort(descending=True)[: int((losses > 0).sum())].tolist()
     summary = f"{len(rows):,} of {len(losses):,} pictures score worse."

@@ -44,9 +44,10 @@ from ..models import (
 from ..pruning import Examples
 from ..utils import UserError, format_list, generator, suggest
 from .changes import Answers, Changes, changed_classes
+from .comparator import OutputComparator
 from .drops import Drop
-from .pictures import PictureSpec, PictureTask, data_spec_for, model_spec_for
-from .referee import Referee
+from .picture_specs import PictureSpec, data_spec_for, model_spec_for
+from .pictures import PictureTask
 from .task import Start
 
 
@@ -93,9 +94,9 @@ class ClassTask(PictureTask):
         check_foreign_start(model, self.start, self.data, self.data.train, needs_accuracy)
         self._is_start_checked = True
 
-    def referee(self, original: Any, images: int) -> Referee:
+    def comparator(self, original: Any, images: int) -> OutputComparator:
         self.compare_with(original)
-        return super().referee(original, images)
+        return super().comparator(original, images)
 
     def compare_with(self, original: Predictor) -> None:
         if self._labelled_by != fingerprint(original):
@@ -196,7 +197,8 @@ def trained_classifier(
         raise UserError(f"{weights.source} does not say which network it belongs to; give --model")
     is_scored, data = data is not None, data or stand_in_data(spec.data, start, name)
     known = weights.facts.get("classes", data.classes)
-    if unknown := unmatched(data.classes, known):
+    unknown = unmatched(data.classes, known)
+    if unknown:
         advice = suggest(unknown[0], known) or f"; its own are {format_list(known)}"
         raise UserError(f"{weights.source} does not know the classes {format_list(unknown)}{advice}")
     if file:

@@ -15,11 +15,11 @@ from ..runs import Result
 from ..training import DistillationSpec, Row
 from ..utils import UserError, log, same_as_flag
 from .changes import Changes, changed_faces
+from .comparator import OutputComparator
 from .drops import Drop
-from .referee import Referee
-from .task import Examiner, Start, Task
+from .task import Start, Task, TestSetEvaluator
 
-MOST_COMPARED_VIEWS, REFEREE_BATCH = 48, 4
+MOST_COMPARED_VIEWS, COMPARISON_BATCH = 48, 4
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,13 @@ def _drop(before: Any, after: Any) -> Drop:
     return Drop(before.ap - after.ap, error, before.ap / before.pictures, before.pictures)
 
 
-class FaceReferee(Referee):
+class FaceComparator(OutputComparator):
     """The divergence is on the pictures' central squares, and the AP on the whole pictures."""
 
     def __init__(self, original: Detector, pictures: detection.TestSet, size: int) -> None:
         count = min(MOST_COMPARED_VIEWS, len(pictures.pictures))
         super().__init__(
-            original, count, lambda: pictures.views(count, size).to(original.mean.device).split(REFEREE_BATCH)
+            original, count, lambda: pictures.views(count, size).to(original.mean.device).split(COMPARISON_BATCH)
         )
         self.pictures, self._curves = pictures, dict[Model, Any]()
 
@@ -63,7 +63,7 @@ class FaceReferee(Referee):
         return {"score": curve.ap, "measured": _drop(self._curves[original], curve)}
 
 
-class FaceExaminer(Examiner):
+class FaceEvaluator(TestSetEvaluator):
     """Compares detectors by their faces in a test set."""
 
     def __init__(self, test_set: detection.TestSet) -> None:
@@ -92,7 +92,7 @@ class FaceExaminer(Examiner):
         return changed_faces(before, after, self.test_set.pictures, thumbnails)
 
 
-class DetectorTask(Task, FaceExaminer):
+class DetectorTask(Task, FaceEvaluator):
     """Its test score is the AP on --evaluate, at WIDER's easy level if that has levels."""
 
     Spec = DetectorSpec
@@ -147,12 +147,12 @@ class DetectorTask(Task, FaceExaminer):
     def calibration_count(self, model: Model) -> int:
         return self.defaults["calibration_images"]  # type: ignore[return-value]
 
-    def referee(self, original: Detector, images: int) -> FaceReferee:
+    def comparator(self, original: Detector, images: int) -> FaceComparator:
         """Pictures that it has learnt from serve too: a small detector fits them no better than others."""
         if not self.has_held_out:
             raise UserError("a search needs validation pictures; raise --val-fraction")
         pictures = detection.TestSet.of(self.data.val or self.data.seen_val, self.test_set.test_scale)
-        return FaceReferee(original, pictures.limited(images), self.data.size)
+        return FaceComparator(original, pictures.limited(images), self.data.size)
 
     def measure(self, stage: str, model: Any) -> Result:
         if stage == "start":

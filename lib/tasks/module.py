@@ -13,12 +13,12 @@ from ..profiling import count
 from ..pruning import Examples, distinct_examples, hold_out_examples
 from ..runs import Result
 from ..utils import UserError, batch_length, leading, rebatch, true_float32
+from .comparator import OutputComparator
 from .drops import Drop
-from .referee import Referee
-from .task import Judge
+from .task import ScoredTask
 
 VALIDATION_SHARE, TEST_SHARE, FEWEST_EXAMPLES = 0.3, 0.15, 16
-REFEREE_BATCH = 8
+COMPARISON_BATCH = 8
 SCORE_REPEATS = 4  # of the original's score, whose spread is the score's noise
 Scoring = Callable[[Any], float]  # of an AnyModule; higher is better
 
@@ -28,7 +28,7 @@ def _output_drop(original: Model, outputs: Sequence[Any], wanted: Sequence[Any],
     return Drop.of_losses(100 * original.example_errors(outputs, wanted, [*map(batch_length, batches)]))
 
 
-class ModuleReferee(Referee):
+class ModuleComparator(OutputComparator):
     """It asks for the user's score only when a model is compared on all examples."""
 
     def __init__(self, task: "ModuleTask", original: Model, batches: Sequence[Any]) -> None:
@@ -45,7 +45,7 @@ class ModuleReferee(Referee):
         return {"score": score, "measured": self.task.score_drop(score)}
 
 
-class ModuleTask(Judge):
+class ModuleTask(ScoredTask):
     """The `batches` are split into calibration, validation and, with no score, a test."""
 
     def __init__(self, original: AnyModule, batches: Sequence[Any], scoring: Scoring | None = None) -> None:
@@ -58,11 +58,11 @@ class ModuleTask(Judge):
         tested = 0 if scoring else math.ceil(TEST_SHARE * len(examples))
         judged, size = (
             tested + math.ceil(VALIDATION_SHARE * len(examples)),
-            1 if original.returns_list else REFEREE_BATCH,
+            1 if original.returns_list else COMPARISON_BATCH,
         )
         self.test = list(rebatch(examples[:tested], size))
         self.val = list(rebatch(examples[tested:judged], size))
-        self.train = list(rebatch(examples[judged:], REFEREE_BATCH))
+        self.train = list(rebatch(examples[judged:], COMPARISON_BATCH))
 
     @property
     def test_metric(self) -> str:
@@ -92,8 +92,8 @@ class ModuleTask(Judge):
         calibration, held_out = hold_out_examples(self.train)
         return Examples(leading(calibration, count), held_out)
 
-    def referee(self, original: Model, images: int) -> Referee:
-        return ModuleReferee(self, original, leading(self.val, images))
+    def comparator(self, original: Model, images: int) -> OutputComparator:
+        return ModuleComparator(self, original, leading(self.val, images))
 
     @torch.no_grad()
     @true_float32()

@@ -12,7 +12,7 @@ from ..utils import mean_average_precision, warn
 from .changes import Answers, Changes, changed_labels
 from .classifier import ClassTask
 from .drops import Drop
-from .pictures import MeanScore
+from .picture_scores import MeanScore
 
 
 def map_score(model: Model, split: Split, logits: Tensor, labels: Tensor) -> MeanScore:

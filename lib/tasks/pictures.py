@@ -3,10 +3,9 @@
 import re
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -17,182 +16,33 @@ from ..classification import load_predictor
 from ..data import (
     BatchSpec,
     Data,
-    DataSpec,
     PackedStore,
     Split,
     TrainingBatches,
     View,
-    dataset_key,
     load_data,
     match_classes,
     unmatched,
 )
-from ..export import FileModel
-from ..models import MULTILABEL, Model, ModelSpec, Predictor, load_arch, starting_model
-from ..profiling import count, describe_cost
+from ..models import Model, ModelSpec, Predictor, starting_model
 from ..runs import Result
-from ..training import LOWER_IS_BETTER, Criterion, Distillation, DistillationSpec, Objective, Row, Supervised
+from ..training import LOWER_IS_BETTER, Criterion, Distillation, Objective, Row, Supervised
 from ..utils import (
     UserError,
-    describe_score,
-    flag,
     format_list,
     generator,
     log,
-    mean_interval,
-    scored_key,
     true_float32,
-    values,
 )
 from .changes import Answers, Changes, changed_numbers
+from .comparator import OutputComparator
 from .drops import Drop
-from .referee import Referee
+from .picture_scores import Scores, ScoreTotals, picture_result
+from .picture_specs import PictureSpec, data_spec_for, model_spec_for
 from .task import Start, Task
 
 HIGHER_IS_BETTER = re.compile(r"(^|_)(score|acc(uracy)?|top\d+|f1|map|m?iou|r2|psnr|ssim)(_|$)", re.I)
-# The flags of the terms that `objective` adds to the criterion, which a script with a loss of its own leaves out.
-LOSS_TERM_FLAGS = ("mixup", "l1", "teacher", "teacher_model", "label_weight", "teacher_weight")
-REFEREE_BATCH = 16
-VIEW_FLAGS = ("image_size", "aspect", "crop_fraction", "interpolation", "squash")
-
-
-@dataclass(frozen=True)
-class NetworkSpec:
-    """The options of the built-in networks."""
-
-    batchnorm: bool | None = flag(
-        bool, None, "use BatchNorm in LeNet (default: off), or AlexNet, VGG or a CIFAR ResNet (on)"
-    )
-    shortcut: str | None = flag(("pad", "projection", "none"), None, "shortcut of the CIFAR ResNets (default: pad)")
-    dropout: float | None = flag(values.fraction, None, "dropout rate inside WideResNet, AlexNet or VGG")
-    widths: Sequence[int] | None = flag(
-        values.positive_int, None, "channels of fastnet's groups (default: 32 96 128)", nargs="+"
-    )
-    width_factor: float | None = flag(values.positive, None, "multiply all widths of a resnet_nas by this")
-
-
-@dataclass(frozen=True)
-class HeadSpec:
-    """The options of the last layer."""
-
-    head: str | None = flag(("linear", "cosine"), None, "kind of last layer (default: linear)")
-    cosine_scale: float | None = flag(values.positive, None, "multiply a cosine head's outputs by this (default: 16)")
-    head_dropout: float | None = flag(values.fraction, None, "dropout rate before the last layer (default: 0)")
-    emb_size: int | None = flag(values.natural, None, "size of a linear embedding before a resnet_nas's head")
-
-
-@dataclass(frozen=True)
-class ObjectiveSpec:
-    """What is minimised beside the criterion."""
-
-    label_smoothing: float = flag(
-        values.fraction, 0.0, "share of each label that is spread over all classes", needs="--task classifier"
-    )
-    mixup: float = flag(values.non_negative, 0.0, "alpha of mixup's Beta distribution; 0 turns mixup off")
-    l1: float = flag(values.non_negative, 0.0, "weight of an L1 penalty on the convolution and linear weights")
-    teacher: str | None = flag(values.path, None, "model file or run folder to distil from")
-    teacher_model: str | None = flag(
-        values.model, None, "FILE.py:FUNCTION that builds a teacher of your own", needs="--teacher"
-    )
-
-
-@dataclass(frozen=True)
-class PictureSpec:
-    """The flags of a PictureTask."""
-
-    data: DataSpec = field(default_factory=DataSpec)
-    network: NetworkSpec = field(default_factory=NetworkSpec)
-    head: HeadSpec = field(default_factory=HeadSpec)
-    objective: ObjectiveSpec = field(default_factory=ObjectiveSpec)
-    distillation: DistillationSpec = field(default_factory=DistillationSpec)
-    mean: Sequence[float] | None = flag(values.pixel_mean, None, "each channel's mean, of images in [0, 1]", nargs="+")
-    std: Sequence[float] | None = flag(values.pixel_std, None, "each channel's standard deviation", nargs="+")
-    bgr: bool | None = flag(
-        bool, None, "the network takes blue first, as OpenCV reads pictures (default: as the model)"
-    )
-    arch: str | None = flag(values.path, None, "architecture file of a resnet_nas, such as a search's arch.json")
-    space: str | None = flag(
-        values.space, None, "space that --arch is from (default: the space.json beside it)", needs="--arch"
-    )
-    eval_batch_size: int = flag(values.positive_int, 128, "images per process in each evaluation batch")
-    test_curve: bool = flag(bool, True, "test after every epoch, and not only at the end")
-
-    @property
-    def model_options(self) -> dict[str, Any]:
-        """The options of the network and its head that are set."""
-        return {key: value for key, value in (vars(self.network) | vars(self.head)).items() if value is not None}
-
-
-def data_spec_for(spec: DataSpec, start: Start) -> DataSpec:
-    """Return the spec with the starting weights' classes, and with their view where no flag says otherwise."""
-    weights, rule = start.weights, start.spec.view_rule
-    known = dict(weights.facts) if weights else {}
-    is_folder = dataset_key(spec.dataset) == "folder"
-    if known.get("view_is_implied") and (rule != "implied" or not (is_folder or "classes" in known)):
-        known = {"classes": known.get("classes")}  # it was fine-tuned, on a set of another size
-    if rule in ("size", "none"):
-        known = {"image_size": known["image_size"]} if weights and weights.card and rule == "size" else {}
-    view = {key: known[key] for key in (*asdict(View(0)), "classes") if key in known}
-    if spec.squash and not view.get("squash"):
-        view |= {"crop_fraction": 1.0, "border": None}
-    view |= {key: getattr(spec, key) for key in VIEW_FLAGS if getattr(spec, key) is not None}
-    earlier = [model.split for model in (weights, start.teacher) if model]
-    split_rule = start.split.get("split_rule", spec.split_rule)
-    return replace(spec, **view, earlier=earlier, split_rule=split_rule, multilabel=start.task_name == MULTILABEL)
-
-
-def model_spec_for(spec: PictureSpec, start: Start, data: Data) -> ModelSpec:
-    """Say which model to build for the data: --model, or that of the starting weights, or else the script's default."""
-    weights, name, options, mean, std = start.weights, start.spec.model, spec.model_options, spec.mean, spec.std
-    if weights and weights.card and not spec.data.resumed:
-        if start.spec.dataset is None and data.split and unmatched(data.classes, weights.card["classes"]):
-            raise UserError(f"{weights.source} was not trained on the bundled sample; give its --dataset")
-        for key, typed in (("mean", mean), ("std", std)):
-            if typed and abs(fmean(typed) - fmean(weights.card[key])) > 1e-3:
-                raise UserError(f"leave out --{key}: {weights.source} was trained with its own, {weights.card[key]}")
-        if spec.bgr not in (None, weights.card.get("bgr", False)):
-            raise UserError(f"leave out --bgr and --no-bgr: {weights.source} knows the order of its colours")
-    if spec.arch:
-        arch, choices = load_arch(spec.arch, spec.space, weights)
-        name, options = name or "resnet_nas", options | choices.options(arch)
-    if weights and "mean" not in weights.facts and start.spec.view_rule != "implied":
-        mean, std = mean or data.mean, std or data.std
-    name = name or (None if weights else start.spec.default_model)
-    size = data.size if spec.data.resumed else spec.data.image_size
-    own_task = None if start.task_name == "classifier" else start.task_name
-    return ModelSpec(name, options, mean, std, start.spec.seed, image_size=size, own_task=own_task, bgr=spec.bgr)
-
-
-class Scores(Protocol):
-    """A model's figures on one split."""
-
-    @property
-    def score(self) -> float: ...
-    @property
-    def loss(self) -> float: ...
-    def metrics(self, prefix: str) -> Row: ...
-    def result(self) -> Result: ...
-
-
-@dataclass(frozen=True)
-class MeanScore:
-    """The `Scores` of a task that scores each picture by itself."""
-
-    metric: str
-    score: float
-    interval: tuple[float, float]
-    loss: float
-    images: int
-
-    def _scores(self, prefix: str = "") -> Row:
-        name = prefix + self.metric
-        return {name: self.score, f"{name}_low": self.interval[0], f"{name}_high": self.interval[1]}
-
-    def metrics(self, prefix: str) -> Row:
-        return self._scores(prefix) | {f"{prefix}loss": self.loss, f"{prefix}images": self.images}
-
-    def result(self) -> Result:
-        return self._scores() | {"test_loss": self.loss, "test_images": self.images}
+COMPARISON_BATCH = 16
 
 
 def _are_only_numbers(classes: list[str]) -> bool:
@@ -203,9 +53,8 @@ class PictureTask(Task):
     """A subclass names its `metric` and `targets`, and has a `criterion` and a `score`."""
 
     Spec = PictureSpec
-    defaults: ClassVar[dict[str, Any]] = {
-        "val_fraction": 0.1
-    }  # so that later pruning and searches have unseen pictures
+    # A part is held out, so that later pruning and searches have unseen pictures.
+    defaults: ClassVar[dict[str, Any]] = {"val_fraction": 0.1}
     metric: ClassVar[str]  # the name of its score in result.json
     targets: ClassVar[Sequence[str]] = ()  # the names of the numbers in a label; none if it is a class
     spec: PictureSpec
@@ -261,7 +110,8 @@ class PictureTask(Task):
         if card.untrained_head:
             raise UserError(f"the head of {spec.teacher} was never trained, so it has nothing to teach")
         distillation = Distillation(objective, teacher, self.spec.distillation)
-        if unknown := unmatched(data.classes, card.classes):
+        unknown = unmatched(data.classes, card.classes)
+        if unknown:
             if len(data.classes) != len(card.classes) or not any(map(_are_only_numbers, (data.classes, card.classes))):
                 raise UserError(f"the teacher does not know the classes {format_list(unknown)}; check --dataset")
         elif data.classes != card.classes:
@@ -285,14 +135,14 @@ class PictureTask(Task):
         largest = float(before.abs().max()) if is_whole else 0.0
         return Drop.of_losses(losses, largest, split.independent_share)
 
-    def referee(self, original: Model, images: int) -> Referee:
-        return PictureReferee(self, original, self.held_out_images().sample(images))
+    def comparator(self, original: Model, images: int) -> OutputComparator:
+        return PictureComparator(self, original, self.held_out_images().sample(images))
 
     @torch.no_grad()
     @true_float32()
     def answers(self, model: Model, split: Split) -> tuple[Tensor, Tensor]:
         """Return a model's outputs for a split, and the labels. This rank works alone."""
-        batches = self.seen_by(model, split).batches(min(self.spec.eval_batch_size, 2 * REFEREE_BATCH))
+        batches = self.seen_by(model, split).batches(min(self.spec.eval_batch_size, 2 * COMPARISON_BATCH))
         outputs, labels = zip(*((model.eval()(images).float(), labels) for images, labels in batches), strict=True)
         return torch.cat(outputs), torch.cat(labels)
 
@@ -307,7 +157,7 @@ class PictureTask(Task):
         return Answers(outputs, labels, self.data.classes, places if len(places) == len(labels) else ())
 
     def _test_scores(self, *answers: Answers) -> list[Tensor]:
-        return [self.score(own.outputs, own.labels).double() for own in answers]
+        return [self.score(model_answers.outputs, model_answers.labels).double() for model_answers in answers]
 
     def test_drop(self, before: Answers, after: Answers) -> tuple[float, float, Drop]:
         first, second = self._test_scores(before, after)
@@ -322,34 +172,19 @@ class PictureTask(Task):
     @true_float32()
     def evaluate(self, model: Model, split: Split) -> Scores:
         """Return the model's figures on a split, in which each picture counts once however many ranks share it."""
-        sums, criterion = torch.zeros(4, dtype=torch.float64, device=self.device), self.criterion(model)
-        extremes: list[float] = []
-        for images, labels in self.seen_by(model, split).batches(self.spec.eval_batch_size, shard=True):
+        batches, criterion = (
+            self.seen_by(model, split).batches(self.spec.eval_batch_size, shard=True),
+            self.criterion(model),
+        )
+        totals = ScoreTotals(self.device)
+        for images, labels in batches:
             outputs = model.eval()(images).float()
             scores = self.score(outputs, labels).double()
             if scores.shape != (len(labels),):
-                raise UserError(
-                    f"{type(self).__name__}.score must return one number for each picture, not {list(scores.shape)}"
-                )
-            sums += torch.stack(
-                [
-                    torch.ones_like(scores).sum(),
-                    criterion(outputs, labels) * len(labels),
-                    scores.sum(),
-                    scores.square().sum(),
-                ]
-            )
-            extremes += torch.stack(scores.aminmax()).tolist()
-        extremes = [score for share in distributed.gather(extremes) for score in share]
-        if not extremes:
-            raise UserError("none of the pictures to evaluate on could be read; check the files")
-        pictures, *totals = distributed.sum_over_ranks(sums).tolist()
-        loss, mean, mean_square = (total / pictures for total in totals)
-        if split.metric is None:  # the model has learnt from all of them
-            mean = float("nan")
-        deviation = max(0.0, mean_square - mean**2) ** 0.5
-        interval = mean_interval(mean, deviation, pictures * split.independent_share, min(extremes), max(extremes))
-        return MeanScore(self.metric, mean, interval, loss, int(pictures))
+                wanted = f"{type(self).__name__}.score must return one number for each picture"
+                raise UserError(f"{wanted}, not {list(scores.shape)}")
+            totals.add(scores, criterion(outputs, labels))
+        return totals.mean_over_ranks(self.metric, split)
 
     def _test(self, model: Model) -> Scores:
         key = f"{fingerprint(model)} {model.card.untrained_head}"
@@ -382,16 +217,16 @@ class PictureTask(Task):
         )
 
 
-class PictureReferee(Referee):
+class PictureComparator(OutputComparator):
     """It also gives a PictureTask's score, and its drops."""
 
     def __init__(self, task: PictureTask, original: Model, split: Split) -> None:
         self.task, self.split, self.labels = task, split, list[Tensor]()
 
         def read() -> list[Tensor]:
-            order = torch.randperm(len(split), generator=generator("referee"))
+            order = torch.randperm(len(split), generator=generator("comparator"))
             store = PackedStore(len(split))
-            batches = [(store.keep(images), labels) for images, labels in split.views(order.split(REFEREE_BATCH))]
+            batches = [(store.keep(images), labels) for images, labels in split.views(order.split(COMPARISON_BATCH))]
             self.labels += [labels for _, labels in batches]
             return [images for images, _ in batches]
 
@@ -401,17 +236,3 @@ class PictureReferee(Referee):
         count = len(outputs)
         ours, theirs, labels = (torch.cat(list(parts)) for parts in (outputs, self.wanted(count), self.labels[:count]))
         return {"score": self.task.mean_score(ours, labels)} | self.task.drops(ours, theirs, labels, self.split)
-
-
-def picture_result(model: Model, data: Data, test: Scores, validation: Result) -> Result:
-    """Log and return the keys that the result.json of every such task has. All ranks must call it, last of all."""
-    left_out = {"seen_test_images": data.seen_test_images, "unreadable_images": len(data.unreadable.everywhere())}
-    left_out |= data.left_out
-    if data.test.independent_share < 1:
-        left_out["test_groups"] = len(set(data.test.groups.tolist()))
-        log(f"the test pictures are in {left_out['test_groups']} groups, and the interval counts those")
-    cost = {} if isinstance(model, FileModel) else count(model, model.example())
-    result = test.result() | validation | left_out | cost
-    key = scored_key(result) or ""
-    log(f"test {key} {describe_score(result, key)}" + (f", {describe_cost(cost)}" if cost else ""))
-    return result

@@ -21,8 +21,8 @@ from ..runs import DataRecord, Result
 from ..training import LOWER_IS_BETTER, Batches, Objective, Outcome, Row, suitable_optimizer
 from ..utils import UserError, describe_score, flag, format_list, log, read_text, same_as_flag, values
 from .changes import Changes
+from .comparator import OutputComparator
 from .drops import Drop
-from .referee import Referee
 
 SPLIT_SETTINGS = ("split_rule", "split_seed", "test_fraction", "val_fraction")  # that a model's card has
 CALIBRATION_IMAGES = 1024
@@ -67,7 +67,8 @@ class StartSpec:
             if not Path(names[0]).is_file():
                 raise UserError(f"--classes {names[0]} is no file; give a text file, or the names with spaces between")
             names = [line.strip() for line in read_text(names[0], 16).splitlines() if line.strip()]
-        if twice := [name for name, uses in Counter(names).items() if uses > 1]:
+        twice = [name for name, uses in Counter(names).items() if uses > 1]
+        if twice:
             raise UserError(f"--classes has {format_list(twice, 3)} twice; give each output its own name")
         return names or None
 
@@ -125,7 +126,7 @@ class TaskData(DataRecord, Protocol):
     def describe(self) -> str: ...
 
 
-class Examiner(ABC):
+class TestSetEvaluator(ABC):
     """Compares a model, or its file, with its original on the test set. This rank works alone."""
 
     @property
@@ -169,7 +170,7 @@ class Examiner(ABC):
         return Changes()
 
 
-class Judge(Examiner):
+class ScoredTask(TestSetEvaluator):
     """What a search of a trained network needs of its task: examples to repair on, and scores."""
 
     @property
@@ -189,8 +190,8 @@ class Judge(Examiner):
         """Log and return the keys of a finished model's result.json. A `folder` gets any files of its test."""
 
     @abstractmethod
-    def referee(self, original: Any, images: int) -> Referee:
-        """Return the judge of this original's smaller models, on at most so many validation pictures."""
+    def comparator(self, original: Any, images: int) -> OutputComparator:
+        """Return what compares smaller models with this original, on at most so many validation pictures."""
 
     @property
     def val_key(self) -> str:
@@ -202,7 +203,7 @@ class Judge(Examiner):
         return min(CALIBRATION_IMAGES, max(128, CALIBRATION_MACS // max(1, cost_of(model).macs)))
 
 
-class Task(Judge):
+class Task(ScoredTask):
     """How one kind of model loads its data, what it minimises, and how it is scored. All ranks must call its methods.
 
     A task is made from its `Spec`, which has its flags, from a Start and from a device. That loads its `data`.

@@ -51,7 +51,8 @@ class _Depthwise(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         (x, weight), stride = ctx.saved_tensors, ctx.stride
-        if (kernel := weight.shape[2]) > 3:
+        kernel = weight.shape[2]
+        if kernel > 3:
             of_weight = _weight_gradient(x, gradient, kernel, stride)
         else:
             of_weight = conv2d_weight(x, weight.shape, gradient, stride, kernel // 2, groups=len(weight))

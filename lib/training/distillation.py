@@ -108,7 +108,7 @@ class Distillation:
             channels = None
             if ours[name].shape != theirs[name].shape:
                 columns = (channels_as_columns(maps[name], 1) for maps in (ours, theirs))
-                first, second = (F.normalize(own - own.mean(0), dim=0) for own in columns)
+                first, second = (F.normalize(column - column.mean(0), dim=0) for column in columns)
                 channels = (first.T @ second).argmax(1)
             match = FeatureMatch(self.teacher.net.get_submodule(name), channels)
             self.matches[student.net.get_submodule(name)] = match

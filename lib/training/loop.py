@@ -91,8 +91,10 @@ def last_epoch(row: Row) -> float:
 
 def choosing_metric(row: Row) -> str | None:
     """Return the validation metric that chooses the epoch: netcarve's own, or else the first of the row's."""
-    own = sorted((key for key in row if key.startswith("val_")), key=lambda key: bool(USUAL_METRICS.fullmatch(key)))
-    return next((key for key in ("val_top1", "val_ap", "val_map", "val_agreement", *own) if key in row), None)
+    val_keys = sorted(
+        (key for key in row if key.startswith("val_")), key=lambda key: bool(USUAL_METRICS.fullmatch(key))
+    )
+    return next((key for key in ("val_top1", "val_ap", "val_map", "val_agreement", *val_keys) if key in row), None)
 
 
 def validation_score(row: Row) -> float:
@@ -117,7 +119,8 @@ def by_validation(row: Row) -> float | None:
 
     A metric whose name says that it is a loss or an error is best at its lowest.
     """
-    if (key := choosing_metric(row)) is None:
+    key = choosing_metric(row)
+    if key is None:
         return row["step"]
     return -row[key] if LOWER_IS_BETTER.search(key) else row[key]
 
@@ -149,7 +152,8 @@ def train(
     average = MovingAverage(model, spec.ema) if spec.ema else None
     parts: dict[str, Any] = {"stepper": stepper, "batches": batches} | ({"average": average} if average else {})
     state = LoopState(spec.first_step)
-    if (saved := run.load_state("training") if run else None) is not None:
+    saved = run.load_state("training") if run else None
+    if saved is not None:
         state = LoopState(**saved["position"])
         for name, part in parts.items():
             part.load_state_dict(saved[name])
@@ -251,7 +255,8 @@ def train(
                 if stopping:
                     log(f"stopping at step {state.step}")
                     stop.exit()
-            if whole_epoch := state.step % per_epoch == 0:
+            whole_epoch = state.step % per_epoch == 0
+            if whole_epoch:
                 close_epoch()
             save(evaluated=whole_epoch)  # if max_steps has cut it short, a resume goes on as if that had not happened
             if distributed.any_rank(bool(stop.number))[0]:

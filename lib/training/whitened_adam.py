@@ -52,8 +52,8 @@ def _measure(model: nn.Module, batches: Sequence[Any]) -> dict[Any, list[Tensor]
         if y.numel():
             rows, outputs = _inputs(layer, x), y.movedim(-1 if isinstance(layer, nn.Linear) else -3, 0)
             outputs = outputs.reshape(len(outputs), -1).double()
-            own = 1, rows.mT @ rows / rows.shape[2], outputs.mean(1), outputs.square().mean(1)
-            sums[layer] = [total + part for total, part in zip(sums.get(layer, [0] * 4), own, strict=True)]
+            batch_sums = 1, rows.mT @ rows / rows.shape[2], outputs.mean(1), outputs.square().mean(1)
+            sums[layer] = [total + part for total, part in zip(sums.get(layer, [0] * 4), batch_sums, strict=True)]
 
     layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
     dense = [layer for layer in layers if layer.weight.count_nonzero() > 0.95 * layer.weight.numel()]

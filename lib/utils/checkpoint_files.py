@@ -46,7 +46,8 @@ def check_checkpoint(content: Any, kind: str, path: str | Path) -> dict[str, Any
     if content["kind"] != kind:
         advice = "; use the model.pt beside it" if kind == "model" else ""
         raise UserError(f"{path} is {KINDS.get(content['kind'], 'of an unknown kind')}, not {KINDS[kind]}{advice}")
-    if missing := [key for key in PARTS[kind] if key not in content]:
+    missing = [key for key in PARTS[kind] if key not in content]
+    if missing:
         raise UserError(f"cannot read {path}: it is damaged, and has no {missing[0]}")
     return migrate_checkpoint(content, Path(path))
 

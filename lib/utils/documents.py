@@ -48,9 +48,11 @@ def _within_limits(document: Any) -> Any:
     level, values = [document], 0
     for _ in range(MAX_DEPTH + 1):
         nested = [part.values() if isinstance(part, dict) else part for part in level if isinstance(part, dict | list)]
-        if (values := values + sum(map(len, nested))) > MAX_VALUES:
+        values = values + sum(map(len, nested))
+        if values > MAX_VALUES:
             raise ValueError(f"it stands for over {MAX_VALUES:,} values")
-        if not (level := [item for part in nested for item in part]):
+        level = [item for part in nested for item in part]
+        if not level:
             return document
     raise RecursionError
 

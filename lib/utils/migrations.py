@@ -53,14 +53,16 @@ def files_by_name(folder: Path, script: str | None = None, is_new: bool = False)
 
     For a user's own script, or with none, the names of all scripts count. A run that `is_new` may write further ones.
     """
-    own = WRITTEN_BY.get(script or "") or "|".join(WRITTEN_BY.values())
+    patterns = WRITTEN_BY.get(script or "") or "|".join(WRITTEN_BY.values())
     if is_new and (script in WRITTEN_SINCE or script not in WRITTEN_BY):
-        own += f"|{WRITTEN_SINCE.get(script or '', _SHIPPING)}"
+        patterns += f"|{WRITTEN_SINCE.get(script or '', _SHIPPING)}"
     found = []
     for path in sorted(folder.iterdir()):
         inside = sorted(path.rglob("*")) if path.name in OUTPUT_FOLDERS and not path.is_symlink() else ()
         files = (file for file in (path, *inside) if not file.is_dir())
-        found += [file for file in files if re.fullmatch(f"{_EVERY_RUN}|{own}", file.relative_to(folder).as_posix())]
+        found += [
+            file for file in files if re.fullmatch(f"{_EVERY_RUN}|{patterns}", file.relative_to(folder).as_posix())
+        ]
         found += [path] if path.is_dir() and INNER_RUNS.fullmatch(path.name) else []
     return found
 
@@ -138,7 +140,8 @@ def _pictures_outside_the_test(folder: Path, settings: dict[str, Any]) -> int | 
     logs = (path for parent in (folder, *folder.absolute().parents[:2]) if (path := parent / "log.txt").is_file())
     for path in logs:
         with suppress(UserError):
-            if counts := re.search(r"(\d+) training, (\d+) validation and", read_text(path, 256)):
+            counts = re.search(r"(\d+) training, (\d+) validation and", read_text(path, 256))
+            if counts:
                 return int(counts[1]) + int(counts[2]) * bool(settings.get("val_fraction"))
     return None
 

@@ -83,6 +83,6 @@ def names_in(nest: Any, name: str) -> list[str]:
     if dataclasses.is_dataclass(nest) and not isinstance(nest, Mapping):
         nest = vars(nest)
     if isinstance(nest, Mapping):
-        return [own for key, part in nest.items() for own in names_in(part, f"{name}.{key}")]
+        return [inner_name for key, part in nest.items() for inner_name in names_in(part, f"{name}.{key}")]
     parts = enumerate(nest) if isinstance(nest, list | tuple) else ()
-    return [own for place, part in parts for own in names_in(part, f"{name}[{place}]")]
+    return [inner_name for place, part in parts for inner_name in names_in(part, f"{name}[{place}]")]

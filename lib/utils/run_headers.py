@@ -11,7 +11,8 @@ from .files import model_file, read_text
 def script_of(settings: Path) -> str | None:
     """Return the script that a recipe or a config.yaml names in its first line, as in `# prune.py admm: ...`."""
     with suppress(UserError):
-        if found := re.match(r"# (.+?\.py)\b[ \w]*:", read_text(settings)):
+        found = re.match(r"# (.+?\.py)\b[ \w]*:", read_text(settings))
+        if found:
             return found[1]
     return None
 

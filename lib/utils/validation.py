@@ -73,7 +73,8 @@ class Document(BaseModel):
             return content
         known, spelt = {name.lower(): name for name in cls.model_fields}, {}
         for key, value in content.items():
-            if (name := known.get(spell_key(key))) is None:
+            name = known.get(spell_key(key))
+            if name is None:
                 raise ValueError(f"there is no key {key!r}{suggest_or_list(key, cls.model_fields)}")
             spelt[name] = value
         return spelt

@@ -62,11 +62,13 @@ def has_several_labels(cells: pd.Series) -> bool | None:
 def _sorted_classes(names: set[str], what: str) -> list[str]:
     """Numbers are in their own order, since they are most likely the places of a network's outputs."""
     if all(re.fullmatch(NUMBER, name) for name in names):
-        if fractions := sorted(name for name in names if "." in name):
+        fractions = sorted(name for name in names if "." in name)
+        if fractions:
             raise UserError(f"{what} has numbers such as {fractions[0]}, which are no classes; check --label-column")
         return sorted(names, key=lambda name: (int(name), name))
     spellings = Counter(name.casefold() for name in names if len(name) > 1)
-    if twice := sorted(name for name in names if spellings[name.casefold()] > 1):
+    twice = sorted(name for name in names if spellings[name.casefold()] > 1)
+    if twice:
         raise UserError(f"{what} has the labels {format_list(twice)}, which differ only in case; spell them alike")
     return sorted(names)
 
@@ -97,7 +99,8 @@ def labels_of_column(cells: pd.Series, multilabel: bool, what: str) -> Labels:
 
 def labels_of_marks(table: pd.DataFrame, what: str) -> Labels:
     """Read a column of 0 and 1 for each label. A row with an empty cell has no known labels."""
-    if others := [name for name, cells in table.items() if not has_only_marks(cells)]:
+    others = [name for name, cells in table.items() if not has_only_marks(cells)]
+    if others:
         raise UserError(f"the columns {format_list(others)} of {what} have more than 0 and 1; check --label-column")
     labels = _zeros(len(table), len(table.columns), what)
     for place, (_, cells) in enumerate(table.items()):

@@ -40,7 +40,8 @@ def find_tables(dataset: Path) -> dict[Path, str | None]:
         return {dataset: "train"} | {path: split_named(path.stem) for path in others}
     tables = {path: split_named(path.stem) for path in _tables_in(dataset)}
     for name, folder in subfolders(dataset).items():
-        if split := split_named(name):
+        split = split_named(name)
+        if split:
             tables |= dict.fromkeys(_tables_in(folder), split)
     return tables
 
@@ -61,7 +62,8 @@ def _read_csv(text: str, path: Path) -> pd.DataFrame:
         io.StringIO(text), sep=separator, header=None, dtype=str, na_filter=False, skipinitialspace=True
     )
     names = [name.strip() or f"Unnamed: {place}" for place, name in enumerate(cells.iloc[0])]
-    if repeated := [name for name, uses in Counter(names).items() if uses > 1]:
+    repeated = [name for name, uses in Counter(names).items() if uses > 1]
+    if repeated:
         raise UserError(
             f"{path} has several columns called {format_list(repeated)}; its first line must name each once"
         )

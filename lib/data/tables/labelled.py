@@ -64,7 +64,8 @@ def _label_rows(dataset: str, columns: ColumnSpec, earlier: Sequence[SplitRecord
     root, remembered = Path(dataset), _remembered(earlier)
     if is_none(columns.label_column) or not (root.is_dir() or is_table(root)):
         return None
-    if not (tables := find_tables(root)):
+    tables = find_tables(root)
+    if not tables:
         if columns.label_column or columns.file_column:
             raise UserError(f"{root} has no CSV or JSON Lines file; leave out the flags that name its columns")
         return None
@@ -82,7 +83,8 @@ def _label_rows(dataset: str, columns: ColumnSpec, earlier: Sequence[SplitRecord
         folders = paths.map(lambda path: path.parts[-1 - depth])  # noqa: B023
         if any(is_one_to_one(folders, cells[paths.index]) for _, cells in rows.table.items()):
             return None
-    if rivals := named_like(rows.table, LABEL_NAME):
+    rivals = named_like(rows.table, LABEL_NAME)
+    if rivals:
         raise UserError(
             f"the labels may be the folders of {root}, or in the columns {format_list(rivals)} of {rows.source}; "
             "give --label-column NAME for the table's, or --label-column none for the folders"
@@ -93,7 +95,8 @@ def _label_rows(dataset: str, columns: ColumnSpec, earlier: Sequence[SplitRecord
 def _rows_beside_class_folders(root: Path, columns: ColumnSpec) -> Rows | None:
     """Any file may lie beside class folders, so one that is no table of pictures is no mistake."""
     with suppress(UserError), silence():
-        return read_rows(tables, columns, {}) if (tables := find_tables(root)) else None
+        tables = find_tables(root)
+        return read_rows(tables, columns, {}) if tables else None
     return None
 
 
@@ -163,7 +166,8 @@ def groups_in_table(dataset: str, columns: ColumnSpec) -> dict[bytes, bytes]:
         if columns.group_column and not is_none(columns.group_column):
             raise UserError(f"--group-column needs a table in {dataset} that names its pictures")
         return {}
-    if not (names := group_columns(rows.table, columns.group_column, rows.source)):
+    names = group_columns(rows.table, columns.group_column, rows.source)
+    if not names:
         return {}
     log(f"pictures of the same {' or '.join(names)} in {rows.source} stay on one side of a split")
     paths = rows.paths.dropna()
@@ -206,7 +210,8 @@ def _one_row_each(listing: Listing, source: str) -> Listing:
     _, firsts, inverse = np.unique(listing.paths, return_index=True, return_inverse=True)
     if listing.labels.ndim > 1:
         return replace(listing.part(firsts), labels=np.maximum.reduceat(listing.labels, firsts))
-    if (differs := listing.labels != listing.labels[firsts][inverse]).any():
+    differs = listing.labels != listing.labels[firsts][inverse]
+    if differs.any():
         listed = format_list(map(os.fsdecode, np.unique(listing.paths[differs])), 3)
         raise UserError(
             f"{source} gives {listed} different labels in different rows; mend it, or give --task multilabel"

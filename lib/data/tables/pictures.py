@@ -53,7 +53,8 @@ class PictureFinder:
 
     def find(self, cell: str, split: str | None) -> str | None:
         """Return the path of the picture that a cell of this split's table names, or None if there is none."""
-        if path := self._as_written(cell):
+        path = self._as_written(cell)
+        if path:
             return path
         wanted = _parts(cell)
         paths = self._by_stem.get(_stem(wanted[0]), [])

@@ -59,18 +59,21 @@ def read_rows(tables: Mapping[Path, str | None], columns: ColumnSpec, remembered
     given, finder_of = [*filter(None, [columns.file_column or remembered.get("file")])], cache(PictureFinder)
     found = {}
     for path, split in tables.items():
-        if rows := _rows_of(path, split, given, bool(columns.file_column), finder_of(path.parent)):
+        rows = _rows_of(path, split, given, bool(columns.file_column), finder_of(path.parent))
+        if rows:
             found[path] = rows
     if not found:
         raise _no_pictures_error(next(iter(tables)))
     if any(tables[path] == "train" for path in found):
         found = {path: rows for path, rows in found.items() if tables[path]}
     for split in {tables[path] for path in found}:
-        if len(rivals := [path for path in found if tables[path] == split]) > 1:
+        rivals = [path for path in found if tables[path] == split]
+        if len(rivals) > 1:
             raise UserError(f"{format_list(rivals)} all name pictures; give the one with the labels as --dataset")
     parts = sorted(found, key=lambda path: tables[path] not in (None, "train"))
     first = found[parts[0]]
-    if skipped := [path for path in tables if path not in found]:
+    skipped = [path for path in tables if path not in found]
+    if skipped:
         log(f"these tables are not used: {format_list(skipped)}")
 
     def joined(field: str) -> Any:

@@ -84,7 +84,8 @@ def faces_of(
     """Keep the objects of the `categories`, or of the only one, as faces. `declared` are those that `source` lists."""
     if not scenes:
         raise UserError(f"{source} names no pictures")
-    if twice := [path for path, count in Counter(scene.path for scene in scenes).items() if count > 1]:
+    twice = [path for path, count in Counter(scene.path for scene in scenes).items() if count > 1]
+    if twice:
         raise UserError(f"{source} labels these pictures twice: {format_list(twice, 3)}")
     chosen, pictures, unused_keypoints = _chosen_categories(scenes, declared, categories, source), [], 0
     for scene in scenes:

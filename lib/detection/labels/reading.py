@@ -27,10 +27,10 @@ def _wider(path: Path, need_pictures: bool, categories: Sequence[str] | None) ->
 def _voc_folders(folder: Path) -> tuple[Path, Path]:
     """The folders of the XML files and of the pictures, given one of them or the one above."""
     for images, labels in itertools.product(("images", "jpegimages"), ("annotations", "labels")):
-        if folder.parent.name.lower() == images and (own := yolo.counterpart(folder, images, labels)):
-            return own, folder  # a split's own, such as images/val
-        if folder.parent.name.lower() == labels and (own := yolo.counterpart(folder, labels, images)):
-            return folder, own
+        if folder.parent.name.lower() == images and (other_folder := yolo.counterpart(folder, images, labels)):
+            return other_folder, folder  # a split's own, such as images/val
+        if folder.parent.name.lower() == labels and (other_folder := yolo.counterpart(folder, labels, images)):
+            return folder, other_folder
     is_inner = folder.name.lower() in ("annotations", "jpegimages", "images", "labels")
     root = folder.parent if is_inner else folder
     pictures = child(root, "jpegimages", "images") or root
@@ -57,7 +57,8 @@ def _file_reader(path: Path, splits: Sequence[str], need_pictures: bool) -> Read
 def _of_split(paths: Sequence[Path], splits: Sequence[str]) -> Path | None:
     """The one of these files or folders that is named for the split."""
     for split in splits:
-        if len(named := [path for path in paths if split_named(path.stem) == split]) == 1:
+        named = [path for path in paths if split_named(path.stem) == split]
+        if len(named) == 1:
             return named[0]
     return None
 
@@ -72,12 +73,13 @@ def _split_folder(folder: Path, splits: Sequence[str]) -> Path | None:
 
 
 def _folder_reader(folder: Path, splits: Sequence[str], need_pictures: bool) -> Reader | None:
-    if named := child(folder, "label.txt") or yolo.data_file_in(folder):
+    named = child(folder, "label.txt") or yolo.data_file_in(folder)
+    if named:
         return _file_reader(named, splits, need_pictures)
     places = filter(None, (folder, child(folder, "annotations")))
     jsons = [path for place in places for path in files_in(place, ".json", deep=False) if coco.is_coco(path)]
-    if len(jsons) > 1 and (own := _of_split(jsons, splits)):
-        jsons = [own]
+    if len(jsons) > 1 and (split_json := _of_split(jsons, splits)):
+        jsons = [split_json]
     inner = None if jsons else _split_folder(folder, splits)
     if inner and (reader := _folder_reader(inner, splits, need_pictures)):
         log(f"of the splits in {folder}, {inner.relative_to(folder)} is taken")
@@ -132,7 +134,8 @@ def read_labels(
     path: str | Path, need_pictures: bool = True, split: str = "train", categories: Sequence[str] | None = None
 ) -> list[LabelledPicture]:
     """Read labels of any format. Boxes with no area stay, for scoring. All missing pictures are reported at once."""
-    if not (reader := find_labels(path, split, need_pictures)):
+    reader = find_labels(path, split, need_pictures)
+    if not reader:
         formats = "a label.txt, a COCO .json, YOLO's .txt files or Pascal VOC's .xml files"
         raise UserError(f"{path} has no labels: expected {formats}")
     pictures = reader(categories)

@@ -16,7 +16,8 @@ CORNERS = ("xmin", "ymin", "xmax", "ymax")
 def _number(element: ElementTree.Element, tag: str, path: Path) -> float:
     text = (element.findtext(tag) or "").strip()
     try:
-        if math.isfinite(value := float(text)):
+        value = float(text)
+        if math.isfinite(value):
             return value
     except ValueError:
         pass
@@ -45,10 +46,10 @@ def image_set(root: Path, splits: Sequence[str]) -> Path | None:
     main = sets and child(sets, "main")
     lists = [path for path in files_in(main, ".txt", deep=False) if "_" not in path.stem] if main else []
     named = {split_named(path.stem) or path.stem.lower(): path for path in lists}
-    own = next((named[split] for split in (*splits, "trainval" * ("train" in splits)) if split in named), None)
-    if not own and named.keys() & {"train", "trainval", "val", "test"}:
+    set_file = next((named[split] for split in (*splits, "trainval" * ("train" in splits)) if split in named), None)
+    if not set_file and named.keys() & {"train", "trainval", "val", "test"}:
         raise UserError(f"{main} has no list for {splits[0]}; add {splits[0]}.txt, or give the list to use")
-    return own
+    return set_file
 
 
 def read_voc(
@@ -61,7 +62,8 @@ def read_voc(
     folder, scenes, missing = PictureFolder(pictures), [], []
     for path in files_in(labels, ".xml"):
         root, name = _parse(path), path.relative_to(labels).as_posix()
-        if not (found := folder.find(name) or folder.find((root.findtext("filename") or "").strip())):
+        found = folder.find(name) or folder.find((root.findtext("filename") or "").strip())
+        if not found:
             missing.append(name)
             continue
         width, height = (

@@ -50,7 +50,8 @@ def _face(number: int, values: Sequence[float]) -> list[float]:
 def _retinaface(lines: Lines) -> Iterator[tuple[str, list[list[float]]]]:
     starts = [index for index, (_, line) in enumerate(lines) if line.startswith("#")]
     for start, end in zip(starts, [*starts[1:], len(lines)], strict=True):
-        if not (name := lines[start][1][1:].strip()):
+        name = lines[start][1][1:].strip()
+        if not name:
             raise _MalformedError(lines[start][0], "the picture's name is missing after #")
         yield name, [_face(number, _numbers(number, line)) for number, line in lines[start + 1 : end]]
 

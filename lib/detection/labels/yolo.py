@@ -43,9 +43,11 @@ def _described_near(labels: Path) -> DataFile:
     """The classes and keypoints, from the nearest file that tells them: a data.yaml, a classes.txt or an obj.names."""
     levels = 2 if "labels" in map(str.lower, labels.parts[-2:]) else 1  # up to the data set's own folder
     for folder in (labels, *labels.absolute().parents[:levels]):
-        if path := data_file_in(folder):
+        path = data_file_in(folder)
+        if path:
             return _read_data_file(path)
-        if path := child(folder, "classes.txt", "obj.names", "_darknet.labels"):
+        path = child(folder, "classes.txt", "obj.names", "_darknet.labels")
+        if path:
             return DataFile(names=[line.strip() for line in read_text(path).splitlines() if line.strip()] or None)
     return DataFile()
 
@@ -73,7 +75,8 @@ def _names(described: DataFile) -> dict[int, str]:
 
 def _read_data_file(path: Path) -> DataFile:
     described = validate(DataFile, read_document(path), path)
-    if empty := [number for number, name in _names(described).items() if not name.strip()]:
+    empty = [number for number, name in _names(described).items() if not name.strip()]
+    if empty:
         raise UserError(f"{path}: class {empty[0]} has an empty name; give it one under `names:`")
     return described
 
@@ -150,7 +153,8 @@ def _scenes_in(pictures: Path, described: DataFile, only: set[Path] | None = Non
     labels = counterpart(pictures, "images", "labels") or child(pictures, "labels") or pictures
     folder, rows, missing = PictureFolder(pictures), dict[Path, Rows](), []
     for path in files_in(labels, ".txt"):
-        found = folder.find(name := path.relative_to(labels).as_posix())
+        name = path.relative_to(labels).as_posix()
+        found = folder.find(name)
         if found in rows:
             raise UserError(f"{labels} has two files for {found}; keep one")
         if found and (only is None or found in only):
@@ -160,7 +164,7 @@ def _scenes_in(pictures: Path, described: DataFile, only: set[Path] | None = Non
     if not rows:
         raise UserError(f"no picture in {pictures} has a label file in {labels}")
     has_polygons = _has_polygons(rows.values(), described)
-    objects = {path: list(_objects(own, path, described, has_polygons)) for path, own in rows.items()}
+    objects = {path: list(_objects(file_rows, path, described, has_polygons)) for path, file_rows in rows.items()}
     return [
         Scene(path, folder.name_of(path), objects.get(path, [])) for path in folder.paths if not only or path in only
     ]
@@ -172,8 +176,9 @@ def _listed_scenes(listing: Path, described: DataFile) -> list[Scene]:
     missing = []
     for line in filter(None, map(str.strip, read_text(listing, 64).replace("\\", "/").splitlines())):
         paths = (listing.parent / name for name in (line, line.removeprefix("data/")))
-        options = (own for path in paths for own in (path, path.with_suffix(path.suffix.upper())))
-        if path := next(filter(Path.is_file, options), None):
+        options = (spelling for path in paths for spelling in (path, path.with_suffix(path.suffix.upper())))
+        path = next(filter(Path.is_file, options), None)
+        if path:
             root = next((folder for folder in path.parents if folder.name.lower() == "images"), path.parent)
             by_root.setdefault(root, set()).add(path)
         else:
@@ -208,7 +213,8 @@ def read_data_file(path: Path, splits: Sequence[str], categories: Sequence[str] 
     """Read the first of these splits that a data.yaml has."""
     described = _read_data_file(path)
     sources: list[Path] = []
-    if not (entries := next(filter(None, (getattr(described, split) for split in splits)), None)):
+    entries = next(filter(None, (getattr(described, split) for split in splits)), None)
+    if not entries:
         raise UserError(f"{path} has no `{splits[0]}:`; add it, or give the folder of the pictures")
     for entry in entries:
         options = [path.parent / (described.path or "") / entry, *(path.parent / end for end in _ends_of(entry))]

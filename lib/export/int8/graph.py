@@ -30,7 +30,7 @@ def operands(node: NodeProto) -> Sequence[str]:
 def read_in_branches(graph: Any) -> set[str]:
     """Return the names of all values that the graphs inside a graph's If and Loop nodes use."""
     names = set()
-    for branch in (own.g for node in graph.node for own in node.attribute if own.HasField("g")):
+    for branch in (attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
         names |= {name for node in branch.node for name in node.input} | {value.name for value in branch.output}
         names |= read_in_branches(branch)
     return names
@@ -53,7 +53,8 @@ class Graph:
         self.shell = copy.deepcopy(self.shell)  # protobuf would keep the memory of the cleared fields
         self.index()
         for layer in self.layers.values():
-            if (adder := self.only_reader(layer.output[0])) and (name := self.added_bias(layer)):
+            adder = self.only_reader(layer.output[0])
+            if adder and (name := self.added_bias(layer)):
                 self.set_constant(adder, [*adder.input].index(name), self.constants[name])
 
     def _pooling(self, node: NodeProto) -> NodeProto | None:

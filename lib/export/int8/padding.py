@@ -36,7 +36,7 @@ def _tied(graph: Graph, first: str) -> list[str] | None:
 
 def with_zeros(values: np.ndarray, axis: int, extra: int) -> np.ndarray:
     """Return the array with so many more entries along an axis."""
-    return np.pad(values, [(0, extra * (own == axis)) for own in range(values.ndim)])
+    return np.pad(values, [(0, extra * (place == axis)) for place in range(values.ndim)])
 
 
 def _widen(graph: Graph, layer: NodeProto, place: int, axis: int, extra: int) -> None:

@@ -42,7 +42,8 @@ def _known(section: Any) -> dict[str, Any]:
 def _rules(name: str, technique: Any) -> Iterator[TechniqueRule]:
     shared = _known(technique.shared_parameters)
     if name == "weight_quantization":
-        shared["change_ratio"] = (mixed := shared.pop("fp16_mixed_quantize")) and mixed.quantize_change_ratio
+        mixed = shared.pop("fp16_mixed_quantize")
+        shared["change_ratio"] = mixed and mixed.quantize_change_ratio
     for key, group in technique.different_groups.items():
         yield TechniqueRule(name, key, group.modules, group.related_modules, shared | _known(group.params))
 
@@ -77,18 +78,21 @@ def read_deepspeed_config(path: str | Path) -> DeepSpeedConfig:
     if not config.rules:
         raise UserError(f"{path}: no technique under compression_training is enabled")
     flags = {"batch_size": file.batch_size, "accumulate": file.accumulate, "clip_grad": file.clip_grad}
-    if (optimizer := file.optimizer).model_fields_set:
+    optimizer = file.optimizer
+    if optimizer.model_fields_set:
         kind = validate(Annotated[str, one_of(*OPTIMIZERS)], optimizer.type, path, "optimizer.type")
         optimizer.params = validate(OPTIMIZERS[kind], optimizer.params, path, "optimizer.params")
         flags |= _optimizer_flags(kind, optimizer.params)
-    if (kind := (scheduler := file.scheduler).type.strip().lower()) in SCHEDULERS:
+    kind = (scheduler := file.scheduler).type.strip().lower()
+    if kind in SCHEDULERS:
         scheduler.params = validate(SCHEDULERS[kind], scheduler.params, path, "scheduler.params")
         if kind != "warmupcosinelr":
             flags["lr"] = scheduler.params.warmup_max_lr or flags.get("lr") or 0.001
         config.rates = _schedule(scheduler.params, flags.get("lr") or 1.0)
     elif scheduler.model_fields_set:
         config.ignored.append(f"scheduler {scheduler.type}")
-    if precision := file.fp16 or file.bf16:
+    precision = file.fp16 or file.bf16
+    if precision:
         flags |= {"precision": "fp16" if file.fp16 else "bf16", "loss_scale": precision.loss_scale}
     config.flags = {name: value for name, value in flags.items() if value is not None}
     config.ignored += file.unknown_keys()

@@ -38,10 +38,13 @@ class Compression(Method):
     @torch.no_grad()
     def attach(self, model: Any) -> None:
         self.net, self.fixed = model.net, masks_of(model.net)
-        new = {name: {k: v for k, v in own.items() if k != "offset"} for name, own in self.plan.inputs.items()}
+        new = {
+            name: {k: v for k, v in settings.items() if k != "offset"} for name, settings in self.plan.inputs.items()
+        }
         apply_edits(model.net, {"quantisers": new})
         model.record(quantisers=model.card.edits.get("quantisers", {}) | new)
-        if earlier := model.card.edits.get("rounded_weights"):  # this method rounds those of its plan itself
+        earlier = model.card.edits.get("rounded_weights")
+        if earlier:  # this method rounds those of its plan itself
             model.record(rounded_weights={name: earlier[name] for name in earlier if name not in self.plan.weights})
         self.quantisers: dict[str, Any] = {name: self.net.get_submodule(name).input_quantiser for name in new}
         for quantiser in self.quantisers.values():
@@ -91,7 +94,8 @@ class Compression(Method):
         units = torch.ones_like(pruner.scores, requires_grad=True)
         effect = 0 * units.sum()
         for name, spread in pruner.spread(units, self.net).items():
-            if (gradient := self.weights[name].grad) is not None:
+            gradient = self.weights[name].grad
+            if gradient is not None:
                 effect = effect + (spread * self.masters[name] * gradient).sum()
         return torch.autograd.grad(effect, units)[0]
 
@@ -168,7 +172,8 @@ def removable_groups(plan: Plan, model: Model) -> list[ChannelGroup]:
     groups = [pruner.group for pruner in plan.pruners if pruner.group]
     check = SurgeryCheck(model) if groups else None
     safe = [g for g in groups if check and g.inputs and check([g], {g.name: torch.arange(g.size) % 3 == 0})]
-    if unsafe := [group.name for group in groups if not any(group is other for other in safe)]:
+    unsafe = [group.name for group in groups if not any(group is other for other in safe)]
+    if unsafe:
         log(f"masked but not removed, since related_modules lacks a layer that reads them: {format_list(unsafe)}")
     return safe
 

@@ -60,7 +60,8 @@ class WeightQuantiser:
 
     def at(self, step: int, weight: Tensor, rng: torch.Generator) -> Tensor:
         """Return the weight as this step sees it."""
-        if (share := self.unquantised_share(step)) == 1:
+        share = self.unquantised_share(step)
+        if share == 1:
             return weight
         noise = torch.rand(weight.shape, generator=rng, device=weight.device) if self.stochastic else None
         return torch.lerp(quantise(weight, self.bits(step), self.groups, self.symmetric, noise), weight, share)
@@ -120,10 +121,12 @@ def matches(rule: TechniqueRule, net: nn.Module) -> Iterator[tuple[str, list[str
             layers = format_list(_search("*", net, rule.technique)) or "the layers"
             raise UserError(f"{where}: {pattern!r} matches none of {layers}")
         searched = {other: _search(other, net, "related") for other in rule.related[index]} if rule.related else {}
-        if absent := [other for other, names in searched.items() if not names]:  # DeepSpeed passes over these too
+        absent = [other for other, names in searched.items() if not names]
+        if absent:  # DeepSpeed passes over these too
             warn(f"{where}: the related pattern {absent[0]!r} matches no layer")
         related = [names for names in searched.values() if names]
-        if odd := [len(names) for names in related if len(names) != len(found)]:
+        odd = [len(names) for names in related if len(names) != len(found)]
+        if odd:
             raise UserError(f"{where}: {pattern!r} matches {len(found)} layers, but a related pattern matches {odd[0]}")
         yield from ((name, [names[place] for names in related]) for place, name in enumerate(found))
 
@@ -171,7 +174,9 @@ def plan_compression(rules: Sequence[TechniqueRule], model: Model) -> Plan:
             if (rule.technique, name) in seen:
                 raise UserError(f"{rule.technique} matches {name} twice; make its patterns exclude each other")
             seen.add((rule.technique, name))
-            weights = {qualified(name, key): own for key, own in own_weights(model.net.get_submodule(name)).items()}
+            weights = {
+                qualified(name, key): weight for key, weight in own_weights(model.net.get_submodule(name)).items()
+            }
             if rule.technique in KINDS and name in getattr(model, "heads", ()):
                 log(f"{rule.technique} leaves {name} whole, since its outputs are the classes")
             elif rule.technique in PRUNING:

@@ -53,7 +53,8 @@ class RewiringRules:
 
     def __post_init__(self) -> None:
         for flag, table in (("prune", PRUNE), ("growth", GROW), ("redistribution", REDISTRIBUTE)):
-            if (name := getattr(self, flag)) not in table:
+            name = getattr(self, flag)
+            if name not in table:
                 raise UserError(f"there is no --{flag} {name}{suggest_or_list(name, table)}")
 
     def rate(self, stop: int) -> OfStep:
@@ -135,7 +136,8 @@ class Rewiring(SparseTraining):
         self.progress |= {"updated": 0, "threshold": rules.threshold}
         if self.pattern.n_of_m:
             raise UserError(f"masks that move cannot keep the pattern {self.pattern.name}; use --method static")
-        if ragged := [name for name, mask in masks.items() if self.pattern.sizes(mask).unique().numel() > 1]:
+        ragged = [name for name, mask in masks.items() if self.pattern.sizes(mask).unique().numel() > 1]
+        if ragged:
             raise UserError(f"{self.pattern.name} blocks do not tile {format_list(ragged)}; --exclude them")
         # Places pass only between layers with one budget and one size of unit, or the count would drift.
         pools: dict[tuple[str | bool, int], list[str]] = {}

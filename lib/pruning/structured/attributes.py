@@ -19,8 +19,10 @@ OF_INPUT, OF_OUTPUT = re.compile(r"(^|_)in(put)?_|_in$"), re.compile(r"(^|_)out(
 
 
 def _counts(walk: Walk, module: str) -> dict[str, int]:
-    own = vars(walk.net.get_submodule(module)).items()
-    return {key: n for key, n in own if type(n) is int and (key.startswith("all_") or not NOT_A_COUNT.search(key))}
+    attributes = vars(walk.net.get_submodule(module)).items()
+    return {
+        key: n for key, n in attributes if type(n) is int and (key.startswith("all_") or not NOT_A_COUNT.search(key))
+    }
 
 
 def used_attributes(walk: Walk, holds: Callable[[Tensor], bool], group: ChannelGroup) -> Attributes:

@@ -57,7 +57,7 @@ def einsum_letters(equation: str, operands: int) -> tuple[list[str], str] | None
     """Return the letters of each operand's axes and of the output's, if the equation names each axis once."""
     given, _, made = equation.replace(" ", "").partition("->")
     letters = given.split(",")
-    is_plain = all(own.isalpha() and len({*own}) == len(own) for own in (*letters, made))
+    is_plain = all(subscripts.isalpha() and len({*subscripts}) == len(subscripts) for subscripts in (*letters, made))
     return (letters, made) if is_plain and len(letters) == operands else None
 
 
@@ -132,8 +132,12 @@ class ChannelTies:
         given = iter(labels)
 
         def spread(tensor: Tensor) -> Tensor:
-            own = next(given)
-            return (torch.tensor(FIXED, dtype=torch.int32) if own is None else own).expand(tensor.shape).contiguous()
+            operand_labels = next(given)
+            return (
+                (torch.tensor(FIXED, dtype=torch.int32) if operand_labels is None else operand_labels)
+                .expand(tensor.shape)
+                .contiguous()
+            )
 
         rest, options = map_tensors(Tensor.cpu, (args[1:], kwargs))
         parts = [*map(_compact, tensors_in(function(map_tensors(spread, args[0]), *rest, **options)))]
@@ -156,8 +160,11 @@ class ChannelTies:
 
     def attended(self, operands: Sequence[tuple[Tensor, Labels]]) -> Labels:
         """Return the labels of a product of activations, in which only the leading axes stay apart: the heads."""
-        mixed = [(x[..., :1, :1], None if own is None else self.mix(own, (-1, -2))) for x, own in operands]
-        known = [(x, own) for x, own in mixed if own is not None]
+        mixed = [
+            (x[..., :1, :1], None if operand_labels is None else self.mix(operand_labels, (-1, -2)))
+            for x, operand_labels in operands
+        ]
+        known = [(x, operand_labels) for x, operand_labels in mixed if operand_labels is not None]
         if not known:
             return None
         first = max(known, key=lambda pair: (pair[1].ndim, pair[1].numel()))

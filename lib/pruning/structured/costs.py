@@ -40,7 +40,8 @@ class CostFormula:
         for place, group in enumerate(groups):
             shares[0, place, len(terms) + place] = 1 / group.size
             for name, axis, table in group.cuts(net):
-                if (tensor := tensor_named(net, name)) in terms:
+                tensor = tensor_named(net, name)
+                if tensor in terms:
                     axes[tensor] += [] if axis in axes[tensor] else [axis]
                     shares[axes[tensor].index(axis), place, terms[tensor]] = table.shape[1] / tensor.shape[axis]
         amounts = [(p.numel() * uses.get(p, 0), p.numel(), p in uses) for p in terms]

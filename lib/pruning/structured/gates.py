@@ -75,8 +75,10 @@ class ChannelGates(Masking):
         model.gates = nn.ModuleList(self.gates).to(device)
         for name in dict.fromkeys(name for group in self.groups for name in group.inputs):
             layer = model.net.get_submodule(name)
-            own = [(gate, g.inputs[name]) for gate, g in zip(self.gates, self.groups, strict=True) if name in g.inputs]
-            layer.input_gates = _InputGates(shape_of(layer)[1], *zip(*own, strict=True)).to(device)
+            layer_gates = [
+                (gate, g.inputs[name]) for gate, g in zip(self.gates, self.groups, strict=True) if name in g.inputs
+            ]
+            layer.input_gates = _InputGates(shape_of(layer)[1], *zip(*layer_gates, strict=True)).to(device)
             layer.register_forward_pre_hook(_gate_input)
 
     def size(self) -> dict[str, Tensor]:

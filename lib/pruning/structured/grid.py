@@ -58,7 +58,11 @@ def _streams(model: Model) -> dict[str, Tensor]:
         for module in names:
             hooks.enter_context(module.register_forward_hook(note, with_kwargs=True))
         model(model.random_example(TRIED_BATCH), raw=True)
-    return {name: own[0] for name, own in calls.items() if len(own) == 1 and own[0] is not None}
+    return {
+        name: module_calls[0]
+        for name, module_calls in calls.items()
+        if len(module_calls) == 1 and module_calls[0] is not None
+    }
 
 
 def _may_merge(model: Model, blocks: TokenBlocks) -> bool:
@@ -141,8 +145,8 @@ def smaller_models(model: Model) -> dict[int, Model]:
     macs = cost_of(model).macs if isinstance(model, AnyModule) else None  # its network may resize its input itself
     for smaller in range(math.ceil(SMALLEST_SHARE * size / step) * step, size, step):
         try:
-            own = _resized(model, smaller, patch)
-            found |= {smaller: own} if macs is None or cost_of(own).macs < macs else {}
+            smaller_model = _resized(model, smaller, patch)
+            found |= {smaller: smaller_model} if macs is None or cost_of(smaller_model).macs < macs else {}
         except Exception as error:  # a network's own code can fail in any way
             if is_hardware_error(error):
                 raise
@@ -153,7 +157,7 @@ def smaller_models(model: Model) -> dict[int, Model]:
 def _has_like_outputs(model: Model, original: Model) -> bool:
     """Return whether the outputs have the original's shapes. Those that are coarse grids follow the input's size."""
     example = original.example()
-    ours, theirs = ([x.shape for x in tensors_in(own.eval()(example, raw=True))] for own in (model, original))
+    ours, theirs = ([x.shape for x in tensors_in(network.eval()(example, raw=True))] for network in (model, original))
     return ours == theirs
 
 
@@ -174,7 +178,11 @@ class Grid(GeneSpace):
             blocks = _token_blocks(model) if "tokens" in kinds else TokenBlocks()
         smaller = smaller_models(model) if "resolution" in kinds else {}
         if isinstance(model, AnyModule) and not any_outputs:
-            smaller = {size: own for size, own in smaller.items() if _has_like_outputs(own, model)}
+            smaller = {
+                size: smaller_model
+                for size, smaller_model in smaller.items()
+                if _has_like_outputs(smaller_model, model)
+            }
         if smaller:
             log(f"the input may shrink to {', '.join(map(str, reversed(smaller)))} pixels")
         if blocks.names:
@@ -189,9 +197,9 @@ class Grid(GeneSpace):
 
     def only(self, kinds: Collection[str]) -> "Grid":
         """Return the same genes, of which only these kinds can vary."""
-        grid, own = copy.copy(self), ["tokens"] * len(self.blocks.names) + ["resolution"]
+        grid, gene_kinds = copy.copy(self), ["tokens"] * len(self.blocks.names) + ["resolution"]
         grid.choices = [
-            values if kind in kinds else values[-1:] for kind, values in zip(own, self.choices, strict=True)
+            values if kind in kinds else values[-1:] for kind, values in zip(gene_kinds, self.choices, strict=True)
         ]
         return grid
 
@@ -216,7 +224,8 @@ class Grid(GeneSpace):
 
     def merging(self, model: Model, genes: Genes) -> Model:
         """Make a model merge its tokens as the genes say, in place, and return it."""
-        if merges := {name: merge._asdict() for name, merge in self.merges(genes).items()}:
+        merges = {name: merge._asdict() for name, merge in self.merges(genes).items()}
+        if merges:
             merge_tokens(model.net, merges)
             model.record(tokens=merges)
         return model

@@ -30,10 +30,10 @@ def _loose_tensors(walk: Walk, sets: Tensor, is_made: Tensor) -> dict[tuple[str,
     """Parameters outside the table's layers that hold made channels along one axis, with a set for each place on it."""
     found = {}
     for name, labels in walk.tensors.items():
-        own = sets[labels.long()]
-        own = own * is_made[own]
-        for axis in range(own.ndim) if own.any() else ():
-            across = own.movedim(axis, 0).reshape(own.shape[axis], -1)
+        label_sets = sets[labels.long()]
+        label_sets = label_sets * is_made[label_sets]
+        for axis in range(label_sets.ndim) if label_sets.any() else ():
+            across = label_sets.movedim(axis, 0).reshape(label_sets.shape[axis], -1)
             if len(across) > 1 and ((across == across.amax(1, keepdim=True)) | (across == FIXED)).all():
                 found["tensors", name, axis] = across.amax(1)
                 break
@@ -48,29 +48,31 @@ def _tied_groups(walk: Walk, examples: int) -> list[ChannelGroup]:
     members: dict[Any, Tensor] = {key: sets[labels.long()] for key, labels in walk.sides.items()}
     members |= _loose_tensors(walk, sets, is_made)
     signatures = torch.zeros(len(sets), dtype=torch.long)
-    for own, mark in zip(
+    for tied_labels, mark in zip(
         members.values(), torch.randint(1, 2**40, (len(members),), generator=generator("marks")), strict=True
     ):
-        signatures.index_add_(0, own, mark.expand(len(own)))
+        signatures.index_add_(0, tied_labels, mark.expand(len(tied_labels)))
     signatures[FIXED] = 0
     by_signature: dict[int, list[Any]] = {}
-    for key, own in members.items():
-        for signature in signatures[own].unique().tolist():
+    for key, tied_labels in members.items():
+        for signature in signatures[tied_labels].unique().tolist():
             by_signature.setdefault(signature, []).append(key)
 
     groups, done = [], set()
-    for name, own in makers.items():
-        signature, size = int(signatures[own[0]]), len(own.unique())
+    for name, tied_labels in makers.items():
+        signature, size = int(signatures[tied_labels[0]]), len(tied_labels.unique())
 
         def holds(labels: Tensor | None, signature: int = signature) -> bool:
             return labels is not None and bool((signatures[sets[labels.long()]] == signature).any())
 
-        is_even = (signatures[own] == signature).all() and size == (signatures == signature).sum()
+        is_even = (signatures[tied_labels] == signature).all() and size == (signatures == signature).sum()
         if not signature or size == 1 or not is_even or signature in done:
             continue
         done.add(signature)
         tables: Any = {"outputs": {}, "inputs": {}, "tensors": {}}
-        rank = torch.zeros_like(sets).scatter_reduce(0, own, torch.arange(len(own)), "amin", include_self=False)
+        rank = torch.zeros_like(sets).scatter_reduce(
+            0, tied_labels, torch.arange(len(tied_labels)), "amin", include_self=False
+        )
         for side, member, *axis in by_signature[signature]:
             theirs = members[(side, member, *axis)]
             places = (signatures[theirs] == signature).nonzero()[:, 0]
@@ -97,8 +99,8 @@ def _causes(walk: Walk) -> Reasons:
 
 def _failed_trial(walk: Walk, group: ChannelGroup) -> str:
     """The reason that holds if the group fails its trial. The likely cause is code that reshapes its channels."""
-    own = walk.makers[group.name]
-    name = next((name for labels, name, sizes in walk.sizes if sizes and torch.isin(labels, own).any()), None)
+    made_labels = walk.makers[group.name]
+    name = next((name for labels, name, sizes in walk.sizes if sizes and torch.isin(labels, made_labels).any()), None)
     return "a trial cut failed or changed the outputs" + (
         "" if name is None else f"; {walk.describe(name)} reshapes them"
     )
@@ -134,14 +136,16 @@ def _safe_groups(
         return replace(group, attributes=merged)
 
     def with_free_reshapes(group: ChannelGroup) -> ChannelGroup:
-        own = walk.makers[group.name]
-        modules = [name for labels, name, sizes in walk.sizes if sizes and torch.isin(labels, own).any()]
+        made_labels = walk.makers[group.name]
+        modules = [name for labels, name, sizes in walk.sizes if sizes and torch.isin(labels, made_labels).any()]
         return replace(group, reshapes=list(dict.fromkeys(modules)))
 
     safe = _passing([*map(with_named, groups)], check)
-    left = [group for group in groups if group.name not in {own.name for own in safe}]
+    left = [group for group in groups if group.name not in {safe_group.name for safe_group in safe}]
     safe += _passing([group for group in left if with_named(group).attributes != group.attributes], check)
-    left = [group for group in left if group.name not in {own.name for own in safe} and group.kind == "heads"]
+    left = [
+        group for group in left if group.name not in {safe_group.name for safe_group in safe} and group.kind == "heads"
+    ]
     return safe + _passing([*map(with_free_reshapes, left)], check)
 
 
@@ -154,7 +158,11 @@ def _find_parts(
     with suppress(Exception):  # a network may need targets to run in training mode
         walk.run(model, example, training_branches=True)
 
-    weighted = {name: own for name, module in model.net.named_modules() if (own := own_weights(module).values())}
+    weighted = {
+        name: module_weights
+        for name, module in model.net.named_modules()
+        if (module_weights := own_weights(module).values())
+    }
     reasons = _causes(walk)
     spared = dict.fromkeys(matching(weighted, exclude), "--exclude names them")
     frozen = [name for name, weights in weighted.items() if not all(weight.requires_grad for weight in weights)]
@@ -170,7 +178,11 @@ def _find_parts(
         wanted += [] if reason else [group]
         reasons |= dict.fromkeys(layers, reason or _failed_trial(walk, group))
     check, named = SurgeryCheck(model), named_attributes(walk, tied)
-    parts = [own for kind in PARTS for own in _safe_groups(walk, [g for g in wanted if g.kind == kind], named, check)]
+    parts = [
+        safe_group
+        for kind in PARTS
+        for safe_group in _safe_groups(walk, [g for g in wanted if g.kind == kind], named, check)
+    ]
     cut = {name for group in parts for name in (group.name, *group.outputs)}
     if "blocks" in kinds:
         blocks = _blocks(walk, parts, batch_length(example))

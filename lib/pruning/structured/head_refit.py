@@ -55,7 +55,7 @@ def read_head(model: Model, batches: Sequence[Any]) -> Reading:
         outputs = [model.eval()(batches[number], raw=True) for number in mine]
     outputs = map_tensors(lambda x: x.float() if x.is_floating_point() else x, outputs)
     if ranks > 1:
-        shares = distributed.gather([[tensor.cpu() for tensor in own] for own in (outputs, inputs)])
+        shares = distributed.gather([[tensor.cpu() for tensor in tensors] for tensors in (outputs, inputs)])
         outputs, inputs = ([x.to(model.mean.device) for share in shares for x in share[part]] for part in (0, 1))
     if not inputs or len(inputs) != len(outputs) or inputs[0].shape != (len(outputs[0]), head.weight[0].numel()):
         return Reading(outputs)

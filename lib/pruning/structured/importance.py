@@ -23,7 +23,8 @@ def _summed(inputs: ImportanceInputs, group: ChannelGroup, of: Callable[[Any, Te
     """Per channel, over the group's tensors. `of(module, tensor)` has a value for each entry, if the tensor counts."""
     total, net = torch.zeros(group.size, dtype=torch.float64), inputs.model.net
     for name, axis, table in group.cuts(net):
-        if (values := of(net.get_submodule(name.rpartition(".")[0]), tensor_named(net, name))) is not None:
+        values = of(net.get_submodule(name.rpartition(".")[0]), tensor_named(net, name))
+        if values is not None:
             total += _along(values.detach(), axis).cpu()[table].sum(1)
     return total
 
@@ -51,7 +52,8 @@ def bn(inputs: ImportanceInputs) -> list[Ranking]:
 
     net, groups = inputs.model.net, inputs.groups
     counts = [sum(scale(net.get_submodule(name)) is not None for name in group.outputs) for group in groups]
-    if bare := [group.name for group, count in zip(inputs.groups, counts, strict=True) if not count]:
+    bare = [group.name for group, count in zip(inputs.groups, counts, strict=True) if not count]
+    if bare:
         raise UserError(f"--importance bn needs a BatchNorm after {format_list(bare)}; --exclude them, or use l2")
     return [Ranking.of(_summed(inputs, group, scale) / count) for group, count in zip(groups, counts, strict=True)]
 
@@ -62,7 +64,7 @@ def taylor(inputs: ImportanceInputs) -> list[Ranking]:
     if inputs.labelled is None:
         raise UserError("--importance taylor is for classifiers; use error, l2 or bn")
     model, cuts = inputs.model, [list(group.cuts(inputs.model.net, "inputs")) for group in inputs.groups]
-    axes = {name: axis for own in cuts for name, axis, _ in own}
+    axes = {name: axis for group_cuts in cuts for name, axis, _ in group_cuts}
     weights = {f"net.{name}": model.net.get_parameter(name).detach().requires_grad_() for name in axes}
     totals = [torch.zeros(group.size, dtype=torch.float64) for group in inputs.groups]
     for images, labels in inputs.labelled.batches(len(inputs.batches[0]), shard=True):
@@ -74,8 +76,8 @@ def taylor(inputs: ImportanceInputs) -> list[Ranking]:
         effects = {
             n: _along(w.data * g, axes[n]).cpu() for n, w, g in zip(axes, weights.values(), gradients, strict=True)
         }
-        for own, total in zip(cuts, totals, strict=True):
-            total += sum((effects[name][table].sum(1) for name, _, table in own), 0 * total).square()
+        for group_cuts, total in zip(cuts, totals, strict=True):
+            total += sum((effects[name][table].sum(1) for name, _, table in group_cuts), 0 * total).square()
     return [Ranking.of(distributed.sum_over_ranks(total.to(model.mean.device))) for total in totals]
 
 

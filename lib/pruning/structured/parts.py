@@ -211,7 +211,9 @@ class Parts(GeneSpace):
     def of_shares(self, shares: Sequence[float]) -> Plan:
         """Return the plan that comes nearest to keeping these shares of the parts."""
         pairs = zip(self.choices, shares, strict=True)
-        return self.canonical([min(own, key=lambda width: abs(width - share * own[-1])) for own, share in pairs])
+        return self.canonical(
+            [min(widths, key=lambda width: abs(width - share * widths[-1])) for widths, share in pairs]
+        )
 
     def sample(self, rng: random.Random) -> Plan:
         """Many independent genes would nearly always add up to the same cost, so they are drawn around a level."""

@@ -47,7 +47,7 @@ MIXTURES = (
     (0, 0),
 )
 LAYERS_IN_A_MERGE = 4  # which is about what it takes in time
-MOMENT_IMAGES, SKETCH_IMAGES, STATISTICS_BATCHES = 192, 128, 4
+MOMENT_IMAGES, PROXY_IMAGES, STATISTICS_BATCHES = 192, 128, 4
 REFIT_MEMORY = 900_000_000  # bytes, where the examples are limited: a search holds its pictures and moments too
 SMALL_NETWORK = Cost(3 * 10**8, 2 * 10**6)
 P = TypeVar("P", bound="Plans")
@@ -86,7 +86,8 @@ class Plans(GeneSpace):
         kinds = spec.remove or LEVERS
         grid, parts = Grid.find(model, kinds, spec.any_outputs), Parts(model, [])
         try:
-            if wanted := [kind for kind in kinds if kind in PARTS]:
+            wanted = [kind for kind in kinds if kind in PARTS]
+            if wanted:
                 parts = Parts.find(model, replace(spec, remove=wanted))
         except UserError as error:
             if not (grid.kinds or may_be_empty) or spec.exclude:
@@ -133,7 +134,8 @@ class Plans(GeneSpace):
         """It is exact, but may be a little high where windows of attention lose heads, or a merging stream channels."""
         if grid in self._formulas:
             return self._formulas[grid]
-        if merges := self.grid.merges(grid):
+        merges = self.grid.merges(grid)
+        if merges:
             shares, macs, (whole, width) = {}, 0, self.grid.stream(grid[-1])
             tokens = whole
             for name, merge in merges.items():
@@ -225,8 +227,8 @@ class Plans(GeneSpace):
             for kind, share in zip(("resolution", "tokens"), shares, strict=True):
                 left -= share * saving
                 gaps = {
-                    own: abs(math.log(self.use(budget, whole + own) or 1) - left)
-                    for own in self.grid.ladder(kind, grid)
+                    step: abs(math.log(self.use(budget, whole + step) or 1) - left)
+                    for step in self.grid.ladder(kind, grid)
                 }
                 grid = min(gaps, key=gaps.__getitem__) if share else grid
             if self.use(budget, self.parts.smallest() + grid) <= 1:
@@ -245,17 +247,17 @@ class Plans(GeneSpace):
             return self.grid.merging(copy.deepcopy(model).eval(), grid)
         return self.grid.merging(pack_channels(model, self.parts.groups, self.parts.kept(widths)).eval(), grid)
 
-    def refits_sketch(self, plan: Plan) -> bool:
+    def refits_proxy(self, plan: Plan) -> bool:
         """A QuickRepair does nothing for a removed block, so a small network that loses one is refitted."""
         return 0 in self.split(plan)[0] and all(map(operator.le, self.cost(self.largest()), SMALL_NETWORK))
 
-    def sketch(self, plan: Plan) -> Model:
+    def proxy_subnet(self, plan: Plan) -> Model:
         """Return a plan's network after a QuickRepair or a short refit, which this rank makes alone."""
         widths, grid = self.split(plan)
         if widths == self.parts.largest():
             return self.build(plan)
-        if self.refits_sketch(plan):
-            return self._refitted(widths, grid, SKETCH_IMAGES)
+        if self.refits_proxy(plan):
+            return self._refitted(widths, grid, PROXY_IMAGES)
         if "repair" not in self._measured:
             few = self.first_examples(min(MOMENT_IMAGES, self.refit_images or MOMENT_IMAGES))
             distributed.return_freed_memory()
@@ -264,13 +266,15 @@ class Plans(GeneSpace):
 
     def _refitted(self, widths: Genes, grid: Genes, images: int | None) -> Model:
         whole = self.grid.model_at(grid[-1])
-        some, held_out = ([*map(whole.sized, own)] for own in (self.first_examples(images), self.examples.held_out))
+        some, held_out = (
+            [*map(whole.sized, batches)] for batches in (self.first_examples(images), self.examples.held_out)
+        )
         memory = REFIT_MEMORY if self.refit_images else None
         model = remove_channels(whole, self.parts.groups, self.parts.kept(widths), some, "refit", held_out, memory)
         return self.grid.merging(model, grid)
 
     def forget_moments(self) -> None:
-        """Free the memory of the QuickRepair, once no more plans will be sketched."""
+        """Free the memory of the QuickRepair, once no more proxy subnets will be made."""
         self._measured.pop("repair", None)
 
     def _original_outputs(self) -> Tensor | None:

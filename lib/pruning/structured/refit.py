@@ -90,7 +90,8 @@ class Refit:
         self.names = {name for name in named if name in parameters and owners[id(parameters[name])] == 1}
         self.rows = _rows(model, outputs)
         self.inputs = {name: parameters[name][0].numel() for name in self.names}
-        if large := sorted(name for name, inputs in self.inputs.items() if inputs > MAX_INPUTS):
+        large = sorted(name for name, inputs in self.inputs.items() if inputs > MAX_INPUTS)
+        if large:
             log(f"not refitted, since each output has over {MAX_INPUTS:,} inputs: {format_list(large)}")
             self.names -= {*large}
         walk = Walk(original.net).run(original, next(rebatch(batches, 4)))
@@ -172,7 +173,8 @@ class Refit:
         bias, target = product.bias, self.target(name, wanted)
         is_free = isinstance(bias, nn.Parameter) and name.replace("weight", "bias") not in self.masks
         target = target if bias is None or is_free else target - bias
-        moments.add_outputs(samples := moments.add_inputs(product, wanted.index, wanted.weights), target)
+        samples = moments.add_inputs(product, wanted.index, wanted.weights)
+        moments.add_outputs(samples, target)
         if not is_last or self.wanted[name]:
             self.moments[name] = moments
         mean = self.model.net.get_submodule(self.norms[name]).running_mean if name in self.norms else None

@@ -109,7 +109,8 @@ def error(inputs: ImportanceInputs) -> list[Ranking]:
     orders, trials, progress = [], {}, Progress(len(inputs.groups), unit="group")
     for place, group in enumerate(inputs.groups):
         for layer in group.inputs:
-            if (name := qualified(layer, "weight")) in moments:
+            name = qualified(layer, "weight")
+            if name in moments:
                 centred = net.get_submodule(layer).bias is not None or layer in norms
                 fits[layer] = InputFit(moments.pop(name).problem(centred), channels[name])
         fitted = {layer: table for layer, table in group.inputs.items() if layer in fits}

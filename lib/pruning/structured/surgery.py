@@ -96,7 +96,8 @@ def _new_widths(net: nn.Module, groups: Sequence[ChannelGroup], kept: Kept) -> d
         for name, table in group.inputs.items():
             lost[name][kind_of(net.get_submodule(name)).input_width] += gone * table.shape[1]
         for name, table in group.outputs.items():
-            kind, outputs = kind_of(layer := net.get_submodule(name)), shape_of(layer)[0]
+            layer = net.get_submodule(name)
+            kind, outputs = kind_of(layer), shape_of(layer)[0]
             for key in filter(
                 None, (kind.output_width, *(() if mixes_channels(layer) else (kind.input_width, kind.groups)))
             ):
@@ -104,7 +105,8 @@ def _new_widths(net: nn.Module, groups: Sequence[ChannelGroup], kept: Kept) -> d
         for name, attributes in group.attributes.items():
             lost[name].update({key: gone * each for key, each in attributes.items()})
     return {
-        name: {key: getattr(net.get_submodule(name), key) - n for key, n in own.items()} for name, own in lost.items()
+        name: {key: getattr(net.get_submodule(name), key) - n for key, n in lost_counts.items()}
+        for name, lost_counts in lost.items()
     }
 
 
@@ -120,7 +122,7 @@ def _drop_blocks(model: Model, groups: Sequence[ChannelGroup], kept: Kept) -> No
 
 def _norm_of_some(places: Tensor, norm: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     places = places.to(output.device)
-    weight, bias = (None if own is None else own[places] for own in (norm.weight, norm.bias))
+    weight, bias = (None if values is None else values[places] for values in (norm.weight, norm.bias))
     return output.index_copy(-1, places, F.layer_norm(inputs[0][..., places], places.shape, weight, bias, norm.eps))
 
 
@@ -160,7 +162,8 @@ def pack_channels(model: Model, groups: Sequence[ChannelGroup], kept: Kept) -> M
         widths[name] = widths.get(name, {}) | changed
     model.record(widths=widths, shapes=shapes)
     follow_weights(net)
-    if reshapes := {name: True for group in _narrowed(groups, kept) for name in group.reshapes}:
+    reshapes = {name: True for group in _narrowed(groups, kept) for name in group.reshapes}
+    if reshapes:
         apply_edits(net, {"free_reshapes": reshapes})
         model.record(free_reshapes=model.card.edits.get("free_reshapes", {}) | reshapes)
     _drop_blocks(model, groups, kept)

@@ -51,7 +51,8 @@ class _Backward:
         self.anchor = model.mean.new_zeros((), requires_grad=True)  # so that no weight's gradient is computed
 
     def watch(self, tensor: Tensor, effect: Effect) -> Tensor:
-        if (watched := tensor + self.anchor).requires_grad:  # not so where the network itself turns gradients off
+        watched = tensor + self.anchor
+        if watched.requires_grad:  # not so where the network itself turns gradients off
             watched.register_hook(effect)
         return watched
 

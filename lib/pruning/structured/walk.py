@@ -252,9 +252,9 @@ class Walk(TorchFunctionMode):
             terms = operands[0].terms | {operands[0]}
         elif name in ("relu", "relu_"):
             terms = frozenset(term for term in operands[0].terms if term.tensor.min() >= 0)
-        for tensor, own in zip(outputs, labels or [None] * len(outputs), strict=True):
+        for tensor, tensor_labels in zip(outputs, labels or [None] * len(outputs), strict=True):
             self._values[id(tensor)] = _Value(
-                tensor, own, bool(live), terms, live[0].maker if len(live) == 1 else None, branch
+                tensor, tensor_labels, bool(live), terms, live[0].maker if len(live) == 1 else None, branch
             )
 
     def _labels(
@@ -289,12 +289,15 @@ class Walk(TorchFunctionMode):
             self.makers[module] = torch.cat([self.makers.get(module, rows[:0]), rows]).unique()
             return [ties.combined(rows.reshape(*[1] * (output.ndim - 1), -1), pairs[2:])]
         if MOVES.fullmatch(name) and args:
-            own = [labels for _, labels in pairs[: len(tensors_in(args[0]))]]
-            if own and own[0] is not None:
-                self.sizes.append((own[0], module, _whole_numbers((args[1:], kwargs))))
-                if name in ("__getitem__", "narrow", "split", "channel_shuffle") and len(varying_axes(own[0])) == 1:
-                    ties.blame(own[0])
-            moved = ties.moved(function, args, kwargs, own)
+            input_labels = [labels for _, labels in pairs[: len(tensors_in(args[0]))]]
+            if input_labels and input_labels[0] is not None:
+                self.sizes.append((input_labels[0], module, _whole_numbers((args[1:], kwargs))))
+                if (
+                    name in ("__getitem__", "narrow", "split", "channel_shuffle")
+                    and len(varying_axes(input_labels[0])) == 1
+                ):
+                    ties.blame(input_labels[0])
+            moved = ties.moved(function, args, kwargs, input_labels)
             if name == "chunk" and moved[0] is not None:
                 self.parts[module].append(moved[0].flatten())
             return moved
@@ -323,15 +326,17 @@ class Walk(TorchFunctionMode):
         norm, (x, *scales) = self.net.get_submodule(module), operands
         if not isinstance(norm, nn.LayerNorm) or self._running[-1][1] != x or x.labels is None:
             return False
-        are_vectors = scales and all(own.labels is not None and own.tensor.ndim == 1 for own in scales)
+        are_vectors = scales and all(scale.labels is not None and scale.tensor.ndim == 1 for scale in scales)
         return bool(are_vectors) and varying_axes(x.labels) == [x.tensor.ndim - 1]
 
     def _note_residual(self, branch: _Value, shortcut: _Value, total: Tensor) -> tuple[str, Tensor, Tensor] | None:
         """If the branch is a layer's output, scaled and shifted channel by channel. Its tensor may now hold the sum."""
         added = total - shortcut.tensor if total is branch.tensor else branch.tensor
-        if not (made := branch.maker) or not (affine := _scale_and_shift(branch, added)):
+        made = branch.maker
+        if not made or not (affine := _scale_and_shift(branch, added)):
             return None
-        if not (earlier := [name for time, name in shortcut.readers if time <= made.time]):
+        earlier = [name for time, name in shortcut.readers if time <= made.time]
+        if not earlier:
             return None
         self.residuals[made.layer] = Residual(earlier[-1], *affine[:2])
         return made.layer, *affine[1:]

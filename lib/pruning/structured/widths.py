@@ -99,8 +99,10 @@ class WidthChooser:
         """
         path, prices = [self.full if start is None else start], self._pricing(rankings, bias)
         while True:
-            narrow, savings, over = self._steps_down(widths := path[-1], limits)
-            if not (useful := ((saving := savings[:, over].sum(1)) > 1e-12).nonzero()[:, 0]).numel():
+            widths = path[-1]
+            narrow, savings, over = self._steps_down(widths, limits)
+            useful = ((saving := savings[:, over].sum(1)) > 1e-12).nonzero()[:, 0]
+            if not useful.numel():
                 return path
             cheapest = useful[prices(widths, narrow, saving)[useful].argmin()]
             path.append(torch.where(torch.arange(len(widths)) == cheapest, narrow, widths))
@@ -114,7 +116,8 @@ class WidthChooser:
             wide = torch.minimum(widths + self.step, self.full)
             now, excess = self._excess(widths, wide, limits)
             added = (excess - now).sum(1)
-            if not (fits := (excess <= 1).all(1) & (added > 1e-12)).any():
+            fits = (excess <= 1).all(1) & (added > 1e-12)
+            if not fits.any():
                 return widths
             dearest = prices(wide, widths, added).masked_fill(~fits, -torch.inf).argmax()
             widths = torch.where(torch.arange(len(widths)) == dearest, wide, widths)

@@ -130,12 +130,14 @@ def choose_masks(
 
     `ramp` turns a final sparsity into the one that is due now.
     """
-    if broken := [name for name, score in scores.items() if not score.isfinite().all()]:
+    broken = [name for name, score in scores.items() if not score.isfinite().all()]
+    if broken:
         raise UserError(f"the scores of {format_list(broken)} are not finite; check --init, or lower --lr")
     live = {name: torch.ones_like(score, dtype=torch.bool) for name, score in scores.items()}
     live |= {name: mask.to(live[name].device) for name, mask in (previous or {}).items() if name in live}
     masks: Masks = {}
-    if ratio := target.pattern.n_of_m:
+    ratio = target.pattern.n_of_m
+    if ratio:
         for name, score in scores.items():
             masks[name] = _n_of_m(score.masked_fill(~live[name], -math.inf), *ratio, ramp(1 - ratio[0] / ratio[1]))
     else:
@@ -149,7 +151,8 @@ def prunable_tensors(
 ) -> dict[str, torch.nn.Parameter]:
     """Return the tensors that the target applies to. A target that cannot be met is refused here."""
     fitting = {name: tensor for name, tensor in tensors.items() if target.ratios is None or name in target.ratios}
-    if ratio := target.pattern.n_of_m:
+    ratio = target.pattern.n_of_m
+    if ratio:
         odd = [name for name, tensor in fitting.items() if tensor.ndim < 2 or tensor.shape[1] % ratio[1]]
         if odd:
             log(f"left dense, since their input channels are no multiple of {ratio[1]}: {format_list(odd)}")

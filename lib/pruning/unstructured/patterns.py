@@ -27,7 +27,8 @@ class Pattern:
         """Return a unit's rows and columns in a weight of this shape."""
         if len(shape) < 2 or self.name == "weight" or self.n_of_m:
             return 1, 1
-        if block := re.fullmatch(r"(\d+)x(\d+)", self.name):
+        block = re.fullmatch(r"(\d+)x(\d+)", self.name)
+        if block:
             return min(int(block[1]), shape[0]), min(int(block[2]), shape[1:].numel())
         across = {"row": shape[3:].numel(), "kernel": shape[2:].numel(), "filter": shape[1:].numel(), "column": 1}
         return shape[0] if self.name == "column" else 1, across[self.name]

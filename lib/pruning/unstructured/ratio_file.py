@@ -20,7 +20,8 @@ def _parameter(key: str, net: nn.Module, source: str) -> str:
     for name in (key, bare, f"{bare}.weight"):
         if name in parameters:
             return name
-    if ordinal := re.fullmatch(r"(conv|fc|bn)([1-9]\d{0,5})(\.weight)?", bare.lower()):
+    ordinal = re.fullmatch(r"(conv|fc|bn)([1-9]\d{0,5})(\.weight)?", bare.lower())
+    if ordinal:
         layers = [name for name, module in net.named_modules() if isinstance(module, KINDS[ordinal[1]])]
         if int(ordinal[2]) > len(layers):
             raise UserError(f"{source}: the model has only {len(layers)} layer(s) of that kind")
@@ -44,7 +45,8 @@ def read_ratios(path: str | Path, net: nn.Module, model: str) -> dict[str, float
     """Return each listed parameter's sparsity, by its name. The file may nest them under `MODEL: prune_ratios:`."""
     ratios: dict[str, float] = {}
     for key, ratio in validate(dict[str, Fraction], _table(read_document(path), model, path), path).items():
-        if (name := _parameter(key, net, f"{path}: {key}")) in ratios:
+        name = _parameter(key, net, f"{path}: {key}")
+        if name in ratios:
             raise UserError(f"{path}: {key}: {name} is given twice")
         ratios[name] = ratio
     return ratios

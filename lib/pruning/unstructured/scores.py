@@ -165,6 +165,6 @@ class Pruner:
             for name, mask in masks.items():
                 noise = torch.rand(mask.shape, generator=generator(self.seed, "shuffle", name)).to(mask.device)
                 units = target.pattern.sums(mask).bool()
-                own = SparsityTarget(pattern=target.pattern, ratios={name: 1 - int(units.sum()) / len(units)})
-                masks[name] = choose_masks({name: noise}, own, earlier if span[0] == 0 else None)[name]
+                layer_target = SparsityTarget(pattern=target.pattern, ratios={name: 1 - int(units.sum()) / len(units)})
+                masks[name] = choose_masks({name: noise}, layer_target, earlier if span[0] == 0 else None)[name]
         return distributed.broadcast_from_main(masks), scores

@@ -69,6 +69,7 @@ def sparsity_target(
     sparsity = 1.0 if sparsity is None else sparsity  # which no model has passed already
     target = SparsityTarget(sparsity, allocation, pattern, spec.linear_sparsity, ratios, spec.min_density)
     tensors = select_tensors(model.net, spec, model)
-    if unselected := [name for name in ratios or () if name not in tensors]:
+    unselected = [name for name in ratios or () if name not in tensors]
+    if unselected:
         log(f"{spec.ratios} names {format_list(unselected)}, which this run does not prune")
     return list(prunable_tensors(tensors, target, masks_of(model.net))), target

@@ -14,11 +14,11 @@ from ..pruning import outputs_after_refit
 from ..utils import UserError, batch_length, leading, true_float32
 from .drops import Drop
 
-R = TypeVar("R", bound="Referee")
+R = TypeVar("R", bound="OutputComparator")
 
 
 class Comparison(NamedTuple):
-    """What a Referee finds of one model."""
+    """What an OutputComparator finds of one model."""
 
     divergence: float
     score: float = math.nan  # the task's validation score
@@ -26,7 +26,7 @@ class Comparison(NamedTuple):
     expected: Drop | None = None  # by the original's own answers
 
 
-class Referee:
+class OutputComparator:
     """Compares models with an original, on this rank alone. It reads its examples once, when they are first needed.
 
     Its divergence needs no labels, is far less noisy than accuracy, and stays honest on images that the original was
@@ -47,10 +47,10 @@ class Referee:
         return batches
 
     def against(self: R, original: Model) -> R:
-        """Return the referee of another original, on the same examples."""
-        referee = copy.copy(self)
-        referee.original, referee._wanted, referee.batches = original, [], self.batches
-        return referee
+        """Return the comparator of another original, on the same examples."""
+        comparator = copy.copy(self)
+        comparator.original, comparator._wanted, comparator.batches = original, [], self.batches
+        return comparator
 
     def first(self, examples: int | None) -> Sequence[Any]:
         """Return the leading batches that hold so many examples, or all."""
