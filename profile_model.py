@@ -9,7 +9,6 @@ python profile_model.py --results runs/prune runs/train_cifar/latest
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -42,7 +41,7 @@ from lib.tasks import (
     read_models,
     shared_split,
 )
-from lib.utils import UserError, log, warn, write_csv, write_json
+from lib.utils import Figures, UserError, log, warn, write_csv, write_json
 
 # Of the flags that ProfileSpec has through its parts, those that are for training.
 TRAINING_FLAGS: tuple[str, ...] = (
@@ -94,7 +93,7 @@ def profile_one(profiled: ProfiledModel, args: cli.Args, folder: Path, alone: bo
     times = {"profiled_ms": layers.profiled_ms, "layers_ms": sum(row["self_cpu_ms"] for row in layers.rows)}
     log(f"a pass takes {layers.profiled_ms:.3g} ms under the profiler, which slows it", screen=alone)
 
-    row: dict[str, Any] = {"model": profiled.name, "format": "pytorch", "device": model.mean.device.type}
+    row: Figures = {"model": profiled.name, "format": "pytorch", "device": model.mean.device.type}
     row |= {"image_size": card.image_size or None, "params": cost["params"], "macs": cost["macs"]}
     model_figures = cost | times | {"file_bytes": profiled.file_bytes, "peak_memory_bytes": layers.peak_memory_bytes}
     entries = [TimedModel(model, profiled.batches, row | model_figures | profiled.score(model))]
@@ -109,7 +108,7 @@ def profile_one(profiled: ProfiledModel, args: cli.Args, folder: Path, alone: bo
     return entries
 
 
-def export_one(profiled: ProfiledModel, args: cli.Args, folder: Path, row: dict[str, Any]) -> Iterator[TimedModel]:
+def export_one(profiled: ProfiledModel, args: cli.Args, folder: Path, row: Figures) -> Iterator[TimedModel]:
     """Write, check and score each export of one model. `row` has what they share with it."""
     model = profiled.model
     min_score = args.min_score if args.nms else None

@@ -22,7 +22,7 @@ def fingerprint(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def save_model(model: Model, path: str | Path, **notes: Any) -> None:
+def save_model(model: Model, path: str | Path, **notes: object) -> None:
     """Write a model, with all that is needed to rebuild it. `notes` are plain values for later scripts."""
     description = {"task": model.task, "card": asdict(model.card), "notes": notes}
     write_checkpoint(path, "model", description | compact(model.net))

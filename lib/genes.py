@@ -6,14 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from .models import Cost
-from .utils import UserError, format_list, suggest
+from .utils import JsonObject, UserError, format_list, suggest
 from .utils.validation import validate
 
 Genes = tuple[int, ...]
 S = TypeVar("S", bound="GeneSpace")
 
 
-def admitted(choices: Sequence[Any], share: float) -> tuple[Any, ...]:
+def admitted(choices: Sequence[object], share: float) -> tuple[Any, ...]:
     """Return the last of the choices, and this share of those before it."""
     return tuple(choices[-1 - int((len(choices) - 1) * share + 1e-9) :])
 
@@ -85,7 +85,7 @@ class GeneSpace:
         """Return the content of a network's arch.json."""
         return dict(zip(self.names, genes, strict=True))
 
-    def read(self, document: Any, source: str) -> Genes:
+    def read(self, document: object, source: str) -> Genes:
         """Convert the content of the arch.json `source`. A gene that it leaves out has its most expensive value."""
         given, choices = validate(dict[str, int], document, source), dict(zip(self.names, self.choices, strict=True))
         for name, value in given.items():
@@ -95,6 +95,6 @@ class GeneSpace:
                 raise UserError(f"{source}: {name} is one of {format_list(choices[name], 20)}, not {value}")
         return self.canonical([given.get(name, values[-1]) for name, values in choices.items()])
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         """Return the content of space.json."""
         return {"genes": dict(zip(self.names, map(list, self.choices), strict=True))}

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
@@ -22,7 +21,7 @@ SHAPE_EXAMPLES = 64  # that show which sizes a file in floats must take
 @apart_from_the_caller()
 def export(
     net: nn.Module,
-    batches: Iterable[Any],
+    batches: Iterable[object],
     folder: str | Path,
     formats: Collection[str] = ("onnx",),
     *,

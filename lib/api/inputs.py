@@ -21,11 +21,11 @@ MOST_BYTES = 2**31  # of the examples that are kept
 JOINED = 8  # examples in a batch, where they came one at a time
 
 
-def _as_batch(item: Any) -> list[Any]:
+def _as_batch(item: object) -> list[Any]:
     return [item]
 
 
-def _as_example(item: Any) -> list[Any]:
+def _as_example(item: object) -> list[Any]:
     parts = tuple(filter(tensors_in, item)) if isinstance(item, list | tuple) else item
     return [map_tensors(lambda tensor: tensor[None], parts)]
 
@@ -68,7 +68,7 @@ def _working_copy(net: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
 
 
 @torch.no_grad()
-def as_model(net: nn.Module, item: Any, is_example: bool = False) -> tuple[AnyModule, Reading]:
+def as_model(net: nn.Module, item: object, is_example: bool = False) -> tuple[AnyModule, Reading]:
     """Return a copy of the network as a Model, in float32 and in eval mode, and the first Reading that it can take."""
     if not tensors_in(item):
         raise UserError(f"`batches` has a {type(item).__name__} with no tensor; give inputs as the network takes them")
@@ -90,7 +90,7 @@ def as_model(net: nn.Module, item: Any, is_example: bool = False) -> tuple[AnyMo
     raise UserError(f"the network fails on a batch of {shapes} ({errors[0]}); {advice}")
 
 
-def _checked(batches: Iterable[Any]) -> Iterator[Any]:
+def _checked(batches: Iterable[object]) -> Iterator[Any]:
     for batch in batches:
         if any((x.isnan() | x.isposinf()).any() for x in tensors_in(batch) if x.is_floating_point()):
             raise UserError("`batches` has an input that is NaN or infinite; leave it out, or mend its preprocessing")
@@ -110,7 +110,9 @@ def _refuse_other_normalisation(model: AnyModule, batches: list[Any]) -> None:
         )
 
 
-def prepare(net: nn.Module, batches: Any, max_examples: int, check_inputs: bool = True) -> tuple[AnyModule, list[Any]]:
+def prepare(
+    net: nn.Module, batches: object, max_examples: int, check_inputs: bool = True
+) -> tuple[AnyModule, list[Any]]:
     """Return the network `as_model`, and a sample of all the examples, in random order."""
     source = _items(batches, max_examples)
     stream = iter(source)

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,7 +19,7 @@ THRESHOLDS = (0, 0.5)  # between two classes: of one logit, and of one probabili
 
 
 @apart_from_the_caller()
-def profile(net: nn.Module, batch: Any) -> pd.DataFrame:
+def profile(net: nn.Module, batch: object) -> pd.DataFrame:
     """Return a row for each layer: its parameters, its MACs per example, and its time and memory for the batch."""
     model, _ = as_model(net, batch)
     return pd.DataFrame(profile_layers(model, [model.first_batch] * 3).rows)
@@ -73,7 +72,7 @@ def _figures(batches: list[dict[str, float]]) -> dict[str, float]:
 
 @apart_from_the_caller()
 def compare(
-    net: nn.Module, small: nn.Module, batches: Iterable[Any], *, max_examples: int = 1024, check_inputs: bool = True
+    net: nn.Module, small: nn.Module, batches: Iterable[object], *, max_examples: int = 1024, check_inputs: bool = True
 ) -> pd.DataFrame:
     """Return a row for each output, with how far it moves from `net` to `small`.
 

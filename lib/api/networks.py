@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import distributed
 from ..layers import apply_edits, carried_edits, carry_edits, hold_zeros
 from ..models import Model
-from ..utils import UserError, end_progress, seed_torch, true_float32
+from ..utils import Edits, UserError, end_progress, seed_torch, true_float32
 
 Net = TypeVar("Net", bound=nn.Module)
 CHANGES_OF_STRUCTURE = {"widths", "blocks", "tokens", "rescale"}
@@ -71,11 +71,11 @@ def thaw(net: nn.Module) -> None:
                 parameter.requires_grad_(True)
 
 
-def _refuse_to_save(*_: Any, **__: Any) -> None:
+def _refuse_to_save(*_: object, **__: object) -> None:
     raise UserError("a config cannot describe this smaller network, so from_pretrained would fail; use api.save")
 
 
-def finish(net: nn.Module, edits: dict[str, Any]) -> None:
+def finish(net: nn.Module, edits: Edits) -> None:
     """Make a network carry its edits and hold its zeros. Where its library cannot save it, it refuses to try."""
     carry_edits(net, edits)
     hold_zeros(net)

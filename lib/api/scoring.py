@@ -27,7 +27,7 @@ class AsNetwork(nn.Module):
             return tensors_in([(bound.arguments | kwargs).get(key) for key in template])
         return tensors_in((bound.args, bound.kwargs))
 
-    def _batches(self, args: Any, kwargs: Any) -> list[Any]:
+    def _batches(self, args: object, kwargs: object) -> list[Any]:
         model, tensors = self.model, self._tensors(args, kwargs)
         tensors = [x.to(model.mean.device, torch.float32 if x.is_floating_point() else x.dtype) for x in tensors]
         if isinstance(model.first_batch, Tensor) and tensors and tensors[0].ndim < model.first_batch.ndim:
@@ -37,7 +37,7 @@ class AsNetwork(nn.Module):
         batch = tensors[0] if len(tensors) == 1 else tuple(tensors)
         return list(rebatch([batch], 1)) if model.returns_list else [batch]
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         model = self.model
         rows = [tensors_in(model(batch)) for batch in self._batches(args, kwargs)]
         rows = [[x.to(self.dtype) if x.is_floating_point() else x for x in row] for row in rows]

@@ -60,7 +60,7 @@ def _task(
 @apart_from_the_caller()
 def fastest(
     net: Net,
-    batches: Iterable[Any],
+    batches: Iterable[object],
     folder: str | Path,
     max_drop: float = 1.0,
     *,

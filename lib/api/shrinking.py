@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
-from typing import Any
 
 from torch import nn
 
@@ -41,7 +40,7 @@ def require_known(names: Collection[str] | None, known: Collection[str], complai
         raise UserError(f"{complaint} {name!r}{suggest_or_list(name, known)}")
 
 
-def _result(pruned: Model, model: Model, held_out: Sequence[Any], original: Net) -> Net:
+def _result(pruned: Model, model: Model, held_out: Sequence[object], original: Net) -> Net:
     """The pruned model's network, which says how far its outputs moved."""
     change = math.sqrt(pruning.output_changes([pruned], model, held_out)[0])
     examples = sum(map(batch_length, held_out))
@@ -54,14 +53,14 @@ def _result(pruned: Model, model: Model, held_out: Sequence[Any], original: Net)
 @apart_from_the_caller()
 def prune_channels(
     net: Net,
-    batches: Iterable[Any],
+    batches: Iterable[object],
     max_macs: int | str | None = None,
     max_params: int | str | None = None,
     *,
     max_latency_ms: float | str | None = None,
     runtime: str | None = None,
     remove: Collection[str] | None = None,
-    importance: str | Callable[..., Any] = "error",
+    importance: str | Callable[..., object] = "error",
     exclude: Sequence[str] | None = None,
     width_multiple: int | None = None,
     max_examples: int = 1024,
@@ -97,7 +96,7 @@ def prune_channels(
 @apart_from_the_caller()
 def sparsify(
     net: Net,
-    batches: Iterable[Any],
+    batches: Iterable[object],
     sparsity: float = 0.7,
     *,
     pattern: str = "weight",
@@ -119,7 +118,9 @@ def sparsify(
     return _result(pruning.prune_oneshot(model, names, target, calibration, held_out), model, held_out, net)
 
 
-def distiller(examples: Sequence[Any], epochs: int, lr: float | None = None, batch_size: int = BATCH_SIZE) -> Distiller:
+def distiller(
+    examples: Sequence[object], epochs: int, lr: float | None = None, batch_size: int = BATCH_SIZE
+) -> Distiller:
     """Say how any module learns from its original."""
     if min(epochs, batch_size) < 1 or (lr is not None and not lr > 0):
         raise UserError("epochs, batch_size and lr must be above 0")
@@ -134,7 +135,7 @@ def distiller(examples: Sequence[Any], epochs: int, lr: float | None = None, bat
 def distill(
     small: Net,
     net: nn.Module,
-    batches: Iterable[Any],
+    batches: Iterable[object],
     epochs: int = 5,
     *,
     lr: float | None = None,

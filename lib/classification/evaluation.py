@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import distributed
 from ..data import Split
 from ..models import Model
-from ..utils import UserError, true_float32, warn, wilson_interval
+from ..utils import Figures, UserError, true_float32, warn, wilson_interval
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Accuracy:
         low, high = (math.nan, math.nan) if math.isnan(self.top1) else wilson_interval(self.top1, count)
         return {name: self.top1, f"{name}_low": low, f"{name}_high": high}
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> Figures:
         """Return its keys of result.json, as a test's."""
         scores = {"top1": None, "top5": self.top5 if self.metric == "top1" else None}
         return scores | self._scores() | {"test_loss": self.loss, "test_images": self.images}

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import compress
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from .. import distributed
 from ..data import Data, Split, Unreadable, UnreadableError, describe_class, open_picture, to_float
 from ..layers import evaluating
 from ..models import MULTILABEL, Card, Predictor, own_network, restore, to_device
-from ..utils import UserError, finished_model_file, is_user_code, log, read_checkpoint, true_float32, write_csv
+from ..utils import Figures, UserError, finished_model_file, is_user_code, log, read_checkpoint, true_float32, write_csv
 from .evaluation import with_tta
 
 MOST_ANSWERED = 10_000  # validation pictures
@@ -30,7 +29,7 @@ def load_predictor(path: str, model: str | None, device: torch.device) -> Predic
     return to_device(restore(content, own_network(model, card) if model and is_own else None), device)
 
 
-def answer_rows(card: Card, outputs: Tensor) -> list[dict[str, Any]]:
+def answer_rows(card: Card, outputs: Tensor) -> list[Figures]:
     """Return each picture's class or labels with their probabilities or, for a user's own task, its outputs by name."""
     if card.own_task == MULTILABEL:
         columns = [f"probability of {name}" for name in card.classes]
@@ -47,11 +46,9 @@ def answer_rows(card: Card, outputs: Tensor) -> list[dict[str, Any]]:
 
 @torch.no_grad()
 @true_float32()
-def predict(
-    model: Predictor, pictures: Sequence[str], table: Path, batch_size: int, tta: bool = False
-) -> dict[str, Any]:
+def predict(model: Predictor, pictures: Sequence[str], table: Path, batch_size: int, tta: bool = False) -> Figures:
     """Print each picture's class and write the table. All ranks must call it, and they share the pictures."""
-    card, unreadable, rows = model.card, Unreadable(), list[dict[str, Any]]()
+    card, unreadable, rows = model.card, Unreadable(), list[Figures]()
     classify = with_tta(model, flips=card.split.get("dataset") != "mnist") if tta else model
 
     def read(path: str) -> Tensor | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from ..runs import Run
-from ..utils import UserError, flag_name, warn
+from ..utils import Settings, UserError, flag_name, warn
 from ..utils.validation import as_list
 
 # These say where and how a command runs, not what the experiment is, so config.yaml leaves them out.
@@ -34,7 +34,7 @@ class Origin:
     targets: list[str]  # the flags of which several values make a sweep
     open: set[str]  # the shared flags whose values neither the user, a resumed run nor the script has chosen
     changed: set[str]  # the flags that were typed or in a recipe, with another value than they had without that
-    saved: dict[str, Any]  # the settings that a resumed run had
+    saved: Settings  # the settings that a resumed run had
     typed: list[str]  # the command line, but for where the run goes
     open_inner: Callable[..., Run] | None = None  # opens the subfolder of this seed or target
     made: dict[str, Any] = field(default_factory=dict)  # by `once`
@@ -46,7 +46,7 @@ class Args(argparse.Namespace):
     origin: Origin
     resumed: bool  # whether they are those of a run that has begun
 
-    def fill(self, spec: type[T], **others: Any) -> T:
+    def fill(self, spec: type[T], **others: object) -> T:
         """Return a dataclass whose `flag` fields have the flags' values, as have those of the dataclasses inside it."""
         given = {}
         for part in fields(spec):  # type: ignore[arg-type]
@@ -58,11 +58,11 @@ class Args(argparse.Namespace):
                 given |= self.only(part.name)
         return spec(**given | others)
 
-    def only(self, *names: str) -> dict[str, Any]:
+    def only(self, *names: str) -> Settings:
         """Return the values of those of the named flags that the script has and that are set, as keyword arguments."""
         return {name: vars(self)[name] for name in names if vars(self).get(name) is not None}
 
-    def chosen(self, *names: str) -> dict[str, Any]:
+    def chosen(self, *names: str) -> Settings:
         """Return the values of those of the named flags that the user, a resumed run or the script has chosen."""
         return self.only(*(name for name in names if name not in self.origin.open))
 
@@ -70,14 +70,14 @@ class Args(argparse.Namespace):
         """Return whether the user has given this flag another value than its default."""
         return name in self.origin.changed
 
-    def set_defaults(self, **defaults: Any) -> None:
+    def set_defaults(self, **defaults: object) -> None:
         """Set those of these flags that the script has, and that nobody has `chosen`. They count as chosen then."""
         for name, value in defaults.items():
             if name in self and not self.chosen(name):
                 setattr(self, name, value)
                 self.origin.open = self.origin.open - {name}
 
-    def replace(self, **changes: Any) -> "Args":
+    def replace(self, **changes: object) -> "Args":
         """Return a copy with other values."""
         return Args(**vars(self) | changes | {"origin": copy.copy(self.origin)})
 
@@ -115,6 +115,6 @@ class Args(argparse.Namespace):
             flags = sorted(flag_name(name) for name in unused if unused[name] == reason)
             warn(f"{', '.join(flags)} {'is not used: it is' if len(flags) == 1 else 'are not used: they are'} {reason}")
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         """Return what config.yaml records."""
         return {key.replace("_", "-"): value for key, value in vars(self).items() if key not in NOT_SETTINGS}

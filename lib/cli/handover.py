@@ -13,7 +13,7 @@ from typing import Any
 from .. import nas
 from ..models import elastic_options, read_weights
 from ..runs import folder_to_resume, resuming
-from ..utils import UserError, find_recipe, flag_name, log, migrate_config, read_document, silence
+from ..utils import Settings, UserError, find_recipe, flag_name, log, migrate_config, read_document, silence
 from ..utils.validation import spell_key
 from .args import Args
 from .parser import Parser
@@ -33,7 +33,7 @@ def load_script(path: str) -> dict[str, Any]:
     return runpy.run_path(str(resuming.ROOT / path))
 
 
-def _settings_in(path: Path) -> dict[str, Any]:
+def _settings_in(path: Path) -> Settings:
     document = read_document(path)
     settings = {spell_key(key): value for key, value in document.items()} if isinstance(document, dict) else {}
     if "environment" in settings or "run_format" in settings:
@@ -42,7 +42,7 @@ def _settings_in(path: Path) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def _given_flags(script: str, words: Sequence[str]) -> dict[str, Any]:
+def _given_flags(script: str, words: Sequence[str]) -> Settings:
     """Those of PEEKED_FLAGS that the command line, its recipe or its resumed run has. Nothing is checked yet."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     for name in PEEKED_FLAGS:
@@ -58,7 +58,7 @@ def _given_flags(script: str, words: Sequence[str]) -> dict[str, Any]:
     return given
 
 
-def _is_searched_by_fine_tuning(given: Mapping[str, Any]) -> bool:
+def _is_searched_by_fine_tuning(given: Mapping[str, object]) -> bool:
     """Whether --init is a resnet_nas or a supernet of shared weights, or is to be remapped as a resnet_nas."""
     if given.get("is_saved") or "fitness" in given or "remove" in given or not given.get("init"):
         return False
@@ -73,7 +73,7 @@ def _is_searched_by_fine_tuning(given: Mapping[str, Any]) -> bool:
     return False
 
 
-def _is_trained_network(given: Mapping[str, Any]) -> bool:
+def _is_trained_network(given: Mapping[str, object]) -> bool:
     """Whether --init is an ordinary network, and no supernet."""
     path = Path(str(given.get("init"))).expanduser()
     with suppress(UserError), silence():

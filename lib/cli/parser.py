@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..runs import folder_to_resume
-from ..utils import UserError, find_recipe, flag_name, log, suggest
+from ..utils import Settings, UserError, find_recipe, flag_name, log, suggest
 from ..utils.validation import as_list
 from ..utils.values import METAVARS, Target
 from .args import Args, Condition, Origin
@@ -30,7 +30,7 @@ def _hyphenate(word: str) -> str:
     return name.replace("_", "-") + equals + value if word.startswith("--") else word
 
 
-def _checked(convert: Callable[[str], Any], action: argparse.Action, text: str) -> Any:
+def _checked(convert: Callable[[str], object], action: argparse.Action, text: str) -> Any:
     """Convert a flag's text. Unlike argparse, this keeps a UserError's message, and suggests the nearest choice."""
     try:
         value = convert(text)
@@ -44,7 +44,7 @@ def _checked(convert: Callable[[str], Any], action: argparse.Action, text: str) 
     return value
 
 
-def _check_changes(saved: dict[str, Any], given: dict[str, Any], folder: Path) -> None:
+def _check_changes(saved: Settings, given: Settings, folder: Path) -> None:
     differing = [key for key in given if key in saved and given[key] != saved[key]]
     changes = {key: f"{flag_name(key)} {given[key]} (was {saved[key]})" for key in differing}
     refused = [text for key, text in changes.items() if key not in CHANGEABLE]
@@ -66,7 +66,7 @@ def flag_adder(group: Any) -> Callable[..., None]:
 
     def add(
         flag: str,
-        kind: Any,
+        kind: object,
         default: Any,
         help: str | None,
         *,
@@ -137,7 +137,7 @@ class Parser(argparse.ArgumentParser):
         """argparse has no public list of a parser's flags, so each is noted as it is added, in whichever group."""
         add_argument, add_exclusive = container.add_argument, container.add_mutually_exclusive_group
 
-        def record(*names: str, **options: Any) -> argparse.Action:
+        def record(*names: str, **options: object) -> argparse.Action:
             self.actions.append(action := add_argument(*names, **options))
             if action.type or action.choices:
                 action.type = partial(_checked, action.type or str, action)
@@ -153,7 +153,7 @@ class Parser(argparse.ArgumentParser):
         return self._record_flags_of(super().add_argument_group(*arguments, **options))
 
     def add_flags(
-        self, *specs: type, without: Collection[str] = (), needs: str = "", used_with: str = "", **options: Any
+        self, *specs: type, without: Collection[str] = (), needs: str = "", used_with: str = "", **options: object
     ) -> None:
         """Add the flags that these dataclasses declare, unless the script has them already. `Args.fill` reads them.
 
@@ -176,7 +176,7 @@ class Parser(argparse.ArgumentParser):
         for name in names:
             self._conditions += [Condition(name, needs, True), Condition(name, used_with, False)]
 
-    def set_defaults(self, **defaults: Any) -> None:
+    def set_defaults(self, **defaults: object) -> None:
         """Change defaults. They then hold for any model and data: `Args.set_defaults` leaves them alone."""
         self._own_defaults |= defaults.keys()
         super().set_defaults(**defaults)
@@ -230,7 +230,7 @@ class Parser(argparse.ArgumentParser):
             self.exit()
         actions = {action.dest: action for action in self.actions}
         given = (read_recipe(find_recipe(typed["config"]), actions, self.prog) if typed.get("config") else {}) | typed
-        saved: dict[str, Any] = {}
+        saved: Settings = {}
         if given.get("resume"):
             if given.get("overwrite"):
                 raise UserError("--resume keeps a run and --overwrite deletes it; give one of them")
@@ -259,7 +259,7 @@ class Parser(argparse.ArgumentParser):
         )
         return Args(**before | given, resumed=bool(saved), origin=origin)
 
-    def _typed(self, argv: list[str]) -> dict[str, Any]:
+    def _typed(self, argv: list[str]) -> Settings:
         """The flags on the command line, without the defaults of the others."""
         blank = argparse.Namespace(**{action.dest: [] if action.option_strings else () for action in self.actions})
         parsed, unknown = self.parse_known_intermixed_args(self._close_lists(argv), blank)

@@ -6,16 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..utils import UserError, migrate_config, migrate_settings, read_document, script_of, suggest, values
+from ..utils import Settings, UserError, migrate_config, migrate_settings, read_document, script_of, suggest, values
 from ..utils.validation import as_list, spell_key
 
 NOT_FLAGS = ("environment", "run_format")  # what a config.yaml says of the release that wrote it
 
 
-def _convert(action: argparse.Action, value: Any) -> Any:
+def _convert(action: argparse.Action, value: object) -> Any:
     """A recipe's value, checked as if it had been typed."""
 
-    def convert_one(item: Any) -> Any:
+    def convert_one(item: object) -> Any:
         if isinstance(item, list | dict):
             raise ValueError("expected a single value")
         convert: Any = values.switch if action.nargs == 0 else action.type or str
@@ -37,7 +37,7 @@ def _convert(action: argparse.Action, value: Any) -> Any:
     return action.value_of(converted) if isinstance(action, values.Target) else converted
 
 
-def read_recipe(path: Path, actions: Mapping[str, argparse.Action], script: str) -> dict[str, Any]:
+def read_recipe(path: Path, actions: Mapping[str, argparse.Action], script: str) -> Settings:
     """Return a recipe's values, checked by the script's flags. `actions` has those, by their attribute in Args."""
     document = read_document(path)
     if not isinstance(document, dict):
@@ -45,7 +45,7 @@ def read_recipe(path: Path, actions: Mapping[str, argparse.Action], script: str)
     written_by = script_of(path)
     if written_by:
         document = migrate_config({spell_key(key): value for key, value in document.items()}, written_by, actions)
-    settings: dict[str, Any] = {}
+    settings: Settings = {}
     for key, value in sorted(document.items(), key=lambda item: item[0] != "command"):
         dest = spell_key(key).lstrip("_")
         # Neither config.yaml's record of versions, nor its subcommand in a user's copy of that subcommand's file.
@@ -68,7 +68,7 @@ def read_recipe(path: Path, actions: Mapping[str, argparse.Action], script: str)
     return settings
 
 
-def read_saved_settings(path: Path, actions: Mapping[str, argparse.Action], prog: str, script: str) -> dict[str, Any]:
+def read_saved_settings(path: Path, actions: Mapping[str, argparse.Action], prog: str, script: str) -> Settings:
     """Return the flags with which the run of a config.yaml goes on, whichever release began it."""
     settings = read_recipe(path, actions, prog)
     config = {spell_key(key): value for key, value in read_document(path).items()}

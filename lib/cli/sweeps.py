@@ -7,11 +7,11 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial, wraps
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .. import distributed
 from ..runs import DataRecord, Result, Run, finish_sweep, summarise_repeats, sweep_row, write_sweep
-from ..utils import Progress, UserError, flag, flag_name, log, own_warnings, silence, values
+from ..utils import Figures, Progress, Settings, UserError, flag, flag_name, log, own_warnings, silence, values
 from .args import Args
 from .entry import open_run
 
@@ -31,8 +31,8 @@ class RepeatSpec:
 class SweepPoint(NamedTuple):
     """One run of a sweep."""
 
-    flags: dict[str, Any]  # its own values, by their attribute in Args
-    columns: dict[str, Any]  # what its row of sweep.csv starts with
+    flags: Settings  # its own values, by their attribute in Args
+    columns: Figures  # what its row of sweep.csv starts with
 
 
 Points = dict[str, SweepPoint]  # by the name of their subfolder
@@ -56,7 +56,7 @@ class _CheckedError(Exception):
     """Ends an experiment where it would open its run folder, by when it has checked its flags."""
 
 
-def _inner(args: Args, open_inner: Callable[..., Run] | None, **flags: Any) -> Args:
+def _inner(args: Args, open_inner: Callable[..., Run] | None, **flags: object) -> Args:
     """Return a copy of the flags, for which `open_run` calls `open_inner`."""
     inner_args = args.replace(**flags)
     inner_args.origin.open_inner = open_inner
@@ -86,7 +86,7 @@ def _sweep(experiment: Experiment, points: Points, args: Args) -> Result:
     """Run each point that is not done in a subfolder. They share what they make through `args.once`."""
     run, rows = _check_and_open(experiment, args, points), []
 
-    def open_point(name: str, point_args: Args, *_: Any) -> Run:
+    def open_point(name: str, point_args: Args, *_: object) -> Run:
         return run.point(name, **point_args.replace(repeats=1).settings())
 
     finished = {name: result for name in points if (result := run.finished(name))}

@@ -7,13 +7,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import distributed
-from ..utils import UserError, derive_seed, flag, generator, log, same_as_flag, values
+from ..utils import SavedState, UserError, derive_seed, flag, generator, log, same_as_flag, values
 from . import augment
 from .dataset import Data
 from .splits import ViewSampling, to_float
@@ -133,10 +132,10 @@ class TrainingBatches:
             images = augment.colour_and_cutout(images, noise[:, augment.CROP_DRAWS :])
         return images
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SavedState:
         """Return what a resume checks and restores. All ranks must call it."""
         return {"steps_per_epoch": len(self), "unreadable": dict(self.data.unreadable.everywhere())}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         check_epoch_length(state["steps_per_epoch"], len(self))
         self.data.unreadable.reasons.update(state["unreadable"])

@@ -84,7 +84,7 @@ def write_cache(file: Path, began: float, **arrays: Any) -> None:
                 np.savez(content, **arrays)
 
 
-def fill_in_workers(values: np.ndarray, places: np.ndarray, reader: Any, workers: int, purpose: str) -> None:
+def fill_in_workers(values: np.ndarray, places: np.ndarray, reader: object, workers: int, purpose: str) -> None:
     """Set `values[places]` to `reader[places]`, a part at a time."""
     parts = [places[first : first + FILES_AT_A_TIME] for first in range(0, len(places), FILES_AT_A_TIME)]
     batches = read_in_workers(reader, parts, workers if len(parts) > 1 else 0, torch.device("cpu"))

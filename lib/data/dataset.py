@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..utils import flag, format_list, generator, same_as_flag, values
+from ..utils import JsonObject, flag, format_list, generator, same_as_flag, values
 from .seen import SplitRecord
 from .splits import PackedStore, Split, Unreadable, to_float
 from .tables import ColumnSpec
@@ -146,9 +146,9 @@ class Data:
                     break
         return self.train.subset(torch.tensor(chosen))
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> JsonObject:
         """Return the content of a run's data.json: the classes, and a digest of each split's pictures and labels."""
-        summary: dict[str, Any] = {"classes": self.classes}
+        summary: JsonObject = {"classes": self.classes}
         for name, split in {"train": self.train, "val": self.seen_val or self.val, "test": self.test}.items():
             if split:
                 digest = hashlib.sha256(split.ids.tobytes() + split.label_bytes())

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..utils import alike_examples, batch_length, generator, rebatch
+from ..utils import SavedState, alike_examples, batch_length, generator, rebatch
 from .batches import BatchSpec
 
 ZOOM = 0.25  # a crop's side differs from the picture's by up to this share. More would blur what a network sees
@@ -28,7 +28,7 @@ def _cropped_and_mirrored(pictures: Tensor, rng: torch.Generator) -> Tensor:
 class ExampleBatches:
     """Each epoch has all the examples in a new order. Pictures that are the only input are cropped and mirrored."""
 
-    def __init__(self, batches: Sequence[Any], spec: BatchSpec) -> None:
+    def __init__(self, batches: Sequence[object], spec: BatchSpec) -> None:
         self.examples, self.spec = list(rebatch(batches, 1)), spec
         self._length = sum(1 for _ in alike_examples(self.examples, spec.batch_size))
         self.batch_size = round(len(self.examples) / self._length)
@@ -47,8 +47,8 @@ class ExampleBatches:
                 batch = _cropped_and_mirrored(batch, generator(self.spec.seed, "crops", epoch, number))
             yield batch, torch.zeros(batch_length(batch))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SavedState:
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         pass

@@ -26,7 +26,7 @@ def _shelter(_worker: int) -> None:
         threading.Thread(target=_end_at_sigterm_from, args=(os.getppid(),), daemon=True).start()
 
 
-def read_in_workers(reader: Any, batches: Sequence[Any], workers: int, device: torch.device) -> DataLoader[Any]:
+def read_in_workers(reader: Any, batches: Sequence[object], workers: int, device: torch.device) -> DataLoader[Any]:
     """Return a DataLoader of `reader[batch]` for each batch of indices, in order."""
     return DataLoader(
         reader,

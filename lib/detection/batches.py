@@ -24,7 +24,7 @@ from ..data import (
     shuffled,
     to_float,
 )
-from ..utils import UserError, derive_seed
+from ..utils import JsonObject, SavedState, UserError, derive_seed
 from .augment import coloured, cropped
 from .labels import LabelledPicture
 
@@ -115,10 +115,10 @@ class FaceData:
         batches = self.read([part.tolist() for part in chosen.split(batch_size)], 0, plain=True)
         return [packed(pixels) if is_packed else pixels for pixels, _ in batches]
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> JsonObject:
         """Return the size and a digest of each split: the content of a run's data.json."""
 
-        def of(pictures: Sequence[LabelledPicture]) -> dict[str, Any]:
+        def of(pictures: Sequence[LabelledPicture]) -> JsonObject:
             content = b"".join(repr(picture.id).encode() + picture.faces.tobytes() for picture in pictures)
             return {"images": len(pictures), "content": hashlib.sha256(content).hexdigest()[:16]}
 
@@ -147,8 +147,8 @@ class FaceBatches:
         mine = shuffled(len(self.data.train), self.batch_size, self.spec.seed, epoch)[start:]
         return self.data.read(mine.tolist(), derive_seed(self.spec.seed, "view", epoch))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SavedState:
         return {"steps_per_epoch": len(self)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         check_epoch_length(state["steps_per_epoch"], len(self))

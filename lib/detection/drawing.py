@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -13,7 +12,7 @@ from torch import Tensor
 from .. import distributed
 from ..data import Unreadable, open_picture
 from ..models import Detector
-from ..utils import atomic, log, write_json
+from ..utils import Figures, atomic, log, write_json
 from .batches import Faces
 from .inference import detect, map_pictures
 
@@ -56,13 +55,13 @@ def draw_batch(images: Tensor, faces: Faces, path: Path) -> None:
 
 def detect_and_draw(
     model: Detector, paths: Sequence[str], test_scale: str, least_score: float, folder: Path
-) -> dict[str, Any]:
+) -> Figures:
     """Write the drawn pictures and detections.json. All ranks must call it."""
     unreadable = Unreadable()
     find_faces = partial(detect, model, test_scale=test_scale, least_score=least_score)
     found = map_pictures([*map(Path, paths)], find_faces, unreadable)
 
-    def draw(index: int) -> dict[str, Any]:
+    def draw(index: int) -> Figures:
         picture, faces = open_picture(paths[index]), []
         for row in found[index].tolist():
             _draw(picture, row[:4], row[5:], f"{row[4]:.2f}")

@@ -16,7 +16,7 @@ from .. import distributed
 from ..checkpoint import fingerprint
 from ..data import Unreadable, centre_view, file_ids, find_pictures, refuse_unreadable, to_float, unseen_test_pictures
 from ..models import Detector
-from ..utils import UserError, describe_score, format_list, generator, log, plots, silence
+from ..utils import Figures, UserError, describe_score, format_list, generator, log, plots, silence
 from . import wider
 from .inference import detect, map_pictures
 from .labels import LabelledPicture, find_labels, in_name_order, key_of, read_labels
@@ -114,9 +114,7 @@ class TestSet:
             if key.startswith((self.metric, "test_images"))
         }
 
-    def score(
-        self, model: Detector, folder: Path | None = None, original: wider.Predictions | None = None
-    ) -> dict[str, Any]:
+    def score(self, model: Detector, folder: Path | None = None, original: wider.Predictions | None = None) -> Figures:
         """Return the APs. A `folder` gets the prediction files, and the curves beside those of any `original`.
 
         All ranks must call it.
@@ -142,7 +140,7 @@ def _metrics(
     truths: dict[str, wider.GroundTruth],
     folder: Path | None,
     original: wider.Predictions | None = None,
-) -> dict[str, Any]:
+) -> Figures:
     curves = _curves(predictions, truths)
     if folder is not None and distributed.is_main():
         with plots.figure(folder / "precision-recall.png") as axes:
@@ -152,19 +150,19 @@ def _metrics(
                 axes.plot(curve.recall, curve.precision, f"C{number}:", label=f"the original's {key} {curve.ap:.2f}")
             axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.02), title=f"{len(truths)} pictures")
             axes.legend()
-    metrics: dict[str, Any] = {}
+    metrics: Figures = {}
     for key, curve in curves.items():
         metrics |= {key: curve.ap, f"{key}_low": curve.interval[0], f"{key}_high": curve.interval[1]}
     return metrics | {"test_images": len(truths)}
 
 
-def describe_scores(metrics: dict[str, Any]) -> str:
+def describe_scores(metrics: Figures) -> str:
     """Write a detector's APs as one line."""
     scores = [f"{key} {describe_score(metrics, key)}" for key in metrics if f"{key}_low" in metrics]
     return ", ".join(scores) or f"no labels to score {metrics['test_images']} pictures against"
 
 
-def _by_key(named: Sequence[tuple[str, Any]], where: object) -> dict[str, Any]:
+def _by_key(named: Sequence[tuple[str, object]], where: object) -> dict[str, Any]:
     twice = [key for key, count in Counter(key_of(name) for name, _ in named).items() if count > 1]
     if twice:
         raise UserError(f"{where} has several pictures called {format_list(twice)}; each needs its own prediction file")

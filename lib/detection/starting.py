@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -10,7 +10,7 @@ from torch import nn
 from ..data import IMAGENET_STD
 from ..layers import apply_masks
 from ..models import Card, Detector, PriorBox, Weights, build_detector, mismatches
-from ..utils import UserError, log, seed_torch
+from ..utils import Options, UserError, log, seed_torch
 from .augment import MEAN
 
 
@@ -64,7 +64,7 @@ def starting_detector(
         card = Card(**weights.card)
     else:
         usual = PriorBox()
-        options: dict[str, Any] = {"backbone": found, "prior_sizes": [list(sizes) for sizes in usual.sizes]}
+        options: Options = {"backbone": found, "prior_sizes": [list(sizes) for sizes in usual.sizes]}
         options |= {"strides": list(usual.strides), "variances": list(usual.variances)}
         mean, std = [value / 255 for value in MEAN], [1 / 255] * 3
         card = Card(f"retinaface-{found}", ["face"], BACKBONES[found].image_size, mean, std, options=options)

@@ -208,7 +208,7 @@ def broadcast_from_main(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return copies
 
 
-def _mean_in_rank_order(_state: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def _mean_in_rank_order(_state: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """A ring adds each element in an order set by its place in the bucket, and DDP rearranges its buckets after a
     process's first step, so a resumed run would differ in the last bits. Adding in rank order has no such memory."""
     gradients = bucket.buffer()

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..models import AnyModule, Model, apply_nms, cost_of
-from ..utils import UserError, atomic, batch_length, generator, log, map_tensors, rebatch, tensors_in, warn
+from ..utils import Figures, UserError, atomic, batch_length, generator, log, map_tensors, rebatch, tensors_in, warn
 from .exporter import Exporter
 from .graphs import quiet_exporter
 from .int8.float_layers import costliest_layers, harmful_layers, ranking_effort
@@ -48,14 +48,14 @@ class Export:
     model: Model  # the file in its runtime
     error: float  # against PyTorch, as TOLERANCE measures it
     before_nms: Model | None = None  # the same graph without its threshold and NMS, if it has them
-    facts: dict[str, Any] = field(default_factory=dict)  # `file_bytes`, and int8's `float_layers` and `held_out_drop`
+    facts: Figures = field(default_factory=dict)  # `file_bytes`, and int8's `float_layers` and `held_out_drop`
 
 
-def _outputs(runner: Model, batches: Sequence[Any]) -> list[Tensor]:
+def _outputs(runner: Model, batches: Sequence[object]) -> list[Tensor]:
     return [output.float() for batch in batches for output in tensors_in(runner(batch))]
 
 
-def _paired_outputs(runner: Model, batches: Sequence[Any], model: Model, wanted: Sequence[Tensor]) -> list[Tensor]:
+def _paired_outputs(runner: Model, batches: Sequence[object], model: Model, wanted: Sequence[Tensor]) -> list[Tensor]:
     """A file's outputs, in the order of the model's `wanted` ones."""
     found, each = _outputs(runner, batches), len(wanted) // len(batches)
     parts = (slice(first, first + each) for first in range(0, len(wanted), each))
@@ -72,7 +72,7 @@ def _error(found: Sequence[Tensor], wanted: Sequence[Tensor], norm: float = torc
     return float(torch.stack([difference / scale for difference, scale in sizes]).max()) if sizes else 0.0
 
 
-def _tolerance(model: Model, images: Sequence[Any], wanted: Sequence[Tensor]) -> float:
+def _tolerance(model: Model, images: Sequence[object], wanted: Sequence[Tensor]) -> float:
     """A last bit can move a rounded activation to the next level, or give a merging token another partner, and that
     spreads. Such a model is held to a few times what a nudge of its weights does in PyTorch itself."""
     if not (model.card.edits.get("quantisers") or model.card.edits.get("tokens")):
@@ -87,13 +87,13 @@ def _tolerance(model: Model, images: Sequence[Any], wanted: Sequence[Tensor]) ->
     return max(TOLERANCE, 4 * moved(NUDGE), 4 * moved(-NUDGE))  # one of the two crosses a level that is near
 
 
-def _first(batches: Sequence[Any], count: int, model: Model) -> list[Any]:
+def _first(batches: Sequence[object], count: int, model: Model) -> list[Any]:
     """So many images on the CPU, in batches that the model's files take. If there are too few, they come again."""
     examples = [*islice(cycle(rebatch(batches[:count], 1)), count)]
     return map_tensors(Tensor.cpu, list(rebatch(examples, 1 if model.returns_list else count)))
 
 
-def _with_held_out(calibration: Sequence[Any], spec: ExportSpec) -> tuple[Sequence[Any], ExportSpec]:
+def _with_held_out(calibration: Sequence[object], spec: ExportSpec) -> tuple[Sequence[Any], ExportSpec]:
     """If the spec has nothing to judge int8 on, some of the calibration's examples move there."""
     if spec.max_drop is None or spec.held_out or spec.held_out_accuracy:
         return calibration, spec

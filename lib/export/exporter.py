@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch.export import ExportedProgram
@@ -33,7 +33,7 @@ class Converted:
 class Exporter:
     """Converts a model for the runtimes. Timing needs no `calibration`, since ranges do not change int8's speed."""
 
-    def __init__(self, model: Model, calibration: Sequence[Any] = (), weight_bits: int = 7) -> None:
+    def __init__(self, model: Model, calibration: Sequence[object] = (), weight_bits: int = 7) -> None:
         self.model, self.calibration, self.weight_bits = model, calibration, weight_bits
 
     @cached_property

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from .. import __version__
 from ..layers import drop_masks
 from ..models import MULTILABEL, AnyModule, Model, set_layout
-from ..utils import UserError, batch_length, first_line, is_out_of_memory, map_tensors, tensors_in
+from ..utils import JsonObject, UserError, batch_length, first_line, is_out_of_memory, map_tensors, tensors_in
 
 LONGEST_SPLIT = 400_000  # characters, or about 100,000 pictures: a longer list would swell a small file
 OPSET = 20  # the first with Gelu, which ONNX Runtime would otherwise run as five nodes
@@ -50,7 +50,7 @@ def quiet_exporter(what: str) -> Iterator[None]:
 def metadata(model: Model) -> dict[str, str]:
     """Return what a program needs to feed the graph and to read its outputs. Each value is JSON."""
     card = model.card
-    facts: dict[str, Any] = {"task": model.task, "model": card.name, "netcarve": __version__}
+    facts: JsonObject = {"task": model.task, "model": card.name, "netcarve": __version__}
     if model.task != "module":
         facts |= {"classes": card.classes, "channels": card.channels} | asdict(card.view)
         if len(json.dumps(card.split)) <= LONGEST_SPLIT:
@@ -63,7 +63,7 @@ def metadata(model: Model) -> dict[str, str]:
 class _AttentionOnFourAxes(TorchFunctionMode):
     """The ONNX exporter takes no other."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.scaled_dot_product_attention and tensors_in((args, kwargs))[0].ndim == 3:
             args, kwargs = map_tensors(lambda tensor: tensor[None], (args, kwargs or {}))
             return function(*args, **kwargs)[0]
@@ -178,10 +178,10 @@ def _drop_idle_masks(model: Any) -> None:
         weights = op.Softmax(op.Add(scores, op.Where(op.Expand(is_seen, shape), 0.0, hidden)), axis=-1)
         return op.Where(op.IsNaN(weights), 0.0, weights)
 
-    def plain(op: Any, scores: Any, **_: Any) -> Any:
+    def plain(op: Any, scores: Any, **_: object) -> Any:
         return op.Softmax(scores, axis=-1)
 
-    def hides_nothing(_context: Any, is_seen: Any, **_: Any) -> bool:
+    def hides_nothing(_context: object, is_seen: Any, **_: object) -> bool:
         return is_seen.const_value is not None and bool(is_seen.const_value.numpy().all())
 
     if rewriter.pattern.RewriteRule(masked, plain, hides_nothing, remove_nodes=False).apply_to_model(model):

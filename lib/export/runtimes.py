@@ -99,7 +99,7 @@ def onnx_feed(inputs: Sequence[Any], batch: Any, card: Card) -> dict[str, Any]:
     return {value.name: x.numpy() for value, x in zip(inputs, tensors_in(as_traced(batch, card)), strict=True)}
 
 
-def as_outputs(arrays: Sequence[Any], batch: Any) -> Any:
+def as_outputs(arrays: Sequence[object], batch: object) -> Any:
     """Return a runtime's arrays as a tensor, or several, on the batch's device."""
     tensors = tuple(torch.from_numpy(array).to(tensors_in(batch)[0].device) for array in arrays)
     return tensors[0] if len(tensors) == 1 else tensors

@@ -33,7 +33,7 @@ def answers_in(record: Record) -> Answers | None:
     return Answers(*record["answers"]) if record["answers"] else None
 
 
-def _relative_error(file: Model, floats: Model, batch: Any) -> float:
+def _relative_error(file: Model, floats: Model, batch: object) -> float:
     """The largest over the outputs, as a share of the output's norm. Lists of detections have no such error."""
     pairs = zip(tensors_in(file(batch)), tensors_in(floats(batch)), strict=True)
     errors = [
@@ -63,7 +63,7 @@ def _int8_file(exporter: Exporter, runtime: str, floats: Model, float_layers: Se
 
 
 def _converted(
-    runner: Model, proposal: Proposal, shipper: Shipper, calibration: Sequence[Any]
+    runner: Model, proposal: Proposal, shipper: Shipper, calibration: Sequence[object]
 ) -> tuple[dict[str, Model], list[str]]:
     """The model in floats and, if the search has that, in int8. A runtime that cannot take it is left out."""
     runtime, files, float_layers = shipper.stopwatch.runtime, dict[str, Model](), list[str]()

@@ -38,7 +38,7 @@ def _has_settled(norm: Any) -> bool:
 
 
 @torch.no_grad()
-def input_spread(model: nn.Module, batches: Iterable[Any]) -> float:
+def input_spread(model: nn.Module, batches: Iterable[object]) -> float:
     """Return the deviation of what the first BatchNorm sees, over its stored one. It is 1 if that has none to trust."""
     first: list[Any] = []
     moments: list[Tensor] = []  # of each batch, by channel: the mean and the mean square
@@ -70,7 +70,7 @@ def statistics_lag(model: nn.Module, steps: int) -> bool:
 
 @torch.no_grad()
 @true_float32()
-def refresh_statistics(model: nn.Module, batches: Iterable[Any]) -> None:
+def refresh_statistics(model: nn.Module, batches: Iterable[object]) -> None:
     """Give each BatchNorm the statistics of what it now sees, with a scale and a shift that keep its function.
 
     Training normalises by the batch, so with stale statistics its first step would compute something else.

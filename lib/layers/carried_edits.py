@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from ..utils import Edits
 from .edits import SCOPED_EDITS, scopes_of
 from .kinds import is_inside, qualified
 
@@ -34,7 +35,7 @@ def carry_edits(net: nn.Module, edits: Mapping[str, Any]) -> None:
 
 def carried_edits(net: nn.Module) -> dict[str, Any]:
     """Return the edits that the network's modules carry, as a card has them."""
-    edits: dict[str, Any] = {}
+    edits: Edits = {}
     for name, module in net.named_modules():
         for key, value in vars(module).get(ATTRIBUTE, {}).items():
             if key in BY_MODULE:

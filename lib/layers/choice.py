@@ -24,7 +24,7 @@ class Choice(nn.Module):
         self.options = nn.ModuleDict({str(number): option for number, option in enumerate(listed)})
         self.chosen = len(listed) - 1
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         return self.options[str(self.chosen)](*args, **kwargs)
 
     def settle(self) -> None:

@@ -46,7 +46,7 @@ class Skip(nn.Module):
         super().__init__()
         self.outputs = outputs
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         x = tensors_in((args, kwargs))[0]
         return (x, *[None] * (self.outputs - 1)) if self.outputs else x
 
@@ -72,7 +72,7 @@ def fold_weights(net: nn.Module) -> bool:
     return folded
 
 
-def _detach_computed_weights(module: nn.Module, *_: Any) -> None:
+def _detach_computed_weights(module: nn.Module, *_: object) -> None:
     vars(module).update({name: value.detach() for name, value in vars(module).items() if isinstance(value, Tensor)})
 
 

@@ -2,7 +2,6 @@
 
 import weakref
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +27,7 @@ def _mask_gradients(net: nn.Module) -> None:
             _gradient_hooks[weight] = weight.register_hook(unserializable_hook(hook))
 
 
-def _before_forward(module: nn.Module, _inputs: Any) -> None:
+def _before_forward(module: nn.Module, _inputs: object) -> None:
     """A copy of a network has lost its gradient hooks, and some optimisers move a weight that has no gradient."""
     if torch.is_grad_enabled() and not (torch.jit.is_tracing() or torch.compiler.is_compiling()):
         _mask_gradients(module)

@@ -39,7 +39,7 @@ def _each_input(layer: Any, x: Tensor, _: Tensor) -> int:
     return x.numel() // len(layer.weight)
 
 
-def _each_step(layer: Any, x: Any, _: Any) -> int:
+def _each_step(layer: Any, x: Any, _: object) -> int:
     return x.data.numel() // layer.input_size  # a PackedSequence has `data` too
 
 
@@ -147,7 +147,7 @@ def evaluating(model: nn.Module, training_branches: bool = False) -> Iterator[No
 
 
 @contextmanager
-def forward_hooks(modules: Iterable[nn.Module], hook: Callable[[Any, Any, Tensor], Any]) -> Iterator[None]:
+def forward_hooks(modules: Iterable[nn.Module], hook: Callable[[Any, Any, Tensor], object]) -> Iterator[None]:
     """Inside the block, each of the modules' forward passes calls `hook(module, input, output)`."""
     handles = [module.register_forward_hook(lambda m, x, y: hook(m, next(iter(x), None), y)) for module in modules]
     try:
@@ -158,7 +158,7 @@ def forward_hooks(modules: Iterable[nn.Module], hook: Callable[[Any, Any, Tensor
 
 
 @torch.enable_grad()
-def last_layers(model: nn.Module, batch: Any) -> list[nn.Module]:
+def last_layers(model: nn.Module, batch: object) -> list[nn.Module]:
     """Return the trainable layers whose outputs no other layer reads, such as a detector's heads."""
     made: dict[Any, nn.Module] = {}  # by autograd's node of an output
     layers = [module for module in model.modules() if kind_of(module).inputs]

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..utils import SavedState
+
 Masks = dict[str, Tensor]  # by the parameter's name; True is kept
 SUFFIX = "_kept"
 
@@ -41,7 +43,7 @@ def drop_masks(net: nn.Module, names: Iterable[str] | None = None) -> None:
         delattr(net.get_submodule(owner), attribute + SUFFIX)
 
 
-def compact(net: nn.Module) -> dict[str, Any]:
+def compact(net: nn.Module) -> SavedState:
     """Return the `state_dict` and `masks` of a model file. A masked tensor is its kept values and a bit per entry."""
     tensors, masks = {name: tensor.cpu().contiguous() for name, tensor in net.state_dict().items()}, {}
     for name, mask in masks_of(net).items():

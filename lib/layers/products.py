@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..utils import Options
 from .attention import opened_attention
 
 _CONV = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
@@ -69,7 +70,7 @@ class Product:
     x: Tensor
     weight: Tensor
     bias: Tensor | None
-    options: dict[str, Any]
+    options: Options
 
     @property
     def axis(self) -> int:
@@ -128,7 +129,7 @@ class _Interceptor(TorchFunctionMode):
         super().__init__()
         self.names, self.handle = {id(weight): name for name, weight in net.named_parameters()}, handle
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if function in ARGUMENTS:
             given = dict(zip(ARGUMENTS[function], args, strict=False)) | (kwargs or {})
             x, weight, bias = given.pop("input"), given.pop("weight"), given.pop("bias", None)

@@ -20,11 +20,11 @@ def _at(maps: Tensor, sides: tuple[int, ...], mode: str) -> Tensor:
     return planes.reshape(*maps.shape[:-2], *sides).to(maps.dtype)
 
 
-def _sides(nest: Any) -> tuple[int, ...]:
+def _sides(nest: object) -> tuple[int, ...]:
     return tuple(tensors_in(nest)[0].shape[-2:])
 
 
-def _resized(nest: Any, old: tuple[int, ...], new: tuple[int, ...], mode: str) -> Any:
+def _resized(nest: object, old: tuple[int, ...], new: tuple[int, ...], mode: str) -> Any:
     def resize(tensor: Tensor) -> Tensor:
         return _at(tensor, new, mode) if tensor.ndim > 2 and tensor.shape[-2:] == old else tensor
 
@@ -42,15 +42,15 @@ class Rescale(NamedTuple):
             return sides
         return tuple(round(side * self.size / min(sides) / self.multiple) * self.multiple for side in sides)
 
-    def __call__(self, inputs: Any) -> Any:
+    def __call__(self, inputs: object) -> Any:
         return _resized(inputs, _sides(inputs), self._shrunk(_sides(inputs)), "bicubic")
 
-    def undone(self, outputs: Any, inputs: Any) -> Any:
+    def undone(self, outputs: object, inputs: object) -> Any:
         """Return the outputs, where each that has the size of the shrunk pictures gets that of the inputs again."""
         return _resized(outputs, self._shrunk(_sides(inputs)), _sides(inputs), "bilinear")
 
 
-def _forward(net: nn.Module, rescale: Rescale, *args: Any, **kwargs: Any) -> Any:
+def _forward(net: nn.Module, rescale: Rescale, *args: object, **kwargs: object) -> Any:
     given = sorted(tensors_in((args, kwargs)), key=lambda x: not (x.ndim == 4 and x.is_floating_point()))
     shrunk = dict(zip(map(id, given), rescale(given), strict=True))
     args, kwargs = map_tensors(lambda tensor: shrunk[id(tensor)], (args, kwargs))

@@ -81,7 +81,7 @@ class _ProportionalAttention(TorchFunctionMode):
     def _for(self, keys: Tensor) -> Tensor:
         return self.bias.to(keys.dtype)[(slice(None), *[None] * (keys.ndim - 2))]
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, (batch, tokens) = dict(kwargs or {}), self.bias.shape
         if function is F.scaled_dot_product_attention:
             given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False))
@@ -129,7 +129,7 @@ def _repeated(stream: Tensor, sizes: Tensor, tokens: int, axis: int) -> Tensor:
     return _rows(stream.movedim(axis, 1), places).movedim(1, axis)
 
 
-def _forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _forward(block: nn.Module, *args: object, **kwargs: object) -> Any:
     place = vars(block)[ATTRIBUTE]
     if place is None or (sizes := place.shared.sizes) is None:
         return type(block).forward(block, *args, **kwargs)

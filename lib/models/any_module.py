@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..layers import BatchNorm, Rescale, Selections, carried_edits, evaluating, paired_rows
-from ..utils import UserError, batch_length, map_tensors, rebatch, tensors_in
+from ..utils import Edits, UserError, batch_length, map_tensors, rebatch, tensors_in
 from .base import Card, Model
 
 LABEL_KEYS = ("label", "labels")
@@ -26,7 +26,7 @@ def signature_of(net: nn.Module) -> inspect.Signature:
     return inspect.signature(type(net).forward.__get__(net))
 
 
-def arguments_of(net: nn.Module, inputs: Any) -> Any:
+def arguments_of(net: nn.Module, inputs: object) -> Any:
     """Return a loader's item without its labels, as a tuple or a dict. A tuple fills only the required parameters."""
     parameters = signature_of(net).parameters.values()
     named = [
@@ -55,7 +55,7 @@ class AnyModule(Model):
     the network in every pass. A network that `takes_list` is given the first tensor as a list of its examples.
     """
 
-    def __init__(self, net: nn.Module, inputs: Any, name: str | None = None, takes_list: bool = False) -> None:
+    def __init__(self, net: nn.Module, inputs: object, name: str | None = None, takes_list: bool = False) -> None:
         super().__init__(net, Card(name or type(net).__name__, [], 0, [0.0], [1.0], edits=carried_edits(net)))
         self.to(next(net.parameters(), self.mean).device)
         self.template = map_tensors(lambda tensor: tensor[:0] if tensor.ndim else tensor, arguments_of(net, inputs))
@@ -66,7 +66,7 @@ class AnyModule(Model):
         self.rescale: Rescale | None = None
         self._files: list[Model] = []  # one that runs in the network's place, and is no child
 
-    def _apply(self, fn: Any, recurse: bool = True) -> "AnyModule":
+    def _apply(self, fn: object, recurse: bool = True) -> "AnyModule":
         """Its examples are no buffers, and must still follow it to another device."""
         super()._apply(fn, recurse)
         if "first_batch" in vars(self):
@@ -74,7 +74,7 @@ class AnyModule(Model):
             self.first_batch, self.other_shapes = map_tensors(lambda x: x.to(self.mean.device), examples)
         return self
 
-    def batch_of(self, inputs: Any) -> Any:
+    def batch_of(self, inputs: object) -> Any:
         """Return the network's inputs as a batch of this model, on its device and in float32."""
         arguments = arguments_of(self.net, inputs)
         if isinstance(arguments, dict) and isinstance(self.template, dict):
@@ -88,7 +88,7 @@ class AnyModule(Model):
         return tensors[0] if len(tensors) == 1 else tensors
 
     @torch.no_grad()
-    def get_to_know(self, batches: Sequence[Any], most_shapes: int = 8) -> None:
+    def get_to_know(self, batches: Sequence[object], most_shapes: int = 8) -> None:
         """Learn from real batches which shapes the inputs have, and what kind of outputs the network gives."""
         by_shape = {_shapes(batch): batch for batch in reversed(batches)}
         usual = Counter(_shapes(batch) for batch in batches for _ in range(batch_length(batch))).most_common(1)[0][0]
@@ -114,7 +114,7 @@ class AnyModule(Model):
         model.record(rescale={"": model.rescale._asdict()})
         return model
 
-    def with_network(self, net: nn.Module, edits: dict[str, Any]) -> "AnyModule":
+    def with_network(self, net: nn.Module, edits: Edits) -> "AnyModule":
         """Return the model of another network, which has these edits and takes the same inputs."""
         model = copy.deepcopy(self, {id(self.net): net})
         model.card = replace(self.card, name=type(net).__name__, edits=edits)
@@ -125,22 +125,22 @@ class AnyModule(Model):
         model._files = [] if file is self else [file]
         return model
 
-    def sized(self, images: Any) -> Any:
+    def sized(self, images: object) -> Any:
         return self.rescale(images) if self.rescale else images
 
-    def raw_of(self, outputs: Any, images: Any) -> Any:
+    def raw_of(self, outputs: object, images: Any) -> Any:
         if not self.rescale:
             return outputs
         return self.rescale.undone(outputs, images)
 
-    def call(self, batch: Any) -> Any:
+    def call(self, batch: object) -> Any:
         """Return the network's own output for a batch."""
         tensors: list[Any] = tensors_in(batch)
         given = iter([list(tensors[0].unbind()), *tensors[1:]] if self.takes_list else tensors)
         inputs = map_tensors(lambda _: next(given), self.template)
         return self.net(**inputs) if isinstance(inputs, dict) else self.net(*inputs)
 
-    def forward(self, batch: Any, raw: bool = True) -> Any:
+    def forward(self, batch: object, raw: bool = True) -> Any:
         outputs = tensors_in((self._files[0] if self._files else self.call)(self.sized(batch)))
         return self.raw_of(outputs[0] if len(outputs) == 1 else tuple(outputs), batch)
 
@@ -166,11 +166,11 @@ class AnyModule(Model):
     def random_example(self, batch_size: int) -> Any:
         return self.example(batch_size)
 
-    def check_output(self, raw: Any) -> None:
+    def check_output(self, raw: object) -> None:
         if not any(tensor.is_floating_point() for tensor in tensors_in(raw)):
             raise UserError(f"{self.card.name} must return floating-point tensors, alone or in tuples, lists or dicts")
 
-    def quantities(self, raw: Any) -> list[Tensor]:
+    def quantities(self, raw: object) -> list[Tensor]:
         """A detector often joins boxes and probabilities in one tensor, in which the boxes alone would count."""
         found: list[Tensor] = []
         for place, output in enumerate(tensors_in(raw)):
@@ -178,7 +178,7 @@ class AnyModule(Model):
             found += output.tensor_split(cuts, axis) if cuts else [output]
         return found
 
-    def paired(self, raw: Any, wanted: Any) -> Any:
+    def paired(self, raw: object, wanted: object) -> Any:
         """If it selects, each example's tensors are a table of detections, whose rows have no fixed order."""
         ours, theirs = tensors_in(raw), tensors_in(wanted)
         if not self.selects or len(ours) != len(theirs):
@@ -199,7 +199,7 @@ class AnyModule(Model):
         return ours
 
 
-def _shapes(batch: Any) -> tuple[torch.Size, ...]:
+def _shapes(batch: object) -> tuple[torch.Size, ...]:
     return tuple(tensor.shape[1:] for tensor in tensors_in(batch))
 
 

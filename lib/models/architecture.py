@@ -95,7 +95,7 @@ Scale = Annotated[float, number(f"a scale above 0 and at most {MAX_SCALE}", gt=0
 Kernel = Annotated[int, whole_number(1, MAX_KERNEL), AfterValidator(_odd)]
 
 
-def _stage(entry: Any, source: str) -> tuple[Block, ...]:
+def _stage(entry: object, source: str) -> tuple[Block, ...]:
     depth, listed = validate(tuple[Depth, list[Any]], entry, source)
     if len(listed) < depth:
         raise UserError(f"{source}: its depth is {depth}, so it needs a list of {depth} blocks")
@@ -103,7 +103,7 @@ def _stage(entry: Any, source: str) -> tuple[Block, ...]:
     return tuple(Block(scale, *kernels) for scale, kernels in active)
 
 
-def arch_from_json(document: Any, source: str = "the architecture") -> Arch:
+def arch_from_json(document: object, source: str = "the architecture") -> Arch:
     """Check the content of an arch.json, and convert it. `source` names the file in an error."""
     if not isinstance(document, list) or not 0 < len(document) <= MAX_STAGES:
         raise UserError(f"{source} must be a list of stages, each [depth, [[scale, [k_outer, k_middle]], ...]]")

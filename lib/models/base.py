@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..data import View, grey, to_float
 from ..layers import round_weights
-from ..utils import generator, tensors_in
+from ..utils import Edits, Options, generator, tensors_in
 
 MULTILABEL = "multilabel"  # the task in which a picture has any number of labels
 
@@ -26,8 +26,8 @@ class Card:
     mean: list[float]  # one number per input channel
     std: list[float]
     crop_fraction: float = 1.0  # the share of a picture's shorter side that the evaluation view keeps
-    options: dict[str, Any] = field(default_factory=dict)
-    edits: dict[str, Any] = field(default_factory=dict)  # such as `widths`, `tokens` and `quantisers`: see edits.py
+    options: Options = field(default_factory=dict)
+    edits: Edits = field(default_factory=dict)  # such as `widths`, `tokens` and `quantisers`: see edits.py
     interpolation: str = "bilinear"
     squash: bool = False  # whether the evaluation view makes a picture square before it crops
     split: dict[str, Any] = field(default_factory=dict, repr=False)  # how its data were split: see data/seen.py
@@ -121,7 +121,7 @@ class Model(nn.Module):
         example = self.example(batch_size, self.trial_size)
         return torch.rand(example.shape, generator=generator("trial")).to(example)
 
-    def quantities(self, raw: Any) -> list[Tensor]:
+    def quantities(self, raw: object) -> list[Tensor]:
         """Return raw outputs as tensors that have one unit each. A change of each counts against its own spread."""
         return tensors_in(raw)
 
@@ -137,7 +137,7 @@ class Model(nn.Module):
             [(x * noise).sum() * scale for x, noise, scale in zip(outputs, noises, scales, strict=True)]
         ).sum()
 
-    def record(self, **edits: Any) -> None:
+    def record(self, **edits: object) -> None:
         """Note changes of structure on the card."""
         self.card = replace(self.card, edits=self.card.edits | edits)
 
@@ -145,10 +145,10 @@ class Model(nn.Module):
         """Quantise again those weights that the card lists as quantised, after work that has made them floats."""
         round_weights(self.net, self.card.edits.get("rounded_weights", {}))
 
-    def check_output(self, raw: Any) -> None:
+    def check_output(self, raw: object) -> None:
         """Refuse a network whose output, for two images, is not what the task needs."""
 
-    def raw_of(self, outputs: Any, images: Any) -> Any:
+    def raw_of(self, outputs: object, images: Any) -> Any:
         """Return the raw outputs from which the model, or its export, has made these for the images."""
         return outputs
 
@@ -156,7 +156,7 @@ class Model(nn.Module):
         """Return what a task scores in the place of this model's export."""
         return file
 
-    def paired(self, raw: Any, wanted: Any) -> Any:
+    def paired(self, raw: object, wanted: object) -> Any:
         """Return raw outputs in the order of another model's."""
         return raw
 
@@ -165,7 +165,7 @@ class Model(nn.Module):
         errors = [self.divergence(ours, theirs) for ours, theirs in zip(outputs, wanted, strict=True)]
         return 100 * float(torch.stack(errors).mean())
 
-    def example_errors(self, outputs: Sequence[Any], wanted: Sequence[Any], lengths: Sequence[int]) -> Tensor:
+    def example_errors(self, outputs: Sequence[object], wanted: Sequence[object], lengths: Sequence[int]) -> Tensor:
         """Return each example's squared error, as a share of the outputs' variance. The arguments are by batch.
 
         A batch gives only one error if any of its outputs does not have the examples on its first axis.

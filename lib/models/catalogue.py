@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from ..layers import apply_edits, apply_masks, drop_masks, expand, make_copyable
-from ..utils import UserError, first_line, format_list, is_user_code, suggest
+from ..utils import Options, SavedState, UserError, first_line, format_list, is_user_code, suggest
 from .base import Card, Model
 from .cascade import CASCADE, Cascade
 from .classifier import Head, Predictor, predictor_of
@@ -64,7 +64,7 @@ def torchvision_name(name: str) -> str | None:
 def _from_torchvision(name: str, classes: int, size: int) -> nn.Module:
     from torchvision import models
 
-    extra: dict[str, Any] = {"image_size": size} if name.startswith("vit_") else {}
+    extra: Options = {"image_size": size} if name.startswith("vit_") else {}
     if name in ("googlenet", "inception_v3"):
         extra = {"aux_logits": False, "init_weights": True}
     try:
@@ -135,7 +135,7 @@ def mismatches(net: nn.Module, weights: dict[str, Any]) -> str:
     return "; ".join(f"{kind}: {format_list(keys)}" for kind, keys in kinds.items() if keys)
 
 
-def load_tensors(net: nn.Module, tensors: Mapping[str, Any]) -> None:
+def load_tensors(net: nn.Module, tensors: Mapping[str, object]) -> None:
     """Load these of a network's tensors. Its own state_dict carries them, since some modules ask it for a version."""
     state = net.state_dict()
     state.update(tensors)
@@ -153,7 +153,7 @@ def load_into(net: nn.Module, weights: Weights) -> None:
     apply_masks(net, weights.masks)
 
 
-def restore(content: dict[str, Any], net: nn.Module | None = None) -> Any:
+def restore(content: SavedState, net: nn.Module | None = None) -> Any:
     """Build the Classifier or Detector of a model file's content, in eval mode."""
     stored, tensors, masks = with_todays_names(content["card"], *expand(content))
     card = Card(**stored)

@@ -76,7 +76,7 @@ def head_name(net: nn.Module) -> str:
     return names[-1]
 
 
-def logits_of(output: Any) -> Any:
+def logits_of(output: object) -> Any:
     """Return the logits of a network that returns them alone, under `logits`, or first among its outputs."""
     if isinstance(output, Mapping) and "logits" in output:
         return output["logits"]
@@ -95,7 +95,7 @@ class Predictor(Model):
         self.task = card.own_task or "classifier"
 
     def forward(
-        self, images: Tensor, raw: bool = True, run: Callable[[Tensor], Any] | None = None, **options: Any
+        self, images: Tensor, raw: bool = True, run: Callable[[Tensor], object] | None = None, **options: object
     ) -> Tensor:
         """`run` takes the place of the network, as a subnet does that shares its weights."""
         if self.returns_features:
@@ -171,7 +171,7 @@ class Predictor(Model):
         """The layers that make the logits. If a pass shows none, the network's last layer."""
         return self.find_heads() or [head_name(self.net)]
 
-    def check_output(self, raw: Any) -> None:
+    def check_output(self, raw: object) -> None:
         name, classes = self.card.name, len(self.card.classes)
         if not isinstance(raw, Tensor) or raw.shape != (2, classes):
             raise UserError(f"{name} must return logits with {classes} columns, one a class")

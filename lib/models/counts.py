@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..layers import ARGUMENTS, evaluating, kind_of, own_weights, weights_of
-from ..utils import format_count, tensors_in
+from ..utils import Figures, format_count, tensors_in
 from .architecture import Cost
 from .base import Model
 
@@ -42,7 +42,7 @@ class MacCounter(TorchFunctionMode):
         self.uses.update(dict.fromkeys(weights, times))
         self.unseen += max(0, times * sum(weight.numel() for weight in weights) - (self.macs - self._entered.pop()))
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
         if self._entered or not (
             function in ARGUMENTS or name in MATRIX_PRODUCTS or function is F.multi_head_attention_forward
@@ -70,14 +70,14 @@ class MacCounter(TorchFunctionMode):
                 yield self
 
 
-def weight_uses(model: nn.Module, example: Any) -> tuple[dict[Tensor, int], int]:
+def weight_uses(model: nn.Module, example: object) -> tuple[dict[Tensor, int], int]:
     """Return the MACs that each entry of each weight makes, and all MACs, of one pass in eval mode."""
     with evaluating(model), MacCounter(model).counting() as counter:
         model(example)
     return dict(counter.uses), counter.macs
 
 
-def count(model: nn.Module, example: Any) -> dict[str, Any]:
+def count(model: nn.Module, example: object) -> Figures:
     """Return the size and cost keys of result.json, for an example batch of one image.
 
     MACs are those of convolutions and matrix products. Prunable weights are all that multiply an input in those.

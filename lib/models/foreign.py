@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ..data import INTERPOLATIONS
-from ..utils import StandIn, UserError, format_list, log, pickled_code_error
+from ..utils import CardFields, StandIn, UserError, format_list, log, pickled_code_error
 from .from_timm import timm_checkpoint_facts
 
 # The keys that weights lie under. Averaged weights come first, as in timm's own loader.
@@ -114,7 +114,7 @@ def _numbers(value: object, low: float, high: float) -> list[float]:
     return numbers if all(isinstance(number, int | float) and low <= number <= high for number in numbers) else []
 
 
-def _input_settings(settings: Mapping[Any, Any]) -> dict[str, Any]:
+def _input_settings(settings: Mapping[Any, object]) -> CardFields:
     """What one group of settings says of the input, under the names that timm has for it."""
     found: dict[str, Any] = {}
     mean, std = _numbers(settings.get("mean"), 0, 1), _numbers(settings.get("std"), 1e-3, 2)
@@ -134,7 +134,7 @@ def _input_settings(settings: Mapping[Any, Any]) -> dict[str, Any]:
     return found
 
 
-def checkpoint_facts(content: object, class_count: int | None) -> dict[str, Any]:
+def checkpoint_facts(content: object, class_count: int | None) -> CardFields:
     """Return what a checkpoint says beside its weights, as the fields of a card."""
     groups = list(_settings(content))
     stated: dict[str, Any] = {}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data import CROP_FRACTION, IMAGENET_MEAN
-from ..utils import UserError, first_line, suggest
+from ..utils import CardFields, UserError, first_line, suggest
 from .base import Card
 from .published import published_view
 
@@ -36,7 +36,7 @@ def _create(
 
 
 def build_timm(
-    name: str, channels: int, classes: int, shape: tuple[int, int], *, model_args: Mapping[str, Any] | None = None
+    name: str, channels: int, classes: int, shape: tuple[int, int], *, model_args: Mapping[str, object] | None = None
 ) -> nn.Module:
     """Build a network with fresh weights. It reads no file and no Hub, whatever the name or the arguments say."""
     try:
@@ -74,9 +74,9 @@ def resample_positions(tensors: dict[str, Tensor], net: Any) -> dict[str, Tensor
     return tensors | {"pos_embed": resample_abs_pos_embed(old, grid, num_prefix_tokens=new.shape[1] - math.prod(grid))}
 
 
-def _input_facts(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _input_facts(settings: Mapping[str, Any]) -> CardFields:
     """The normalisation and the view of a `pretrained_cfg`."""
-    facts: dict[str, Any] = {key: list(settings[key]) for key in ("mean", "std") if settings.get(key)}
+    facts: CardFields = {key: list(settings[key]) for key in ("mean", "std") if settings.get(key)}
     if not settings.get("input_size"):
         return facts
     height, width = settings["input_size"][-2:]
@@ -91,7 +91,7 @@ def _input_facts(settings: Mapping[str, Any]) -> dict[str, Any]:
     return facts
 
 
-def timm_facts(config: Mapping[str, Any]) -> dict[str, Any]:
+def timm_facts(config: Mapping[str, Any]) -> CardFields:
     """Read the config.json of a timm model."""
     facts = _input_facts(config.get("pretrained_cfg", config))
     name = config.get("architecture")
@@ -111,7 +111,7 @@ def timm_facts(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def timm_checkpoint_facts(
-    checkpoint: Mapping[str, Any], arguments: Mapping[str, Any], stated: Mapping[str, Any]
+    checkpoint: Mapping[str, object], arguments: Mapping[str, object], stated: Mapping[str, object]
 ) -> dict[str, Any]:
     """Return the view that a checkpoint has `stated`, in the words of a `pretrained_cfg`, as the fields of a card.
 
@@ -137,7 +137,7 @@ def timm_checkpoint_facts(
     return facts
 
 
-def facts_by_timm_name(name: str) -> dict[str, Any]:
+def facts_by_timm_name(name: str) -> CardFields:
     """Return the input that a name such as `resnet18.a1_in1k` implies.
 
     A name with no tag implies nothing if its published weights are normalised in several ways.

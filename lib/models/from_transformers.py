@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data import IMAGENET_CLASSES
-from ..utils import UserError, first_line, format_list
+from ..utils import CardFields, UserError, first_line, format_list
 from .base import MULTILABEL
 from .image_processors import processor_facts
 
@@ -28,7 +28,7 @@ def _library() -> Any:
     return transformers
 
 
-def _plain_settings(settings: Any) -> Any:
+def _plain_settings(settings: object) -> Any:
     """Without the settings that name code, kernels or further weights to fetch."""
     if not isinstance(settings, Mapping):
         return settings
@@ -62,7 +62,7 @@ def _any_size(_: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
     return args, kwargs | {"interpolate_pos_encoding": True}
 
 
-def build_transformers(name: str, classes: int, size: int, *, config: Mapping[str, Any] | None = None) -> nn.Module:
+def build_transformers(name: str, classes: int, size: int, *, config: Mapping[str, object] | None = None) -> nn.Module:
     """Build a classifier with fresh weights, of a model type such as `vit` and its settings."""
     library = _library()
     if name not in library.CONFIG_MAPPING:
@@ -139,7 +139,7 @@ def read_transformers(
         for k, v in _plain_settings(json.loads(settings.to_json_string(use_diff=False))).items()
         if k not in ("id2label", "label2id")
     }
-    facts: dict[str, Any] = {"name": TRANSFORMERS + name, "options": {"config": plain}}
+    facts: CardFields = {"name": TRANSFORMERS + name, "options": {"config": plain}}
     facts["outputs"] = len(labels) if has_classifier and not any("classifier" in key for key in missing) else 0
     if facts["outputs"] > 1 and settings.problem_type == "multi_label_classification":
         facts["own_task"] = MULTILABEL
@@ -160,7 +160,7 @@ def read_transformers(
 
 
 def with_todays_names(
-    card: dict[str, Any], tensors: dict[str, Tensor], masks: dict[str, Tensor]
+    card: CardFields, tensors: dict[str, Tensor], masks: dict[str, Tensor]
 ) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, Tensor]]:
     """Return a stored card, and its tensors and masks, under the names that this version of transformers has.
 

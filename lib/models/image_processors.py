@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from ..data import CROP_FRACTION, View
+from ..utils import CardFields
 
 PROBE_SIZES = ((401, 303), (250, 377), (333, 200))
 TOLERANCE = 0.25  # of the mean difference, in levels of 255. PyTorch and Pillow round a resized pixel differently
@@ -20,14 +21,14 @@ def _processed(processor: Any, picture: Image.Image) -> np.ndarray:
     return np.moveaxis(np.asarray(processor(picture, return_tensors="pt")["pixel_values"][0], np.float64), 0, -1)
 
 
-def _normalisation(processor: Any) -> dict[str, Any]:
+def _normalisation(processor: object) -> CardFields:
     pixels = (_processed(processor, Image.new("RGB", (64, 64), colour)) for colour in ("black", "white", "red"))
     black, white, red = (picture[picture.shape[0] // 2, picture.shape[1] // 2] for picture in pixels)
     std = 1 / (white - black)
     return {"mean": (-black * std).round(6).tolist(), "std": std.round(6).tolist(), "bgr": bool(red[0] == black[0])}
 
 
-def _possible_views(processor: Any, height: int, width: int) -> list[dict[str, Any]]:
+def _possible_views(processor: Any, height: int, width: int) -> list[CardFields]:
     sides = {side for side in dict(processor.size or {}).values() if side} | {height}
     shares = {1.0, CROP_FRACTION, getattr(processor, "crop_pct", None) or 1.0}
     lengths = sorted({int(side / share) for side in sides for share in shares if side / share < 4 * height})
@@ -39,7 +40,7 @@ def _possible_views(processor: Any, height: int, width: int) -> list[dict[str, A
     ]
 
 
-def processor_facts(processor: Any) -> dict[str, Any]:
+def processor_facts(processor: object) -> CardFields:
     """Return the fields of a card that do what the processor does, or none if no view does."""
     rng = np.random.default_rng(0)
     noise = Image.fromarray(rng.integers(0, 256, (60, 80, 3), np.uint8))
@@ -50,7 +51,7 @@ def processor_facts(processor: Any) -> dict[str, Any]:
     facts = _normalisation(processor)
     wanted = [255 * (pixels * facts["std"] + facts["mean"])[..., :: -1 if facts["bgr"] else 1] for pixels in processed]
 
-    def difference(view: dict[str, Any]) -> float:
+    def difference(view: CardFields) -> float:
         pairs = zip(probes, wanted, strict=True)
         return max(np.abs(View(**view).of_picture(probe).numpy() - pixels).mean() for probe, pixels in pairs)
 

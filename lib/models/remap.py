@@ -7,11 +7,11 @@ import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..utils import Options
 from .architecture import EXPANSION, Block, Skeleton, arch_to_json
 from .elastic import ResNetNAS, subnet_slice
 from .weights import Weights
@@ -36,7 +36,7 @@ def _is_plain(tensors: Tensors, prefix: str) -> bool:
     return tensors[f"{prefix}conv2.weight"].shape[:2] == (len(tensors[f"{prefix}conv1.weight"]),) * 2
 
 
-def elastic_options(weights: Weights) -> dict[str, Any]:
+def elastic_options(weights: Weights) -> Options:
     """Return the `resnet_nas` options of one of its model files, or of a network like ResNet-50; else nothing.
 
     Shapes do not show strides, so only the 7x7 stem, which always has stride 2 and a max-pool, can be recognised.

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
-from ..utils import UserError, log, model_file, read_document, suggest
+from ..utils import JsonObject, Options, UserError, log, model_file, read_document, suggest
 from ..utils.validation import Document, OneOrMore, Switch, validate, whole_number
 from .architecture import MAX_STAGES, Arch, Block, Depth, Kernel, Scale, Skeleton, arch_from_json, arch_to_json
 from .remap import elastic_options
@@ -40,11 +40,11 @@ class ResNetChoices:
             for blocks, (minimum, maximum) in zip(arch, self.depths, strict=True)
         )
 
-    def options(self, arch: Arch) -> dict[str, Any]:
+    def options(self, arch: Arch) -> Options:
         """Return what `resnet_nas` needs to build this architecture."""
         return {"arch": arch_to_json(arch), "skeleton": asdict(self.skeleton)}
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         """Return the content of its space.json."""
         choices = {name: list(getattr(self, name)) for name in ("scales", "kernels", "outer_kernels")}
         shape = {"planes": list(self.skeleton.planes), "depths": [list(pair) for pair in self.depths]}
@@ -81,7 +81,7 @@ class _SpaceFile(Document):
     stem_pool: Switch = False
 
 
-def space_from_json(document: Any, source: str = "the space") -> ResNetChoices:
+def space_from_json(document: object, source: str = "the space") -> ResNetChoices:
     """Check the content of a space file, and build the space. `source` names the file in an error."""
     file = validate(_SpaceFile, document, source)
     if len(file.depths) != len(file.planes) or len(file.planes) > MAX_STAGES:

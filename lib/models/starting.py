@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,7 +11,7 @@ from torch import nn
 from .. import distributed
 from ..data import Data, unmatched
 from ..layers import apply_masks, recalibrate, weights_of
-from ..utils import UserError, is_user_code, load_function, log, seed_torch
+from ..utils import Options, UserError, is_user_code, load_function, log, seed_torch
 from .base import Card, Model
 from .cascade import CASCADE
 from .catalogue import HEAD_OPTIONS, PROVIDERS, TORCHVISION, build, load_tensors, mismatches, torchvision_name
@@ -35,7 +34,7 @@ class ModelSpec:
     """Which classifier `starting_model` builds."""
 
     model: str | None = None  # None takes the name from the weights
-    options: dict[str, Any] = field(default_factory=dict)
+    options: Options = field(default_factory=dict)
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     seed: int = 0
@@ -197,7 +196,7 @@ def _check_architecture(name: str, weights: Weights) -> None:
         raise UserError(f"{weights.source} is a {published}, which cannot be loaded as a {name}; leave out --model")
 
 
-def _new_card(name: str, spec: ModelSpec, options: dict[str, Any], data: Data, weights: Weights | None) -> Card:
+def _new_card(name: str, spec: ModelSpec, options: Options, data: Data, weights: Weights | None) -> Card:
     known = weights.facts if weights else {}
     if weights:
         _refuse_unknown_input(spec, name, data, weights)

@@ -12,6 +12,8 @@ from .. import distributed
 from ..data import FOREIGN, IMAGENET_CLASSES, SplitRecord, imagenet_classes
 from ..layers import Masks, expand
 from ..utils import (
+    CardFields,
+    Edits,
     UserError,
     check_checkpoint,
     finished_model_file,
@@ -38,14 +40,14 @@ class Weights:
 
     source: str
     tensors: dict[str, Tensor]
-    card: dict[str, Any] | None = None  # a netcarve file's
-    hints: dict[str, Any] = field(default_factory=dict)  # fields of a card, where the publisher gives them
+    card: CardFields | None = None  # a netcarve file's
+    hints: CardFields = field(default_factory=dict)  # fields of a card, where the publisher gives them
     notes: dict[str, Any] = field(default_factory=dict)  # a netcarve file's
     masks: Masks = field(default_factory=dict)  # a netcarve file's
     is_described: bool = False  # whether their library says which view and normalisation they take
 
     @property
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> CardFields:
         """All that is known of the model, under the names of a card's fields: its classes, view, split and so on."""
         return self.card or self.hints
 
@@ -71,7 +73,7 @@ class Weights:
         return {"unlisted": [{"dataset": FOREIGN, "outputs": self.class_count}]}
 
     @property
-    def edits(self) -> dict[str, Any]:
+    def edits(self) -> Edits:
         """The changes of structure that a model file records."""
         return (self.card or {}).get("edits", {})
 
@@ -138,7 +140,7 @@ def _with_classes(weights: Weights) -> Weights:
 
 def read_weights(source: str) -> Weights:
     """Read a file, a run folder, a model's folder or hf:OWNER/NAME. All ranks must call it; rank 0 downloads."""
-    hints: dict[str, Any] = {}
+    hints: CardFields = {}
     if is_export(source) and not source.startswith("hf:"):
         raise UserError(
             f"{source} is an exported graph, and this run needs PyTorch weights; give the checkpoint that it was "

@@ -13,7 +13,7 @@ from ..genes import Genes
 from ..layers import apply_edits, evaluating, is_inside, open_choices, qualified
 from ..models import Cost, Predictor
 from ..profiling import Budget, MacCounter
-from ..utils import UserError, first_line, is_hardware_error, tensors_in
+from ..utils import JsonObject, UserError, first_line, is_hardware_error, tensors_in
 from .space import Space
 
 Option = tuple[int, int] | None  # a gene and its value; None is what lies outside all Choices
@@ -82,11 +82,11 @@ class ChoiceSpace(Space):
         def charge() -> None:
             macs[running[-1]] = macs.get(running[-1], 0) + counter.macs - sum(macs.values())
 
-        def enter(gene: int, *_: Any) -> None:
+        def enter(gene: int, *_: object) -> None:
             charge()
             running.append((gene, genes[gene]))
 
-        def leave(gene: int, _: nn.Module, __: Any, output: Any) -> None:
+        def leave(gene: int, _: nn.Module, __: object, output: object) -> None:
             charge()
             running.pop()
             output_shapes = found.setdefault(gene, [tensor.shape for tensor in tensors_in(output)])
@@ -174,5 +174,5 @@ class ChoiceSpace(Space):
         apply_edits(subnet.net, subnet.card.edits)
         return subnet.eval()
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         return {"kind": "choices"} | super().to_json()

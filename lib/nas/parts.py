@@ -23,7 +23,7 @@ from ..models import Model
 from ..profiling import Budget
 from ..runs import Run
 from ..tasks import ScoredTask
-from ..utils import UserError, batch_length, rebatch
+from ..utils import JsonObject, SavedState, UserError, batch_length, rebatch
 from .allocations import Allocations
 from .space import Space
 
@@ -65,8 +65,8 @@ class PartSpace(pruning.Plans, Space):
         space.examples = task.examples(images, is_packed=True)
         return space
 
-    def note(self) -> dict[str, Any]:
-        note: dict[str, Any] = {
+    def note(self) -> SavedState:
+        note: SavedState = {
             "groups": [*map(vars, self.parts.groups)],
             "rankings": [*map(vars, self.parts.rankings)],
         }
@@ -199,7 +199,7 @@ class PartSpace(pruning.Plans, Space):
                     parameters[name].add_(update.to(whole.device), alpha=share)
         recalibrate(subnet, calibration)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         return {"kind": "parts"} | super().to_json()
 
 

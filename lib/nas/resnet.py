@@ -25,7 +25,7 @@ from ..models import (
     space_from_json,
 )
 from ..tasks import PictureTask
-from ..utils import UserError
+from ..utils import JsonObject, UserError
 from .candidates import Score
 from .inherit import InheritedAccuracy
 from .space import Scorer, Space
@@ -132,17 +132,17 @@ class ResNetSpace(Space):
     def from_list(self, listed: list[Any]) -> Genes:
         return self.read(listed, "a search's record")
 
-    def read(self, document: Any, source: str) -> Genes:
+    def read(self, document: object, source: str) -> Genes:
         arch = arch_from_json(document, source)
         if arch not in self.ranges:
             raise UserError(f"{source} is not in the space that is searched; check its depths, scales and kernels")
         return self.genes_of(arch)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         return self.ranges.to_json()
 
     @classmethod
-    def from_note(cls, supernet: Predictor, note: Any) -> "ResNetSpace":
+    def from_note(cls, supernet: Predictor, note: object) -> "ResNetSpace":
         return cls(supernet, space_from_json(note))
 
     @property

@@ -96,7 +96,7 @@ class Space(GeneSpace):
         return self.to_json()
 
     @classmethod
-    def from_note(cls, supernet: Predictor, note: Any) -> "Space":
+    def from_note(cls, supernet: Predictor, note: object) -> "Space":
         """Return the space of a supernet whose file has this `note`."""
         return cls(supernet)  # type: ignore[call-arg]
 

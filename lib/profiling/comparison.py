@@ -13,7 +13,7 @@ from torch import Tensor
 from ..export import RUNTIMES
 from ..layers import weights_of
 from ..models import Model
-from ..utils import batch_length, log
+from ..utils import Figures, batch_length, log
 from .latency import time_models, time_ms
 from .no_faster import NO_FASTER, why_int8_is_no_faster, why_smaller_is_no_faster
 
@@ -27,7 +27,7 @@ class TimedModel:
 
     model: Model
     batches: Sequence[Tensor]
-    row: dict[str, Any]
+    row: Figures
     scored: Model | None = None  # in its place, if it ends in NMS
 
 
@@ -70,7 +70,7 @@ def _no_faster(entries: Sequence[TimedModel]) -> Iterator[str]:
     """An int8 file is held against its own floats, and a model with fewer MACs against the first in its runtime."""
     found, first = {(entry.row["model"], entry.row["format"]): entry for entry in entries}, entries[0]
 
-    def is_no_faster(row: dict[str, Any], than: tuple[str, str | None]) -> bool:
+    def is_no_faster(row: Figures, than: tuple[str, str | None]) -> bool:
         return than in found and found[than].row["latency_ms"] < NO_FASTER * row["latency_ms"]
 
     for (name, runtime), entry in found.items():
@@ -84,9 +84,9 @@ def _no_faster(entries: Sequence[TimedModel]) -> Iterator[str]:
 
 
 @torch.no_grad()
-def log_batches(entry: TimedModel, labels: Sequence[Tensor] | None) -> list[dict[str, Any]]:
+def log_batches(entry: TimedModel, labels: Sequence[Tensor] | None) -> list[Figures]:
     """Run each batch once. Returns its time and, with labels, its accuracy, which also go to log.txt."""
-    rows: list[dict[str, Any]] = []
+    rows: list[Figures] = []
     for number, images in enumerate(entry.batches):
         outputs: list[Any] = []
         ms = time_ms(lambda: outputs.append(entry.model(images)), images.device)  # noqa: B023

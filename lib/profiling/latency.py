@@ -46,7 +46,7 @@ def on_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def time_ms(work: Callable[[], Any], device: torch.device) -> float:
+def time_ms(work: Callable[[], object], device: torch.device) -> float:
     """Time one call, in milliseconds."""
     distributed.synchronize(device)
     began = time.perf_counter()
@@ -55,7 +55,7 @@ def time_ms(work: Callable[[], Any], device: torch.device) -> float:
     return 1000 * (time.perf_counter() - began)
 
 
-def _burst(work: Callable[[], Any], device: torch.device) -> list[float]:
+def _burst(work: Callable[[], object], device: torch.device) -> list[float]:
     """A short call would mostly measure the cold caches and the busy threads that the work before it has left. So it
     is repeated, and its first time dropped."""
     times = [time_ms(work, device)]
@@ -75,7 +75,7 @@ def _uncertainty(ratios: Sequence[float]) -> float:
 
 
 def time_in_turns(
-    works: Sequence[Callable[[], Any]],
+    works: Sequence[Callable[[], object]],
     device: torch.device,
     seconds: float = 0.5,
     bursts: bool = False,

@@ -18,7 +18,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from ..models import MacCounter, Model
-from ..utils import atomic, batch_length, cannot_write, examples_of, tensors_in
+from ..utils import Figures, atomic, batch_length, cannot_write, examples_of, tensors_in
 from .latency import time_ms
 
 Rows = dict[str, dict[str, Any]]
@@ -30,7 +30,7 @@ SPAN = "layer: "
 class LayerProfile:
     """A row for each module of a model, and the time and memory of a whole pass."""
 
-    rows: list[dict[str, Any]]  # MACs are per image; times, memory and calls per batch
+    rows: list[Figures]  # MACs are per image; times, memory and calls per batch
     profiled_ms: float  # a pass under the profiler, by the clock
     peak_memory_bytes: int  # the weights, a batch, and the most that a pass holds at once
 
@@ -42,13 +42,13 @@ def _modules(model: Model) -> dict[str, nn.Module]:
 
 
 @contextmanager
-def _around(model: Model, enter: Callable[[str], Any], leave: Callable[[str, Any], Any]) -> Iterator[None]:
+def _around(model: Model, enter: Callable[[str], object], leave: Callable[[str, Any], object]) -> Iterator[None]:
     """Inside the block, each module's forward pass calls `enter(name)` first and `leave(name, output)` last."""
 
-    def before(name: str, *_: Any) -> None:
+    def before(name: str, *_: object) -> None:
         enter(name)
 
-    def after(name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
+    def after(name: str, _module: nn.Module, _inputs: object, output: object) -> None:
         leave(name, output)
 
     with ExitStack() as hooks:
@@ -58,7 +58,7 @@ def _around(model: Model, enter: Callable[[str], Any], leave: Callable[[str, Any
         yield
 
 
-def _shape(output: Any, batch_size: int) -> str:
+def _shape(output: object, batch_size: int) -> str:
     """As it is for a batch, of an output for one image."""
     if isinstance(output, Tensor):
         return "x".join(map(str, (batch_size * len(output), *output.shape[1:]))) if output.ndim else ""
@@ -69,10 +69,10 @@ def _shape(output: Any, batch_size: int) -> str:
 def _counted(model: Model, images: Tensor) -> Rows:
     """The modules that run, in that order, and then any others that hold parameters."""
     rows: Rows = {}
-    running: list[dict[str, Any]] = []
+    running: list[Figures] = []
     modules, booked = _modules(model), 0
 
-    def row(name: str) -> dict[str, Any]:
+    def row(name: str) -> Figures:
         blank = {"output": "", "params": 0, "nonzero_params": 0, "macs": 0, "calls": 0}
         times = {"self_cpu_ms": 0.0, "total_cpu_ms": 0.0, "cuda_ms": 0.0, "memory_bytes": 0}
         return rows.setdefault(name, {"layer": name, "type": type(modules[name]).__name__} | blank | times)
@@ -88,7 +88,7 @@ def _counted(model: Model, images: Tensor) -> Rows:
         running.append(row(name))
         running[-1]["calls"] += 1
 
-    def leave(_name: str, output: Any) -> None:
+    def leave(_name: str, output: object) -> None:
         book()
         running.pop()["output"] = _shape(output, batch_length(images))
 

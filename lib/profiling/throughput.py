@@ -14,7 +14,7 @@ from .. import distributed
 from ..data import Split, TrainingBatches
 from ..schedulers import Schedule
 from ..training import Batch, Batches, Method, Objective, Stepper, StepSpec, autocast_type
-from ..utils import UserError, flag, log, values
+from ..utils import Figures, UserError, flag, log, values
 
 WARMUP_STEPS = 5
 
@@ -29,9 +29,7 @@ class BenchSpec:
     bench_steps: int = flag(values.positive_int, 30, "steps that --bench times, after its warm-up", used_with="--bench")
 
 
-def _time(
-    work: Callable[[Batch, int], Any], batches: Iterator[Batch], steps: int, device: torch.device
-) -> dict[str, Any]:
+def _time(work: Callable[[Batch, int], object], batches: Iterator[Batch], steps: int, device: torch.device) -> Figures:
     for step in range(WARMUP_STEPS):
         work(next(batches), step)
     distributed.synchronize(device)
@@ -63,7 +61,7 @@ def bench_training(
     spec: StepSpec,
     steps: int,
     method: Method | None = None,
-) -> dict[str, Any]:
+) -> Figures:
     """Measure the throughput of the very updates that the loop makes. They change the model."""
     stepper = Stepper(model.train(), objective, optimizer, schedule, spec, method)
     endless = (batch for epoch in itertools.count() for batch in batches.epoch(epoch))
@@ -73,7 +71,7 @@ def bench_training(
 @torch.no_grad()
 def bench_inference(
     model: nn.Module, split: Split, batch_size: int, precision: str, compiled: bool, steps: int
-) -> dict[str, Any]:
+) -> Figures:
     """Measure the throughput of forward passes. `batch_size` is over all ranks; a small split is repeated."""
     each = batch_size // distributed.world_size()
     rows = torch.arange((WARMUP_STEPS + steps) * each) + distributed.rank() * each
@@ -101,7 +99,7 @@ def benchmark(
     schedule: Schedule,
     spec: StepSpec,
     method: Method | None = None,
-) -> dict[str, Any]:
+) -> Figures:
     """Return the throughput that --bench asks for. The other arguments are those of `train`."""
     if bench.bench == "train":
         result = bench_training(model, objective, batches, optimizer, schedule, spec, bench.bench_steps, method)

@@ -39,7 +39,7 @@ def cached_model(run: Run, prune: Callable[[], tuple[Model, Result]], original: 
 
 
 def cached_rankings(
-    run: Run, model: Model, inputs: Any, rank: Callable[[], list[dict[str, Any]]]
+    run: Run, model: Model, inputs: object, rank: Callable[[], list[dict[str, Any]]]
 ) -> list[dict[str, Any]]:
     """Return what `rank()` gives for this model and these inputs, from this run or one beside it if either has it."""
     facts = __version__, fingerprint(model), model.card.mean, model.card.std, map_tensors(Tensor.size, inputs)

@@ -6,7 +6,6 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import filelock
 
@@ -83,7 +82,7 @@ def remove_empty_replacement(home: Path) -> None:
             folder.rmdir()
 
 
-def _refuse_to_lose_inputs(folder: Path, settings: Mapping[str, Any]) -> None:
+def _refuse_to_lose_inputs(folder: Path, settings: Mapping[str, object]) -> None:
     """Refuse if any setting is the path of a file of the folder's run, or of a folder in it that has some."""
     doomed = {path.resolve() for path in files_of_run(folder)}
     for key, given in settings.items():
@@ -97,7 +96,7 @@ def _refuse_to_lose_inputs(folder: Path, settings: Mapping[str, Any]) -> None:
 def make_room(
     folder: Path,
     script: str,
-    settings: Mapping[str, Any],
+    settings: Mapping[str, object],
     *,
     resume: bool,
     overwrite: bool,

@@ -15,7 +15,7 @@ MODES = ("results", "predictions", "predict", "detect", "evaluate")  # flags tha
 DATA_FLAGS = ("predict", "evaluate", "ground-truth", "labels", "dataset", "table", "detect")
 
 
-def _words(settings: Mapping[str, Any], *flags: str) -> list[str]:
+def _words(settings: Mapping[str, object], *flags: str) -> list[str]:
     return [str(value) for flag in flags if settings.get(flag) for value in as_list(settings[flag])]
 
 
@@ -27,7 +27,7 @@ def _model_file(*sources: Any) -> Mapping[str, Any]:
     return {"card": {}, "notes": {}}
 
 
-def _method(script: str, settings: Mapping[str, Any], folder: Path) -> str:
+def _method(script: str, settings: Mapping[str, object], folder: Path) -> str:
     words = [Path(word).name for word in _words(settings, *METHOD_FLAGS)]
     if settings.get("pruner") and folder.name.startswith("unpruned-"):  # the --control of a sweep
         words[-1] = "unpruned"
@@ -41,7 +41,7 @@ def _method(script: str, settings: Mapping[str, Any], folder: Path) -> str:
     return " ".join(words) or mode or ("profile" if script == "profile_model.py" else training)
 
 
-def identify(script: str, settings: Mapping[str, Any], folder: Path, result: Mapping[str, Any]) -> dict[str, Any]:
+def identify(script: str, settings: Mapping[str, object], folder: Path, result: Mapping[str, object]) -> dict[str, Any]:
     """Return the keys of IDENTITY for a run of a script such as `prune.py`. It works for runs of any release."""
     sources = () if "model" in result else (folder, settings.get("init"), settings.get("supernet"))
     models = [result.get("model"), _model_file(*sources)["card"].get("name"), *_words(settings, "model", "init")]

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..utils import UserError, format_list, is_user_code, migrate_summary, model_file, read_checkpoint
+from ..utils import JsonObject, UserError, format_list, is_user_code, migrate_summary, model_file, read_checkpoint
 
 RECORD = "run.json"
 NOT_FILES = ("data-dir", "detect", "predict")  # flags whose files do not make an experiment another one
@@ -19,7 +19,7 @@ SPLIT_WORDS = {"train": "training", "val": "validation", "test": "test"}
 class DataRecord(Protocol):
     """What a run needs of its data."""
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> JsonObject:
         """Return the content of data.json, which a resume must find again."""
 
     def unused_flags(self) -> dict[str, str]:
@@ -58,7 +58,7 @@ def _files_named(value: str) -> list[Path]:
     return []
 
 
-def input_digests(settings: Mapping[str, Any]) -> dict[str, str]:
+def input_digests(settings: Mapping[str, object]) -> dict[str, str]:
     """Return, by flag, a digest of the content of the files that it names."""
     digests = {}
     for flag, given in settings.items():
@@ -69,7 +69,7 @@ def input_digests(settings: Mapping[str, Any]) -> dict[str, str]:
     return digests
 
 
-def seedless_digests(settings: Mapping[str, Any]) -> dict[str, str]:
+def seedless_digests(settings: Mapping[str, object]) -> dict[str, str]:
     """Return, for each flag that names one seed of a run with --repeats, a digest that all of its seeds share."""
     digests = {}
     for flag, value in settings.items():
@@ -79,7 +79,7 @@ def seedless_digests(settings: Mapping[str, Any]) -> dict[str, str]:
     return digests
 
 
-def read_record(folder: Path) -> dict[str, Any]:
+def read_record(folder: Path) -> JsonObject:
     """Return a run's record. One of an earlier format has none."""
     with suppress(FileNotFoundError):
         return json.loads((folder / RECORD).read_bytes())
@@ -113,7 +113,7 @@ def _describe_change(before: Mapping[str, Any], now: Mapping[str, Any]) -> str |
     return None
 
 
-def refuse_other_data(folder: Path, summary: Mapping[str, Any]) -> None:
+def refuse_other_data(folder: Path, summary: Mapping[str, object]) -> None:
     """Raise a UserError if the run in this folder began on data with another summary."""
     if (folder / "data.json").is_file():
         before = migrate_summary(json.loads((folder / "data.json").read_bytes()))

@@ -32,7 +32,7 @@ def describe_epoch(row: Mapping[str, float], epochs: int) -> str:
     return "  ".join([f"epoch {row['epoch']}/{epochs}", *words])
 
 
-def plot_curves(history: Sequence[Mapping[str, float]], result: Mapping[str, Any], path: Path) -> None:
+def plot_curves(history: Sequence[Mapping[str, float]], result: Mapping[str, object], path: Path) -> None:
     """Plot the losses and the scores against the epoch, and the original's test score if the result has it."""
     table = pd.DataFrame(history)
     losses = [name for name in table if name.endswith("loss")]

@@ -13,7 +13,7 @@ import torch
 import yaml
 
 from .. import __version__, distributed
-from ..utils import FORMAT_VERSION, UserError, header
+from ..utils import FORMAT_VERSION, Settings, UserError, header
 from .inputs import input_digests, library_digest, read_record, seedless_digests
 from .resuming import ROOT
 from .run_files import files_of_run
@@ -32,7 +32,7 @@ def _commit() -> str | None:
     return None
 
 
-def config_text(script: str, settings: Mapping[str, Any]) -> str:
+def config_text(script: str, settings: Mapping[str, object]) -> str:
     """Return the content of config.yaml: the settings, and the versions that they ran under."""
     environment = {"netcarve": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     environment |= {"format": FORMAT_VERSION, "commit": _commit(), "processes": distributed.world_size()}  # type: ignore[dict-item]
@@ -40,12 +40,12 @@ def config_text(script: str, settings: Mapping[str, Any]) -> str:
     return header(f"{script}.py") + yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 
-def read_settings(folder: Path) -> dict[str, Any]:
+def read_settings(folder: Path) -> Settings:
     """Return the settings in a run's config.yaml."""
     return yaml.safe_load((folder / "config.yaml").read_bytes()) or {}
 
 
-def new_record(settings: Mapping[str, Any], script_text: bytes, known_inputs: Mapping[str, str]) -> Record:
+def new_record(settings: Mapping[str, object], script_text: bytes, known_inputs: Mapping[str, str]) -> Record:
     """Return the digests of a run's code and of its flags' files. Those in `known_inputs` are not read again."""
     inputs = input_digests({flag: value for flag, value in settings.items() if flag not in known_inputs})
     return {
@@ -57,7 +57,7 @@ def new_record(settings: Mapping[str, Any], script_text: bytes, known_inputs: Ma
     }
 
 
-def resumed_record(folder: Path, record: Record, settings: Mapping[str, Any]) -> Record:
+def resumed_record(folder: Path, record: Record, settings: Mapping[str, object]) -> Record:
     """Return the record with what this resume changes. It is refused if a file that the run has read has changed."""
     before = read_record(folder) or record
     for flag, digest in before["inputs"].items():

@@ -11,7 +11,18 @@ from typing import Any
 import pandas as pd
 import yaml
 
-from ..utils import OUTPUT_FOLDERS, UserError, first_line, format_list, migrate_record, owner_of, read_text, warn
+from ..utils import (
+    OUTPUT_FOLDERS,
+    Figures,
+    JsonObject,
+    UserError,
+    first_line,
+    format_list,
+    migrate_record,
+    owner_of,
+    read_text,
+    warn,
+)
 from .identity import IDENTITY, METHOD_FLAGS, identify
 from .inputs import describe_contents, read_record
 
@@ -52,7 +63,7 @@ def _run_folders(path: Path) -> Iterator[Path]:
         subfolders.sort(key=_by_number)
 
 
-def _read(path: Path, parse: Any) -> dict[str, Any]:
+def _read(path: Path, parse: Any) -> JsonObject:
     try:
         content = parse(read_text(path, MAX_MEGABYTES))
     except (ValueError, RecursionError, yaml.YAMLError) as error:
@@ -62,12 +73,12 @@ def _read(path: Path, parse: Any) -> dict[str, Any]:
     return content
 
 
-def _only_sums_up(result: dict[str, Any]) -> bool:
+def _only_sums_up(result: Figures) -> bool:
     """So does the folder around a sweep, around repeats, or around several profiled models."""
     return "runs" in result or "seeds" in result or ("models" in result and "exports" not in result)
 
 
-def _comparable(flag: str, value: Any) -> Any:
+def _comparable(flag: str, value: object) -> Any:
     """A setting as one value, which is equal for all repeats: also if each starts from another seed's model."""
     if isinstance(value, list):
         parts = [_comparable(flag, item) for item in value]

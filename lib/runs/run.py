@@ -10,6 +10,8 @@ import filelock
 
 from .. import distributed
 from ..utils import (
+    Figures,
+    SavedState,
     UserError,
     atomic,
     end_progress,
@@ -31,7 +33,7 @@ from .progress import describe_epoch, describe_outcome, plot_curves
 from .records import Record, config_text, new_record, resumed_record
 from .run_files import REPLACEMENT, note_written, replace_run, start_recording, stop_recording
 
-Result = dict[str, Any]  # the content of a result.json
+Result = Figures  # the content of a result.json
 OPTIMIZERS = ("sgd", "adam", "adamw", "lamb", "rmsprop", "muon")  # the choices of --optimizer
 
 
@@ -143,16 +145,16 @@ class Run:
             with atomic(self.folder / "script.txt") as file:
                 file.write(self._script_text)
 
-    def inner(self, name: str, **changes: Any) -> "Run":
+    def inner(self, name: str, **changes: object) -> "Run":
         """Open a stage of this run in a subfolder, with some settings of its own. A table of results leaves it out."""
         settings = self.settings | changes
         return Run(self.script, self.folder / name, settings, resume=self.resume, parent=self, is_stage=True)
 
-    def member(self, name: str, **changes: Any) -> "Run":
+    def member(self, name: str, **changes: object) -> "Run":
         """Open a run in a subfolder whose result counts by itself, such as that of one seed."""
         return Run(self.script, self.folder / name, self.settings | changes, resume=self.resume, parent=self)
 
-    def point(self, name: str, **changes: Any) -> "Run":
+    def point(self, name: str, **changes: object) -> "Run":
         """Open the `member` that is one point of a sweep."""
         run = self.member(name, **changes)
         run._is_point = True
@@ -176,7 +178,7 @@ class Run:
         self.member(name).close()
         return self.folder / name
 
-    def finished(self, name: str) -> dict[str, Any] | None:
+    def finished(self, name: str) -> Figures | None:
         """Return the result of an inner run, if this one is resumed and that one is done."""
         path = self.folder / name / "result.json"
         return distributed.on_main(lambda: json.loads(path.read_text()) if self.resume and path.exists() else None)
@@ -202,7 +204,7 @@ class Run:
             self.settings |= {"optimizer": name if name in OPTIMIZERS else None, "lr": rates[0]}
             distributed.on_main(self._write_records)
 
-    def load_state(self, kind: str) -> dict[str, Any] | None:
+    def load_state(self, kind: str) -> SavedState | None:
         """Return what `save_state` last wrote, if this run is a resumed one."""
         path = self.folder / "last.pt"
         if not self.resume:
@@ -212,7 +214,7 @@ class Run:
         log(f"no checkpoint in {self.folder} yet; starting from the beginning")
         return None
 
-    def save_state(self, kind: str, state: dict[str, Any]) -> None:
+    def save_state(self, kind: str, state: SavedState) -> None:
         """Write last.pt. All ranks must call it."""
 
         def write() -> None:
@@ -242,12 +244,12 @@ class Run:
             write_csv(self.folder / "metrics.csv", history)
             self._curves = history if history[-1]["step"] else ()
 
-    def _plot_curves(self, result: Mapping[str, Any]) -> None:
+    def _plot_curves(self, result: Mapping[str, object]) -> None:
         if self._curves:
             plot_curves(self._curves, result, self.folder / "curves.png")
             self._curves = ()
 
-    def finish(self, result: Mapping[str, Any], failure: str | None = None) -> Result:
+    def finish(self, result: Mapping[str, object], failure: str | None = None) -> Result:
         """Write result.json, with what the run is, its warnings and the script's own metrics. Give up the folder.
 
         With a `failure`, such as a missed budget, the files stay, take no other run's place, and a UserError follows.
@@ -274,7 +276,7 @@ class Run:
             raise UserError(f"{failure}; the files are in {self.folder}")
         return dict(result)
 
-    def _reason_not_to_replace(self, result: Mapping[str, Any]) -> str | None:
+    def _reason_not_to_replace(self, result: Mapping[str, object]) -> str | None:
         if not has_model(self.folder):
             return f"this run has made no model, so the one in {self.home} stays"
         if result.get("cut_short") and not is_trial(self.home):

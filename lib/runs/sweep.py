@@ -3,19 +3,18 @@
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from .. import distributed
-from ..utils import log, plots, scored_key, to_table, write_csv
+from ..utils import Figures, log, plots, scored_key, to_table, write_csv
 from .means import log_means, plot_means
 from .run import Result
 
 HEADLINE_KEYS = ("top1", "ap_easy", "ap", "images_per_second")  # the first that a result has is plotted
 
 
-def sweep_row(name: str, seed: int, result: Result) -> dict[str, Any]:
+def sweep_row(name: str, seed: int, result: Result) -> Figures:
     """Return the row of sweep.csv for the run in the subfolder `name`."""
     row = {"seed": seed, "folder": name} | result
     if result.get("mask_params"):
@@ -23,20 +22,20 @@ def sweep_row(name: str, seed: int, result: Result) -> dict[str, Any]:
     return row
 
 
-def _as_runs(rows: list[dict[str, Any]]) -> pd.DataFrame:
+def _as_runs(rows: list[Figures]) -> pd.DataFrame:
     """The rows with the `method` and `setting` that tell their experiments apart."""
     runs = pd.DataFrame(rows).drop(columns=["script", "model", "dataset"], errors="ignore")
     setting = runs["folder"].str.rpartition("/")[2] if "folder" in runs else runs["compression"].astype(str)
     return runs.assign(method=runs["pruner"] if "pruner" in runs else runs["method"], setting=setting)
 
 
-def write_sweep(rows: list[dict[str, Any]], folder: Path) -> None:
+def write_sweep(rows: list[Figures], folder: Path) -> None:
     """Write sweep.csv, and sweep.png: accuracy against cost, as the mean and deviation over seeds."""
     write_csv(folder / "sweep.csv", rows)
     plot_means(_as_runs(rows), folder / "sweep.png")
 
 
-def finish_sweep(rows: list[dict[str, Any]], folder: Path) -> Result:
+def finish_sweep(rows: list[Figures], folder: Path) -> Result:
     """Print a sweep's means, and return its result."""
     if distributed.is_main():
         log_means(_as_runs(rows))

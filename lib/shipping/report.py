@@ -9,14 +9,14 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from PIL import Image
 
 from .. import __version__
 from ..runs import Result, Run
 from ..tasks import Changes, TestSetEvaluator
-from ..utils import log, template, warnings_so_far, write_text
+from ..utils import Figures, log, template, warnings_so_far, write_text
 from .cuts import Cuts
 from .verdict import describe_verdict
 
@@ -74,7 +74,7 @@ def _axis(
     return [*map(place, values)], {f"{round(tick, 9):g}": place(tick) for tick in ticks}
 
 
-def _plot(rows: Sequence[dict[str, Any]], interval: Sequence[float], best_score: float) -> dict[str, Any] | None:
+def _plot(rows: Sequence[Figures], interval: Sequence[float], best_score: float) -> Figures | None:
     scored = [row for row in rows if row["score"] is not None]
     if len(scored) < 2:
         return None

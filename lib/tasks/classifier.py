@@ -42,7 +42,7 @@ from ..models import (
     torchvision_name,
 )
 from ..pruning import Examples
-from ..utils import UserError, format_list, generator, suggest
+from ..utils import Settings, UserError, format_list, generator, suggest
 from .changes import Answers, Changes, changed_classes
 from .comparator import OutputComparator
 from .drops import Drop
@@ -73,7 +73,7 @@ def check_foreign_start(model: Predictor, start: Start, data: Data, split: Split
 class ClassTask(PictureTask):
     """A task whose labels are classes. Where the labels are another model's answers, its score is the `agreement`."""
 
-    defaults: ClassVar[dict[str, Any]] = {}  # it needs no unseen pictures, since it can validate by agreement
+    defaults: ClassVar[Settings] = {}  # it needs no unseen pictures, since it can validate by agreement
     _is_start_checked = False
     _labelled_by = ""  # the fingerprint of the model whose answers stand in for labels
 

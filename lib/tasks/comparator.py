@@ -11,7 +11,7 @@ import torch
 from .. import distributed
 from ..models import Model
 from ..pruning import outputs_after_refit
-from ..utils import UserError, batch_length, leading, true_float32
+from ..utils import Figures, UserError, batch_length, leading, true_float32
 from .drops import Drop
 
 R = TypeVar("R", bound="OutputComparator")
@@ -33,7 +33,7 @@ class OutputComparator:
     trained on. A subclass adds the task's own figures.
     """
 
-    def __init__(self, original: Model, examples: int, read: Callable[[], Sequence[Any]]) -> None:
+    def __init__(self, original: Model, examples: int, read: Callable[[], Sequence[object]]) -> None:
         self.original, self.examples, self._read = original, examples, read
         self._wanted: list[Any] = []
 
@@ -61,7 +61,7 @@ class OutputComparator:
         self._wanted += [self.original.eval()(batch, raw=True) for batch in self.batches[len(self._wanted) : batches]]
         return self._wanted[:batches]
 
-    def figures(self, outputs: Sequence[Any], runner: Model | None) -> dict[str, Any]:
+    def figures(self, outputs: Sequence[Any], runner: Model | None) -> Figures:
         """Return the other fields of a Comparison. The `runner` is given if all the examples are compared."""
         return {}
 

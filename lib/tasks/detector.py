@@ -13,7 +13,7 @@ from ..models import Detector, Model
 from ..profiling import count, describe_cost
 from ..runs import Result
 from ..training import DistillationSpec, Row
-from ..utils import UserError, log, same_as_flag
+from ..utils import Figures, UserError, log, same_as_flag
 from .changes import Changes, changed_faces
 from .comparator import OutputComparator
 from .drops import Drop
@@ -53,7 +53,7 @@ class FaceComparator(OutputComparator):
         )
         self.pictures, self._curves = pictures, dict[Model, Any]()
 
-    def figures(self, outputs: Sequence[Any], runner: Any) -> dict[str, Any]:
+    def figures(self, outputs: Sequence[Any], runner: Any) -> Figures:
         if runner is None:
             return {}
         original: Any = self.original

@@ -12,7 +12,7 @@ from ..models import AnyModule, Model
 from ..profiling import count
 from ..pruning import Examples, distinct_examples, hold_out_examples
 from ..runs import Result
-from ..utils import UserError, batch_length, leading, rebatch, true_float32
+from ..utils import Figures, UserError, batch_length, leading, rebatch, true_float32
 from .comparator import OutputComparator
 from .drops import Drop
 from .task import ScoredTask
@@ -23,7 +23,9 @@ SCORE_REPEATS = 4  # of the original's score, whose spread is the score's noise
 Scoring = Callable[[Any], float]  # of an AnyModule; higher is better
 
 
-def _output_drop(original: Model, outputs: Sequence[Any], wanted: Sequence[Any], batches: Sequence[Any]) -> Drop:
+def _output_drop(
+    original: Model, outputs: Sequence[object], wanted: Sequence[object], batches: Sequence[object]
+) -> Drop:
     """A point is a squared error of one percent of the outputs' variance."""
     return Drop.of_losses(100 * original.example_errors(outputs, wanted, [*map(batch_length, batches)]))
 
@@ -31,11 +33,11 @@ def _output_drop(original: Model, outputs: Sequence[Any], wanted: Sequence[Any],
 class ModuleComparator(OutputComparator):
     """It asks for the user's score only when a model is compared on all examples."""
 
-    def __init__(self, task: "ModuleTask", original: Model, batches: Sequence[Any]) -> None:
+    def __init__(self, task: "ModuleTask", original: Model, batches: Sequence[object]) -> None:
         super().__init__(original, sum(map(batch_length, batches)), lambda: batches)
         self.task = task
 
-    def figures(self, outputs: Sequence[Any], runner: Model | None) -> dict[str, Any]:
+    def figures(self, outputs: Sequence[Any], runner: Model | None) -> Figures:
         if not self.task.scoring:
             drop = _output_drop(self.original, outputs, self.wanted(len(outputs)), self.batches[: len(outputs)])
             return {"score": 100 - drop.points, "measured": drop}
@@ -48,7 +50,7 @@ class ModuleComparator(OutputComparator):
 class ModuleTask(ScoredTask):
     """The `batches` are split into calibration, validation and, with no score, a test."""
 
-    def __init__(self, original: AnyModule, batches: Sequence[Any], scoring: Scoring | None = None) -> None:
+    def __init__(self, original: AnyModule, batches: Sequence[object], scoring: Scoring | None = None) -> None:
         self.original, self.scoring = original, scoring
         self.start_scores = [scoring(original) for _ in range(SCORE_REPEATS)] if scoring else []
         self._scores: dict[Model, float] = {original: fmean(self.start_scores)} if scoring else {}

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean
-from typing import Any
 
 from ..data import (
     Data,
@@ -15,6 +14,7 @@ from ..data import (
 from ..models import MULTILABEL, ModelSpec, load_arch
 from ..training import DistillationSpec
 from ..utils import (
+    Options,
     UserError,
     flag,
     values,
@@ -88,7 +88,7 @@ class PictureSpec:
     test_curve: bool = flag(bool, True, "test after every epoch, and not only at the end")
 
     @property
-    def model_options(self) -> dict[str, Any]:
+    def model_options(self) -> Options:
         """The options of the network and its head that are set."""
         return {key: value for key, value in (vars(self.network) | vars(self.head)).items() if value is not None}
 

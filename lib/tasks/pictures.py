@@ -28,6 +28,8 @@ from ..models import Model, ModelSpec, Predictor, starting_model
 from ..runs import Result
 from ..training import LOWER_IS_BETTER, Criterion, Distillation, Objective, Row, Supervised
 from ..utils import (
+    Figures,
+    Settings,
     UserError,
     format_list,
     generator,
@@ -54,7 +56,7 @@ class PictureTask(Task):
 
     Spec = PictureSpec
     # A part is held out, so that later pruning and searches have unseen pictures.
-    defaults: ClassVar[dict[str, Any]] = {"val_fraction": 0.1}
+    defaults: ClassVar[Settings] = {"val_fraction": 0.1}
     metric: ClassVar[str]  # the name of its score in result.json
     targets: ClassVar[Sequence[str]] = ()  # the names of the numbers in a label; none if it is a class
     spec: PictureSpec
@@ -232,7 +234,7 @@ class PictureComparator(OutputComparator):
 
         super().__init__(original, len(split), read)
 
-    def figures(self, outputs: Sequence[Tensor], runner: Model | None) -> dict[str, Any]:
+    def figures(self, outputs: Sequence[Tensor], runner: Model | None) -> Figures:
         count = len(outputs)
         ours, theirs, labels = (torch.cat(list(parts)) for parts in (outputs, self.wanted(count), self.labels[:count]))
         return {"score": self.task.mean_score(ours, labels)} | self.task.drops(ours, theirs, labels, self.split)

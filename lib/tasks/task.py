@@ -19,7 +19,7 @@ from ..profiling import cost_of
 from ..pruning import Examples, held_out_count, require_examples
 from ..runs import DataRecord, Result
 from ..training import LOWER_IS_BETTER, Batches, Objective, Outcome, Row, suitable_optimizer
-from ..utils import UserError, describe_score, flag, format_list, log, read_text, same_as_flag, values
+from ..utils import Settings, UserError, describe_score, flag, format_list, log, read_text, same_as_flag, values
 from .changes import Changes
 from .comparator import OutputComparator
 from .drops import Drop
@@ -73,7 +73,7 @@ class StartSpec:
         return names or None
 
 
-def inherited_split(weights: Weights | None, dataset: str | None) -> dict[str, Any]:
+def inherited_split(weights: Weights | None, dataset: str | None) -> Settings:
     """Return the flags that split the data of these weights, if `dataset` is the same data."""
     split = weights.split if weights else {}
     key = "faces" if weights and weights.is_detector else dataset_key(dataset or "sample")
@@ -97,12 +97,12 @@ class Start:
         return (self.spec.model or unnamed).startswith("lenet")
 
     @property
-    def split(self) -> dict[str, Any]:
+    def split(self) -> Settings:
         """The `inherited_split` of the starting weights, or else of the teacher."""
         return inherited_split(self.weights if self.weights and self.weights.card else self.teacher, self.spec.dataset)
 
     @property
-    def defaults(self) -> dict[str, Any]:
+    def defaults(self) -> Settings:
         """The flags' defaults that follow from the start: its task and that task's, and how its data were split."""
         return {"task": self.task_name} | self.task.defaults | self.split | ({"shift": 0} if self.is_lenet else {})
 
@@ -154,7 +154,7 @@ class TestSetEvaluator(ABC):
         return Counter(export=1, test=2 * self.test_size)
 
     @abstractmethod
-    def test_answers(self, model: Any) -> Any:
+    def test_answers(self, model: Model) -> Any:
         """Return what a model, or its file, makes of the test set."""
 
     @abstractmethod
@@ -210,7 +210,7 @@ class Task(ScoredTask):
     """
 
     Spec: ClassVar[type[Any]]
-    defaults: ClassVar[dict[str, Any]] = {}  # of other flags
+    defaults: ClassVar[Settings] = {}  # of other flags
     max_lr: ClassVar[float] = math.inf  # of SGD, by default
     calibration_batch_size = 64
     most_held_out = 64  # examples that judge a repair
@@ -289,7 +289,7 @@ class Task(ScoredTask):
         sgd_lr: float,
         is_trained: bool = True,
         keeps_statistics: bool = False,
-    ) -> dict[str, Any]:
+    ) -> Settings:
         """Return the `suitable_optimizer` and its rate, as flags. `chosen` has those of the two that are set already.
 
         With `keeps_statistics`, the choice of LAMB also freezes BatchNorm. The statistics of a few photos would move

@@ -51,7 +51,7 @@ def _children(model: Model) -> list[str]:
     return [name for name, module in modules.items() if _size(module)]
 
 
-def _inner_names(model: Model, images: Any) -> list[str]:
+def _inner_names(model: Model, images: object) -> list[str]:
     """The `_children`, and the heads, whose outputs no sigmoid or selection has hidden yet."""
     heads = last_layers(model, images)
     return [*_children(model), *(name for name, module in model.net.named_modules() if name and module in heads)]

@@ -19,7 +19,7 @@ from ..layers import BatchNorm, recalibrate, statistics_lag
 from ..models import Model
 from ..runs import Run
 from ..schedulers import Schedule
-from ..utils import Progress, UserError, flag, log, operation, values
+from ..utils import Progress, SavedState, UserError, flag, log, operation, values
 from .ema import MovingAverage
 from .interrupts import StopRequest
 from .metric_logger import LoopState, MetricLogger, Row, training_metrics
@@ -44,8 +44,8 @@ class Batches(Protocol):
     def epoch(self, epoch: int, start: int = 0) -> Iterator[Batch]:
         """Yield this rank's share of the epoch's batches, from the `start`-th on."""
 
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def state_dict(self) -> SavedState: ...
+    def load_state_dict(self, state: SavedState) -> None: ...
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from ..layers import kind_of
 from ..models import Model, Predictor
 from ..runs import OPTIMIZERS
-from ..utils import UserError, flag, values
+from ..utils import SavedState, UserError, flag, values
 from .muon import Muon
 
 MANY_IMAGES = 5000
@@ -123,7 +123,7 @@ def build_optimizer(model: nn.Module, spec: OptimizerSpec) -> Optimizer:
     return sgd
 
 
-def load_optimizer_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+def load_optimizer_state(optimizer: Optimizer, saved: SavedState) -> None:
     """Restore momentum and the like. Rates stay as built, since the flags and the step decide them."""
     optimizer.load_state_dict({"state": saved["state"], "param_groups": optimizer.state_dict()["param_groups"]})
     for parameter, state in optimizer.state.items():

@@ -15,7 +15,18 @@ from .. import distributed
 from ..layers import FloatWeights
 from ..models import Model
 from ..schedulers import Schedule
-from ..utils import UserError, batch_length, examples_of, flag, log, map_tensors, same_as_flag, seed_torch, values
+from ..utils import (
+    SavedState,
+    UserError,
+    batch_length,
+    examples_of,
+    flag,
+    log,
+    map_tensors,
+    same_as_flag,
+    seed_torch,
+    values,
+)
 from .depthwise import quick_depthwise_gradients
 from .optimizers import load_optimizer_state
 from .precision import autocast_type, gpu_precision, is_worth_bf16
@@ -61,11 +72,11 @@ class Method:
         """Return columns of its own for an epoch's row."""
         return {}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SavedState:
         """Return what it needs to resume."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         """Restore that state. The tensors arrive on the CPU."""
 
 
@@ -187,7 +198,7 @@ class Stepper:
                     metrics[name] = value.detach().float() * weight + metrics.get(name, 0)
         return metrics
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SavedState:
         return {
             "model": self.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
@@ -197,7 +208,7 @@ class Stepper:
             "method": self.method.state_dict() if self.method else {},
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         shapes = [{name: t.shape for name, t in side.items()} for side in (self.model.state_dict(), state["model"])]
         if shapes[0] != shapes[1]:
             raise UserError("last.pt is of another network; resume with the --init and --model files as they were")

@@ -44,7 +44,7 @@ def _times(weight: Tensor, matrices: Tensor) -> Tensor:
     return (weight.reshape(groups, -1, blocks, size).transpose(1, 2) @ matrices).transpose(1, 2).reshape(weight.shape)
 
 
-def _measure(model: nn.Module, batches: Sequence[Any]) -> dict[Any, list[Tensor]]:
+def _measure(model: nn.Module, batches: Sequence[object]) -> dict[Any, list[Tensor]]:
     """By dense layer: its inputs' second moments, and its outputs' mean and mean square."""
     sums: dict[Any, list[Any]] = {}
 
@@ -67,7 +67,7 @@ class WhitenedAdam(torch.optim.Adam):
     """Inputs and spreads are measured once, on these batches. Other parameters step by a share of their own size."""
 
     @torch.no_grad()
-    def __init__(self, model: nn.Module, lr: float, batches: Sequence[Any]) -> None:
+    def __init__(self, model: nn.Module, lr: float, batches: Sequence[object]) -> None:
         sizes = {parameter: PLAIN_SHARE * parameter.square().mean().sqrt() for parameter in model.parameters()}
         for norm in (layer for layer in model.modules() if isinstance(layer, BatchNorm | nn.LayerNorm | nn.GroupNorm)):
             sizes |= {parameter: PLAIN_SHARE * norm.weight.abs() for parameter in norm.parameters(recurse=False)}
@@ -81,7 +81,7 @@ class WhitenedAdam(torch.optim.Adam):
         super().__init__(list(self.sizes), lr, betas=(0.9, 0.99), foreach=True)
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: object = None) -> Any:
         """Adam moves each parameter from zero, and that move is then brought into the weights' own units."""
         before = {parameter: parameter.clone() for parameter in self.sizes if parameter.grad is not None}
         for parameter in before:

@@ -2,6 +2,7 @@
 
 from .average_precision import mean_average_precision, weighted_mean_average_precision
 from .checkpoint_files import FORMAT_VERSION, check_checkpoint, is_checkpoint, read_checkpoint, write_checkpoint
+from .dict_types import CardFields, Edits, Figures, JsonObject, Options, SavedState, Settings
 from .documents import find_recipe, read_document
 from .errors import (
     DivergedError, UserError, WriteError, cannot_write, first_line, format_list, is_hardware_error, is_out_of_memory,

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .dict_types import SavedState
 from .errors import UserError, cannot_write
 from .files import atomic
 from .migrations import migrate_checkpoint
@@ -21,7 +22,7 @@ PARTS = {
 }
 
 
-def write_checkpoint(path: str | Path, kind: str, content: dict[str, Any]) -> None:
+def write_checkpoint(path: str | Path, kind: str, content: SavedState) -> None:
     """Write a file of one of the KINDS. It replaces the file at `path` only once it is whole."""
     try:
         with atomic(path) as file:
@@ -30,12 +31,12 @@ def write_checkpoint(path: str | Path, kind: str, content: dict[str, Any]) -> No
         raise cannot_write(path, error) from None
 
 
-def is_checkpoint(content: Any) -> bool:
+def is_checkpoint(content: object) -> bool:
     """Return whether netcarve wrote this content."""
     return isinstance(content, dict) and isinstance(content.get("format"), str) and content["format"] == "netcarve"
 
 
-def check_checkpoint(content: Any, kind: str, path: str | Path) -> dict[str, Any]:
+def check_checkpoint(content: Any, kind: str, path: str | Path) -> SavedState:
     """Return the content in today's format, if it is a whole file of this kind. Otherwise say what it is."""
     if not is_checkpoint(content):
         raise UserError(f"{path} was not written by netcarve; {KINDS[kind]} is needed")
@@ -52,6 +53,6 @@ def check_checkpoint(content: Any, kind: str, path: str | Path) -> dict[str, Any
     return migrate_checkpoint(content, Path(path))
 
 
-def read_checkpoint(path: str | Path, kind: str) -> dict[str, Any]:
+def read_checkpoint(path: str | Path, kind: str) -> SavedState:
     """Read and check a file of one of the KINDS."""
     return check_checkpoint(read_tensors(path), kind, path)

@@ -15,7 +15,7 @@ MAX_DEPTH, MAX_VALUES = 32, 1_000_000
 RECIPES = Path(__file__).resolve().parents[2] / "recipes"
 
 
-def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+def _unique(pairs: Iterable[tuple[object, object]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if not isinstance(key, str):
@@ -34,7 +34,7 @@ class _TextLoader(yaml.SafeLoader):
         for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
-    def fetch_flow_collection_start(self, TokenClass: Any) -> None:
+    def fetch_flow_collection_start(self, TokenClass: object) -> None:
         if self.flow_level > MAX_DEPTH:  # the scanner's time grows with the square of the depth
             raise RecursionError
         super().fetch_flow_collection_start(TokenClass)
@@ -43,7 +43,7 @@ class _TextLoader(yaml.SafeLoader):
         return _unique(self.construct_pairs(node, deep=True))
 
 
-def _within_limits(document: Any) -> Any:
+def _within_limits(document: object) -> Any:
     """YAML's aliases let a few lines stand for an endless or a vast document."""
     level, values = [document], 0
     for _ in range(MAX_DEPTH + 1):

@@ -81,7 +81,7 @@ def template(path: Path) -> jinja2.Template:
     return jinja.from_string(read_text(path))
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> Any:
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -89,7 +89,7 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def write_json(path: str | Path, content: Any, indent: int | None = 2) -> None:
+def write_json(path: str | Path, content: object, indent: int | None = 2) -> None:
     """Write strict JSON atomically: NaN and infinity become null."""
     write_text(path, json.dumps(_finite(content), indent=indent, allow_nan=False) + "\n")
 

@@ -4,7 +4,7 @@ from dataclasses import field
 from typing import Any
 
 
-def flag(kind: Any, default: Any, help: str | None, **options: Any) -> Any:
+def flag(kind: object, default: object, help: str | None, **options: object) -> Any:
     """Return a dataclass field that is also a flag of its name. The arguments are those of `cli.flag_adder`'s `add`.
 
     A `default` that is a function is called each time.
@@ -15,7 +15,7 @@ def flag(kind: Any, default: Any, help: str | None, **options: Any) -> Any:
     return field(default=default, metadata=metadata)
 
 
-def same_as_flag(default: Any, if_chosen: bool = False) -> Any:
+def same_as_flag(default: object, if_chosen: bool = False) -> Any:
     """Return a dataclass field that takes the value of a flag which is declared elsewhere, if the script has it.
 
     With `if_chosen`, it does not take the flag's default.

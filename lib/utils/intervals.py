@@ -80,7 +80,7 @@ def mean_interval(mean: float, deviation: float, count: float, lowest: float, hi
     return mean - margin(error, below / count, count, EACH_END), mean + margin(error, above / count, count, EACH_END)
 
 
-def scored_key(result: Mapping[str, Any]) -> str | None:
+def scored_key(result: Mapping[str, object]) -> str | None:
     """Return the key of a result's test score, such as `top1`: the first that has an interval."""
     return next(
         (key for key in result if f"{key}_low" in result and not key.startswith(("val_", "test_", "drop"))), None

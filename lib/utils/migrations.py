@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from .dict_types import JsonObject, SavedState, Settings
 from .errors import UserError
 from .files import model_file, read_text
 from .run_headers import owner_of
@@ -67,25 +68,25 @@ def files_by_name(folder: Path, script: str | None = None, is_new: bool = False)
     return found
 
 
-def migrate_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
+def migrate_record(record: JsonObject, folder: Path) -> JsonObject:
     """Return the content of a folder's run.json. Up to format 3, only its name told that a run is a stage."""
     if "is_stage" in record:
         return record
     return record | {"is_stage": bool(STAGES.fullmatch(folder.name) and owner_of(folder.absolute().parent))}
 
 
-def migrate_summary(summary: dict[str, Any]) -> dict[str, Any]:
+def migrate_summary(summary: JsonObject) -> JsonObject:
     """Return what can be compared of a data.json. Format 2's digests, and its tests with seen pictures, cannot."""
     if "digest" not in summary.get("train", {}):
         return summary
     return {"classes": summary["classes"], "train": {"images": summary["train"]["images"]}}
 
 
-def _format_of(config: dict[str, Any]) -> int:
+def _format_of(config: Settings) -> int:
     return int(config.get("environment", {}).get("format") or config.get("run_format") or 1)
 
 
-def migrate_config(config: dict[str, Any], script: str, flags: Collection[str]) -> dict[str, Any]:
+def migrate_config(config: Settings, script: str, flags: Collection[str]) -> Settings:
     """Return a run's config.yaml, with underscores in the keys, in those of a script's `flags` that repeat that run."""
     version = _format_of(config)
     if script != "search_ga.py" or version > 3 or not {"environment", "run_format"} & config.keys():
@@ -100,7 +101,7 @@ def migrate_config(config: dict[str, Any], script: str, flags: Collection[str]) 
     return {key: value for key, value in config.items() if key in (*flags, "environment", "run_format")}
 
 
-def migrate_settings(config: dict[str, Any], script: str) -> dict[str, Any]:
+def migrate_settings(config: Settings, script: str) -> Settings:
     """Return the flags with which a run goes on as it began. `config` is its config.yaml, with underscores in the keys.
 
     A rule that has changed since is a flag with no help line, which only this function sets.
@@ -124,7 +125,7 @@ def migrate_settings(config: dict[str, Any], script: str) -> dict[str, Any]:
     return rules
 
 
-def _settings_of(folder: Path) -> dict[str, Any]:
+def _settings_of(folder: Path) -> Settings:
     """The flags of the run that a model file lies in, if it lies in one."""
     if owner_of(folder):
         with suppress(yaml.YAMLError):
@@ -133,7 +134,7 @@ def _settings_of(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def _pictures_outside_the_test(folder: Path, settings: dict[str, Any]) -> int | None:
+def _pictures_outside_the_test(folder: Path, settings: Settings) -> int | None:
     """As the run logged them. A split by order can only be made again from equally many."""
     if settings.get("limit_train") or (settings.get("limit_eval") and settings.get("val_fraction")):
         return None
@@ -176,7 +177,7 @@ def _from_format_2(content: dict[str, Any], settings: dict[str, Any], folder: Pa
     return content | {"card": content["card"] | {"split": split | {"unlisted": [rule]}}}
 
 
-def migrate_checkpoint(content: dict[str, Any], path: Path) -> dict[str, Any]:
+def migrate_checkpoint(content: SavedState, path: Path) -> SavedState:
     """Return the content of a .pt file of any format in today's."""
     if content["format_version"] == 1 and content["kind"] == "training":  # --precision auto was float32 on a CPU
         return content | {"stepper": {"auto": {"cpu": "fp32"}} | content["stepper"]}

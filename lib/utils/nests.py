@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 
-def tensors_in(nest: Any) -> list[Tensor]:
+def tensors_in(nest: object) -> list[Tensor]:
     """Return the tensors in any nest of tuples, lists, dicts and dataclasses, in order."""
     if isinstance(nest, Tensor):
         return [nest]
@@ -20,7 +20,7 @@ def tensors_in(nest: Any) -> list[Tensor]:
     return [tensor for part in parts for tensor in tensors_in(part)]
 
 
-def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], object], nest: object) -> Any:
     """Return the same nest of tuples, lists and dicts, with `function` of each tensor."""
     if isinstance(nest, Tensor):
         return function(nest)
@@ -32,18 +32,18 @@ def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
     return nest
 
 
-def batch_length(batch: Any) -> int:
+def batch_length(batch: object) -> int:
     """Return the number of examples in a batch. One whose tensors have no common first side counts as one."""
     lengths = {len(tensor) if tensor.ndim else 0 for tensor in tensors_in(batch)}
     return max(1, lengths.pop()) if len(lengths) == 1 else 1
 
 
-def examples_of(batch: Any, rows: slice) -> Any:
+def examples_of(batch: object, rows: slice) -> Any:
     """Return some of a batch's examples, or all if it has only one."""
     return map_tensors(lambda tensor: tensor[rows], batch) if batch_length(batch) > 1 else batch
 
 
-def alike_examples(batches: Sequence[Any], size: int) -> Iterator[list[Any]]:
+def alike_examples(batches: Sequence[object], size: int) -> Iterator[list[Any]]:
     """Yield the batches' examples in lists of nearly equal length, at most `size`. Those in a list have one shape."""
     alike: dict[Any, list[Any]] = {}
     for number, batch in enumerate(batches):
@@ -57,7 +57,7 @@ def alike_examples(batches: Sequence[Any], size: int) -> Iterator[list[Any]]:
             yield examples[len(examples) * part // parts : len(examples) * (part + 1) // parts]
 
 
-def rebatch(batches: Sequence[Any], size: int) -> Iterator[Any]:
+def rebatch(batches: Sequence[object], size: int) -> Iterator[Any]:
     """Yield the same examples in batches of nearly equal length, at most `size`. Only like shapes are joined."""
     for chosen in alike_examples(batches, size):
         columns = zip(*map(tensors_in, chosen), strict=True)
@@ -65,18 +65,18 @@ def rebatch(batches: Sequence[Any], size: int) -> Iterator[Any]:
         yield joined[0] if isinstance(chosen[0], Tensor) else tuple(joined)
 
 
-def leading(batches: Sequence[Any], examples: float | None) -> list[Any]:
+def leading(batches: Sequence[object], examples: float | None) -> list[Any]:
     """Return the fewest first batches that hold so many examples, or all."""
     totals = itertools.accumulate(map(batch_length, batches), initial=0)
     return [batch for batch, before in zip(batches, totals, strict=False) if examples is None or before < examples]
 
 
-def refilled(nest: Any, tensors: Sequence[Tensor]) -> Any:
+def refilled(nest: object, tensors: Sequence[Tensor]) -> Any:
     """Return a copy of any nest, of its own classes, with these in the places of its tensors."""
     return copy.deepcopy(nest, {id(old): new for old, new in zip(tensors_in(nest), tensors, strict=True)})
 
 
-def names_in(nest: Any, name: str) -> list[str]:
+def names_in(nest: object, name: str) -> list[str]:
     """Return a name for each of a nest's tensors, such as `output.boxes` or `output[1]`."""
     if isinstance(nest, Tensor):
         return [name]

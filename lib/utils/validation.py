@@ -16,7 +16,7 @@ def scalar(wanted: str, kind: Any = float, *steps: Callable[[Any], Any], **bound
     """Read one value from its text, then pass it through `steps`. A failure says "'x' is not WANTED"."""
     adapter: TypeAdapter[Any] = TypeAdapter(Annotated[(kind, Field(**bounds), *map(AfterValidator, steps))])
 
-    def convert(value: Any) -> Any:
+    def convert(value: object) -> Any:
         if value is None or isinstance(value, list | dict):
             raise ValueError(f"expected a single value: {wanted}")
         try:
@@ -43,7 +43,7 @@ def one_of(*words: str) -> BeforeValidator:
     return scalar(f"one of {', '.join(words)}", str, str.lower, _adapter(Literal[words]).validate_python)
 
 
-def as_list(value: Any) -> list[Any]:
+def as_list(value: object) -> list[Any]:
     """Let a single value stand for a list of one."""
     return value if isinstance(value, list) else [value]
 
@@ -68,7 +68,7 @@ class Document(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _spell_keys(cls, content: Any) -> Any:
+    def _spell_keys(cls, content: object) -> Any:
         if not isinstance(content, dict):
             return content
         known, spelt = {name.lower(): name for name in cls.model_fields}, {}
@@ -92,7 +92,7 @@ def _explain(problem: Any, section: str) -> str:
     return f"{where}{': ' * bool(where)}{messages.get(problem['type'], problem['msg'].lower())}"
 
 
-def validate(kind: Any, content: Any, source: object = "", section: str = "") -> Any:
+def validate(kind: object, content: Any, source: object = "", section: str = "") -> Any:
     """Convert `content` to the type `kind`. A UserError names the `source` file, and the place in its `section`."""
     try:
         return _adapter(kind).validate_python(content)

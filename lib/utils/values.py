@@ -25,7 +25,7 @@ from .validation import (
 )
 
 
-def converter(kind: Any) -> Callable[[str], Any]:
+def converter(kind: object) -> Callable[[str], Any]:
     """Make a converter from a type of validation.py, so that flags and files are checked alike."""
     return partial(validate, kind)
 
@@ -157,7 +157,7 @@ class Target(Action):
         distinct = list(dict.fromkeys(given))
         return distinct if len(distinct) > 1 else distinct[0]
 
-    def __call__(self, parser: Any, namespace: Any, given: Any, option_string: str | None = None) -> None:
+    def __call__(self, parser: object, namespace: Any, given: Any, option_string: str | None = None) -> None:
         setattr(namespace, self.dest, self.value_of(given))
 
 

@@ -17,7 +17,7 @@ BETWEEN = (*CLAMPS, *MOVES, "Add", "Mul", "Concat", "LeakyRelu", "Sigmoid", "Ave
 HARD_GATES = ("HardSigmoid", "HardSwish")
 
 
-def attribute(node: NodeProto, name: str, default: Any) -> Any:
+def attribute(node: NodeProto, name: str, default: object) -> Any:
     """Return the value of a node's attribute."""
     return next((helper.get_attribute_value(found) for found in node.attribute if found.name == name), default)
 

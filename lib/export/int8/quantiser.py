@@ -3,7 +3,6 @@ each such group into an integer kernel. Which groups it can fuse decides where t
 
 import copy
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import numpy as np
 from onnx import NodeProto, helper
@@ -40,7 +39,7 @@ class Quantiser:
     Without VNNI, x86 adds two 8-bit products in 16 bits, which saturate unless `weight_bits` is 7.
     """
 
-    def __init__(self, floats: bytes, calibration: Sequence[Any], card: Card, weight_bits: int = 7) -> None:
+    def __init__(self, floats: bytes, calibration: Sequence[object], card: Card, weight_bits: int = 7) -> None:
         self.graph, self.top_level = Graph(floats), 64 if weight_bits == 7 else 127
         self.layers = {layer.name: output for output, layer in self.graph.layers.items()}
         absorb_normalisation(self.graph)

@@ -16,7 +16,7 @@ class Writer:
         self.constants = dict(constants)
         self.steps: dict[str, np.float32] = {}  # between the levels of each rounded value
 
-    def constant(self, values: Any, dtype: type = np.float32) -> str:
+    def constant(self, values: object, dtype: type = np.float32) -> str:
         """Add a constant."""
         self.constants[name := f"int8/constant{len(self.constants)}"] = np.asarray(values, dtype)
         return name

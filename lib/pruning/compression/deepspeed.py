@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from ...schedulers import Schedule
-from ...utils import UserError, read_document
+from ...utils import Settings, UserError, read_document
 from ...utils.validation import one_of, spell_key, validate
 from .deepspeed_schema import OPTIMIZERS, SCHEDULERS, ConfigFile
 
@@ -30,7 +30,7 @@ class DeepSpeedConfig:
     """What netcarve takes from a DeepSpeed config."""
 
     rules: list[TechniqueRule] = field(default_factory=list)
-    flags: dict[str, Any] = field(default_factory=dict)  # by netcarve's names
+    flags: Settings = field(default_factory=dict)  # by netcarve's names
     rates: Schedule | None = None  # shares of flags["lr"]
     ignored: list[str] = field(default_factory=list)
 
@@ -48,7 +48,7 @@ def _rules(name: str, technique: Any) -> Iterator[TechniqueRule]:
         yield TechniqueRule(name, key, group.modules, group.related_modules, shared | _known(group.params))
 
 
-def _optimizer_flags(kind: str, params: Any) -> dict[str, Any]:
+def _optimizer_flags(kind: str, params: object) -> Settings:
     flags = _known(params) | {"optimizer": kind}
     if "betas" in flags:  # DeepSpeed's Adam is AdamW unless it is told otherwise
         flags |= dict(zip(("momentum", "beta2"), flags.pop("betas"), strict=True))

@@ -39,13 +39,13 @@ def _means(word: str, other: str) -> BeforeValidator:
     return BeforeValidator(lambda value: one_of(word, other).func(value) == word)  # type: ignore[call-arg]
 
 
-def _if_enabled(content: Any) -> Any:
+def _if_enabled(content: object) -> Any:
     """What is switched off is not read."""
     switch = (content.get("shared_parameters") or content) if isinstance(content, dict) else content
     return content if validate(_Switched, switch or {}).enabled else None
 
 
-def _for_transformers(content: Any, field: ValidationInfo) -> None:
+def _for_transformers(content: object, field: ValidationInfo) -> None:
     if _if_enabled(content):
         raise ValueError(f"{field.field_name} is for transformers, and netcarve does not have it; disable it")
 
@@ -60,7 +60,7 @@ class Section(BaseModel, extra="allow"):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_unset(cls, content: Any) -> Any:
+    def _drop_unset(cls, content: object) -> Any:
         return {k: v for k, v in content.items() if v not in (None, "auto")} if isinstance(content, dict) else content
 
     def unknown_keys(self, where: str = "") -> Iterator[str]:
@@ -117,7 +117,7 @@ class _WeightParams(Section):
     start_bits: Bits | None = None
     period: Natural = Field(1, alias="quantization_period")
 
-    def model_post_init(self, _context: Any) -> None:
+    def model_post_init(self, _context: object) -> None:
         self.start_bits = self.start_bits or self.target_bits
         if self.start_bits < self.target_bits:
             raise ValueError("start_bits is below target_bits")
@@ -128,7 +128,7 @@ class _Group(Section, Generic[Params]):
     modules: Patterns = Field(["*"])
     related_modules: list[Patterns] = Field([])
 
-    def model_post_init(self, _context: Any) -> None:
+    def model_post_init(self, _context: object) -> None:
         if self.related_modules and len(self.related_modules) != len(self.modules):
             raise ValueError("related_modules needs one list for each of `modules`")
 

@@ -15,7 +15,7 @@ from ... import distributed
 from ...layers import Masks, apply_edits, apply_masks, drop_masks, masks_of
 from ...models import Model
 from ...training import M, Method
-from ...utils import derive_seed, format_list, log
+from ...utils import SavedState, derive_seed, format_list, log
 from ..structured.surgery import ChannelGroup, SurgeryCheck, pack_channels
 from ..unstructured.masking import net_of
 from .techniques import LayerPruner, Plan
@@ -150,12 +150,12 @@ class Compression(Method):
         bits = [quantiser.bits(self.step + self.ahead) for quantiser in self.plan.weights.values()]
         return {"weight_bits": sum(bits) / len(bits)} if bits else {}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SavedState:
         state = {"masters": self.masters, "scores": [pruner.scores for pruner in self.plan.pruners]}
         return state | {"step": self.step, "started": self.started, "adam": self.adam and self.adam.state_dict()}
 
     @torch.no_grad()
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         for name, master in self.masters.items():
             master.copy_(state["masters"][name])
         for pruner, scores in zip(self.plan.pruners, state["scores"], strict=True):

@@ -4,7 +4,6 @@ kernels could gain, and how far its channels specialise in one class."""
 import statistics
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +13,7 @@ from ...data import Split
 from ...layers import Layer, forward_hooks, layers_of
 from ...models import Model
 from ...profiling import time_in_turns
-from ...utils import atomic, plots, write_csv
+from ...utils import Figures, atomic, plots, write_csv
 
 WEAKEST_SHARE = 0.05
 
@@ -41,7 +40,7 @@ def estimate_speedup(model: Model, images: Tensor, folder: Path) -> dict[str, fl
     """Estimate what ideal sparse kernels could gain in the convolutions, or else in the linear layers."""
     names = {layer: name for name, layer in layers_of(model.net).items()}
     names = {layer: name for layer, name in names.items() if isinstance(layer, nn.Conv2d)} or names
-    rows: list[dict[str, Any]] = []
+    rows: list[Figures] = []
     with forward_hooks(names, lambda layer, x, _: rows.append({"layer": names[layer]} | _cost_row(layer, x))):
         model(images)
     write_csv(folder / "speedup.csv", rows)

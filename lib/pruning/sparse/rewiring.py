@@ -8,13 +8,12 @@ once, and none is grown after the last step.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...utils import UserError, derive_seed, format_list, suggest_or_list
+from ...utils import SavedState, UserError, derive_seed, format_list, suggest_or_list
 from ..unstructured.allocation import SparsityTarget, apportion, top_k_mask
 from ..unstructured.masking import Masking
 from .rules import GROW, PRUNE, REDISTRIBUTE, SparseLayer
@@ -87,7 +86,7 @@ class SparseTraining(Masking):
         super().__init__(masks)
         self.names, self.stop, self.seed = list(masks), stop, seed
         self.at_stop: Callable[[], None] = lambda: None  # called once, when the masks have stopped moving
-        self.progress: dict[str, Any] = {"stopped": False, "rewired": 0}
+        self.progress: SavedState = {"stopped": False, "rewired": 0}
 
     def rng(self, step: int) -> torch.Generator:
         """Return a step's generator, which gives the same draws on all ranks."""
@@ -110,10 +109,10 @@ class SparseTraining(Masking):
     def metrics(self) -> dict[str, float]:
         return super().metrics() | {"rewired": int(self.progress["rewired"])}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SavedState:
         return super().state_dict() | {"progress": self.progress | {"rewired": int(self.progress["rewired"])}}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         super().load_state_dict(state)
         self.progress = dict(state["progress"])
 
@@ -233,9 +232,9 @@ class DeepR(SparseTraining):
                 noise = torch.randn(weight.shape, generator=rng, device=weight.device)
                 weight.grad.addcmul_(noise, self._factors[name], value=deviation)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SavedState:
         return super().state_dict() | {"signs": {name: sign.to(torch.int8) for name, sign in self.signs.items()}}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         super().load_state_dict(state)
         self.signs = {name: sign.to(self.weights[name]) for name, sign in state["signs"].items()}

@@ -17,7 +17,7 @@ from ...models import Model
 from ...profiling import count
 from ...runs import Run
 from ...training import Outcome, Row, TrainingSetup, choosing_metric, last_epoch, validation_score
-from ...utils import derive_seed, format_count, log, silence, write_csv
+from ...utils import Figures, derive_seed, format_count, log, silence, write_csv
 from ..unstructured.masking import Masking
 from .channels import pack_and_verify
 from .gates import ChannelGates, GatePenalty
@@ -41,7 +41,7 @@ def keep_if_best(model: Model, params: int, scores: Row, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     name, path = f"params-{float(f'{params:.2g}'):.0f}.pt", folder / "sizes.csv"
     listed = pd.read_csv(path, dtype=str).to_dict("records") if path.exists() else []
-    rows: dict[str, Any] = {row["file"]: row for row in listed}
+    rows: Figures = {row["file"]: row for row in listed}
     if name not in rows or validation_score(scores) > float(validation_score(rows[name])):
         save_model(model, folder / name)
         write_csv(path, (rows | {name: {"file": name, "params": params} | _chosen_by(scores)}).values())

@@ -49,7 +49,7 @@ def _streams(model: Model) -> dict[str, Tensor]:
     names = {module: name for name, module in model.net.named_modules() if name and len(weights_of(module)) > 1}
     calls: dict[str, list[Tensor | None]] = defaultdict(list)
 
-    def note(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def note(module: nn.Module, args: Any, kwargs: object, output: object) -> None:
         given, made = tensors_in((args, kwargs)), tensors_in(output)
         is_block = len(given) == 1 and args and args[0] is given[0] and made and made[0].shape == given[0].shape
         calls[names[module]].append(given[0] if is_block and given[0].ndim == 3 else None)
@@ -92,7 +92,7 @@ def _is_pooled(model: Model, blocks: TokenBlocks) -> bool:
     """Whether the outputs depend on other tokens of the last block than the fixed ones."""
     example = model.random_example(TRIED_BATCH)
 
-    def erase_patches(_: nn.Module, __: Any, output: Any) -> None:
+    def erase_patches(_: nn.Module, __: object, output: object) -> None:
         tensors_in(output)[0].movedim(blocks.axis, 0)[blocks.fixed :] = 0
 
     wanted = tensors_in(model(example, raw=True))

@@ -45,7 +45,7 @@ def _head(model: Model) -> Any:
 
 @torch.no_grad()
 @true_float32()
-def read_head(model: Model, batches: Sequence[Any]) -> Reading:
+def read_head(model: Model, batches: Sequence[object]) -> Reading:
     """Run the model on the batches. All ranks must call it, and they share the work."""
     head, inputs = _head(model), list[Tensor]()
     rank, ranks = distributed.rank(), distributed.world_size()
@@ -90,7 +90,7 @@ class HeadFit:
 
 
 @torch.no_grad()
-def refit_head(model: Model, batches: Sequence[Any], wanted: Tensor) -> None:
+def refit_head(model: Model, batches: Sequence[object], wanted: Tensor) -> None:
     """Fit the model's head in place, if it has one that can be. All ranks must call it."""
     features = read_head(model, batches).features
     if features is None or len(features) < FEWEST_PICTURES or not features.isfinite().all():
@@ -102,7 +102,7 @@ def refit_head(model: Model, batches: Sequence[Any], wanted: Tensor) -> None:
 
 
 @torch.no_grad()
-def outputs_after_refit(model: Model, batches: Sequence[Any], wanted: Sequence[Any]) -> list[Any]:
+def outputs_after_refit(model: Model, batches: Sequence[object], wanted: Sequence[Any]) -> list[Any]:
     """Return the raw outputs that each picture would have if the head were fitted to the others. The model stays."""
     outputs, features = read_head(model, batches)
     if features is None or len(features) < FEWEST_PICTURES or not features.isfinite().all():

@@ -98,7 +98,7 @@ def importance_function(name: str | Callable[..., Any], known: Mapping[str, Any]
     if function in (error, l2, bn, taylor):
         return function
 
-    def ranking(found: Any, group: ChannelGroup) -> Ranking:
+    def ranking(found: object, group: ChannelGroup) -> Ranking:
         if isinstance(found, Ranking) and len(found.order) == group.size:
             return found
         scores = found.losses[found.order.argsort()] if isinstance(found, Ranking) else found

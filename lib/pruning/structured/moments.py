@@ -21,7 +21,7 @@ PASS_BYTES = 2**27  # of the largest activation in a pass
 BLOCK = 768  # columns of x^T x at a time. It is symmetric, so only the blocks on one side are computed
 
 
-def own_share(batch: Any) -> Any:
+def own_share(batch: object) -> Any:
     """Return this rank's examples of a batch."""
     shared = batch_length(batch) >= distributed.world_size()
     return examples_of(batch, slice(distributed.rank(), None, distributed.world_size())) if shared else batch
@@ -123,7 +123,7 @@ class Moments:
 
 
 @torch.no_grad()
-def activation_bytes(model: Model, batches: Sequence[Any]) -> tuple[int, int]:
+def activation_bytes(model: Model, batches: Sequence[object]) -> tuple[int, int]:
     """Return the bytes, for one example, of the largest output of a module and of the outputs of all innermost ones."""
     sizes = [1]
     largest = max(batches, key=lambda batch: sum(x.numel() for x in tensors_in(batch)) / batch_length(batch))
@@ -138,7 +138,7 @@ def activation_bytes(model: Model, batches: Sequence[Any]) -> tuple[int, int]:
 
 @torch.no_grad()
 def input_moments(
-    model: Model, batches: Sequence[Any], names: Collection[str], importance: Mapping[str, Tensor]
+    model: Model, batches: Sequence[object], names: Collection[str], importance: Mapping[str, Tensor]
 ) -> dict[str, Moments]:
     """Return the moments of the inputs of the named weights, from one pass. `importance` is that of their positions."""
     moments: dict[str, Moments] = {}

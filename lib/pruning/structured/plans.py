@@ -102,7 +102,7 @@ class Plans(GeneSpace):
         batches = self.examples.calibration
         return leading(batches, count and max(1, count - batch_length(batches[0]) / 2))
 
-    def rank(self, batches: Sequence[Any], run: Run | None = None) -> None:
+    def rank(self, batches: Sequence[object], run: Run | None = None) -> None:
         """Rank the parts on these examples. All ranks must call it."""
         distributed.return_freed_memory()
         self.parts, self._parts = self.parts.ranked(self.parts.model, Examples(batches), run=run), {}

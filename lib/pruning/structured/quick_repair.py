@@ -24,7 +24,7 @@ class QuickRepair:
 
     @torch.no_grad()
     @true_float32()
-    def __init__(self, model: Model, groups: Sequence[ChannelGroup], batches: Sequence[Any]) -> None:
+    def __init__(self, model: Model, groups: Sequence[ChannelGroup], batches: Sequence[object]) -> None:
         self.groups, self.norms = groups, following_norms(model)
         layers = {qualified(layer, "weight"): layer for group in groups for layer in group.inputs}
         moments = input_moments(model, batches, layers, {}) if layers else {}

@@ -81,7 +81,7 @@ class Refit:
         names: Iterable[str],
         outputs: Mapping[str, Tensor],
         choose: Chooser | None,
-        batches: Sequence[Any],
+        batches: Sequence[object],
     ) -> None:
         self.model, self.original, self.choose = model, original, choose
         parameters = dict(model.net.named_parameters())
@@ -107,7 +107,7 @@ class Refit:
         self.shortcuts: dict[str, Tensor] = {}
         self.selections = Selections(original.selects)
 
-    def examples_in_a_pass(self, batches: Sequence[Any], memory: int) -> int:
+    def examples_in_a_pass(self, batches: Sequence[object], memory: int) -> int:
         """As many as fit into so many bytes."""
         uses = weight_uses(self.model, self.model.example())[0]
         weights = {name: self.model.net.get_parameter(name) for name in self.names}
@@ -119,7 +119,7 @@ class Refit:
         moments_bytes = 4 * sum(self.inputs[name] ** 2 + 2 * weight.numel() for name, weight in weights.items())
         return max(1, (memory - min(moments_bytes, memory // 3)) // each)
 
-    def run(self, model: Model, batch: Any, handle: Callable[[Product], Tensor]) -> None:
+    def run(self, model: Model, batch: object, handle: Callable[[Product], Tensor]) -> None:
         """A pass, in which `shortcuts` holds the input of each residual sum until its branch has ended."""
         modules = dict(model.net.named_modules())
         with ExitStack() as hooks, intercepting_products(model.net, handle), evaluating(model):
@@ -202,7 +202,7 @@ class Refit:
         progress.tick(f"refitting {name}")
         return product()
 
-    def fit_all(self, batches: Sequence[Any], memory: int) -> None:
+    def fit_all(self, batches: Sequence[object], memory: int) -> None:
         """In each pass the original runs on some examples, and then the model, whose layers are fitted in turn."""
         size = self.examples_in_a_pass(batches, memory) * distributed.world_size()
         passes = sum(1 for _ in rebatch(batches, size))

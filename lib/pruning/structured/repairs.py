@@ -38,12 +38,12 @@ def require_examples(count: int) -> None:
         raise UserError(f"a repair needs {needed}; give a few hundred, and as many --calibration-images")
 
 
-def _digest(example: Any) -> bytes:
+def _digest(example: object) -> bytes:
     parts = (tensor.cpu().contiguous().flatten().view(torch.uint8).numpy() for tensor in tensors_in(example))
     return hashlib.sha256(b"".join(part.tobytes() for part in parts)).digest()
 
 
-def distinct_examples(batches: Sequence[Any]) -> list[Any]:
+def distinct_examples(batches: Sequence[object]) -> list[Any]:
     """Return the examples without their copies. Unlike shapes come in batches of their own, so those are shuffled."""
     examples = list({_digest(example): example for example in rebatch(batches, 1)}.values())
     if len(list(alike_examples(examples, len(examples)))) > 1:
@@ -51,7 +51,7 @@ def distinct_examples(batches: Sequence[Any]) -> list[Any]:
     return examples
 
 
-def hold_out_examples(batches: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def hold_out_examples(batches: Sequence[object]) -> tuple[list[Any], list[Any]]:
     """Split examples, which are in random order, into batches to repair on and batches to judge on. Copies go."""
     examples = distinct_examples(batches)
     count, size = len(examples) - held_out_count(len(examples)), max(map(batch_length, batches))
@@ -61,7 +61,7 @@ def hold_out_examples(batches: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 
 @torch.no_grad()
 @true_float32()
-def output_changes(models: Sequence[Model], original: Model, held_out: Sequence[Any]) -> list[float]:
+def output_changes(models: Sequence[Model], original: Model, held_out: Sequence[object]) -> list[float]:
     """Return each model's mean `divergence` from the original. All ranks must call it, and get rank 0's."""
     totals = torch.zeros(len(models))
     for batch in held_out:
@@ -74,7 +74,7 @@ def output_changes(models: Sequence[Model], original: Model, held_out: Sequence[
     return distributed.on_main(means.tolist)
 
 
-def better_of(repaired: Model, unrepaired: Model, original: Model, held_out: Sequence[Any], repair: str) -> Model:
+def better_of(repaired: Model, unrepaired: Model, original: Model, held_out: Sequence[object], repair: str) -> Model:
     """Return the repaired model, unless the other's outputs are nearer to the original's on the held-out examples."""
     after, before = output_changes([repaired, unrepaired], original, held_out)
     if after <= before:

@@ -198,7 +198,7 @@ class SurgeryCheck:
         self.trains = bool(self._outputs(self.model, self.example, training_branches=True))
 
     @staticmethod
-    def _outputs(model: Model, example: Any, training_branches: bool = False) -> list[Tensor]:
+    def _outputs(model: Model, example: object, training_branches: bool = False) -> list[Tensor]:
         """None at all, if the pass fails."""
         try:
             with evaluating(model, training_branches):

@@ -78,7 +78,7 @@ class _Backward:
         progress.close()
 
 
-def survey(model: Model, batches: Sequence[Any]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def survey(model: Model, batches: Sequence[object]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Return, by weight, the mean square gradient in each output channel, and at each position of an example."""
     backward = _Backward(model)
     channels: dict[str, Tensor] = {}
@@ -98,7 +98,7 @@ def survey(model: Model, batches: Sequence[Any]) -> tuple[dict[str, Tensor], dic
     return channels, positions
 
 
-def try_out(model: Model, batches: Sequence[Any], trials: Sequence[Trial]) -> list[float]:
+def try_out(model: Model, batches: Sequence[object], trials: Sequence[Trial]) -> list[float]:
     """Return how far each trial alone moves the outputs, as a mean square over the examples. All ranks must call it."""
     backward, totals = _Backward(model), model.mean.new_zeros(len(trials))
     moved: dict[int, Any] = defaultdict(float)  # by trial: the projection's change for each example of the batch
@@ -131,7 +131,7 @@ def try_out(model: Model, batches: Sequence[Any], trials: Sequence[Trial]) -> li
             1:
         ]
 
-    def at_block(number: int, _: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+    def at_block(number: int, _: nn.Module, args: object, kwargs: object, output: Any) -> Any:
         x, y = (tensors_in(nest)[0] for nest in ((args, kwargs), output))
         watched = backward.watch(y, partial(of_block, number, (x - y).detach()))
         return watched if y is output else (watched, *output[1:])

@@ -93,7 +93,7 @@ class Walk(TorchFunctionMode):
         self._paused, self._time, self._in_training = 0, 0, False
 
     @torch.no_grad()
-    def run(self, model: nn.Module, example: Any, training_branches: bool = False) -> "Walk":
+    def run(self, model: nn.Module, example: object, training_branches: bool = False) -> "Walk":
         """Follow a pass of the model, which holds the network."""
         self._values = {id(tensor): _Value(tensor, live=True) for tensor in tensors_in(example)}
         self._running, self._paused, self._in_training = [("", None)], 0, training_branches
@@ -114,7 +114,7 @@ class Walk(TorchFunctionMode):
         """Write a module's name and type."""
         return f"{module or 'the network'} ({type(self.net.get_submodule(module)).__name__})"
 
-    def _keep_outputs(self, outputs: Any) -> None:
+    def _keep_outputs(self, outputs: object) -> None:
         self._paused, self.ties.cause = self._paused + 1, ""
         self.ties.fix(*(self._value(tensor).labels for tensor in tensors_in(outputs)))
 
@@ -130,7 +130,7 @@ class Walk(TorchFunctionMode):
             self._values[id(tensor)] = _Value(tensor, self.tensors.get(name or ""))
         return self._values[id(tensor)]
 
-    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: object) -> None:
         if self._paused:
             self._paused += 1
             return
@@ -142,7 +142,7 @@ class Walk(TorchFunctionMode):
         self._running.append((name, value))
         self._paused = int(bool(kind_of(module).outputs))
 
-    def _leave(self, name: str, module: nn.Module, _: Any, output: Any) -> None:
+    def _leave(self, name: str, module: nn.Module, _: object, output: Any) -> None:
         if self._paused > 1:
             self._paused -= 1
             return
@@ -195,7 +195,7 @@ class Walk(TorchFunctionMode):
         shape = [-1 if other == axis % output.ndim else 1 for other in range(output.ndim)]
         self._values[id(output)] = _Value(output, made.view(shape), source.live or maker is not None, maker=maker)
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._paused:
             return function(*args, **kwargs)
@@ -238,7 +238,9 @@ class Walk(TorchFunctionMode):
                 self.ties.tie(self.makers[owner], bias.labels)
         return True
 
-    def _operation(self, function: Any, args: Any, kwargs: Any, operands: list[_Value], outputs: list[Tensor]) -> None:
+    def _operation(
+        self, function: object, args: object, kwargs: object, operands: list[_Value], outputs: list[Tensor]
+    ) -> None:
         name, live = getattr(function, "__name__", ""), [operand for operand in operands if operand.live]
         labels = self._labels(function, args, kwargs, operands, outputs)
         if labels is None:
@@ -258,7 +260,7 @@ class Walk(TorchFunctionMode):
             )
 
     def _labels(
-        self, function: Any, args: Any, kwargs: Any, operands: list[_Value], outputs: list[Tensor]
+        self, function: object, args: Any, kwargs: Any, operands: list[_Value], outputs: list[Tensor]
     ) -> list[Labels] | None:
         """The labels of each output, or None for an operation that netcarve cannot follow."""
         name, ties, module = getattr(function, "__name__", ""), self.ties, self._running[-1][0]
@@ -363,6 +365,6 @@ def _scale_and_shift(value: _Value, tensor: Tensor) -> tuple[int, Tensor, Tensor
     return (axes[0], scale, ours.mean(0) - scale * made.mean(0)) if is_affine else None
 
 
-def _whole_numbers(nest: Any) -> set[int]:
+def _whole_numbers(nest: object) -> set[int]:
     parts = nest.values() if isinstance(nest, dict) else nest if isinstance(nest, list | tuple) else ()
     return {nest} if type(nest) is int else {number for part in parts for number in _whole_numbers(part)}

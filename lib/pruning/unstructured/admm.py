@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +9,7 @@ from torch.optim import Optimizer
 
 from ...layers import Masks
 from ...schedulers import Schedule
+from ...utils import SavedState
 from .allocation import SparsityTarget, choose_masks
 from .masking import Masking
 
@@ -73,10 +73,10 @@ class ADMM(Masking):
     def metrics(self) -> dict[str, float]:
         return {"admm_residual": self.residual(), "rho": self.rho}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SavedState:
         return super().state_dict() | {"z": self.z, "u": self.u, "rho": self.rho, "updates": self.updates}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         super().load_state_dict(state)
         self.z, self.u = ({n: torch.empty_like(w).copy_(state[key][n]) for n, w in self.w.items()} for key in "zu")
         self.rho, self.updates = state["rho"], state["updates"]

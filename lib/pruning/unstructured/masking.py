@@ -1,7 +1,6 @@
 """`Masking`, the method that holds pruned weights at zero, and gradual magnitude pruning (Zhu and Gupta 2017)."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +9,7 @@ from torch.optim import Optimizer
 from ... import distributed
 from ...layers import Masks, apply_masks, masks_of, release_zeros
 from ...training import M, Method
+from ...utils import SavedState
 from .allocation import RAMPS, SparsityTarget, choose_masks
 
 
@@ -60,10 +60,10 @@ class Masking(Method):
         total = sum(mask.numel() for mask in self.masks.values())
         return {"mask_sparsity": 1 - sum(int(mask.sum()) for mask in self.masks.values()) / total} if total else {}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SavedState:
         return {"masks": self.masks}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         # The weights come from the same checkpoint, so the new masks zero nothing.
         self.set_masks(state["masks"])
 
@@ -97,9 +97,9 @@ class GradualPruning(Masking):
     def complete(self) -> None:
         self._catch_up(max(self.steps))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SavedState:
         return super().state_dict() | {"done": self.done}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         super().load_state_dict(state)
         self.done, self.ready = state["done"], state["done"] == len(self.steps)

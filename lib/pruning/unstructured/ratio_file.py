@@ -29,7 +29,7 @@ def _parameter(key: str, net: nn.Module, source: str) -> str:
     raise UserError(f"{source}: the model has no such layer{suggest(key, parameters)}")
 
 
-def _table(document: Any, model: str, path: str | Path) -> dict[str, Any]:
+def _table(document: object, model: str, path: str | Path) -> dict[str, Any]:
     if isinstance(document, dict) and "prune_ratios" not in document:
         nested = {key.lower(): v for key, v in document.items() if isinstance(v, dict) and "prune_ratios" in v}
         if len(nested) > 1 and model not in nested:

@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -26,6 +25,7 @@ from ...models import (
     with_given_classes,
 )
 from ...utils import (
+    Settings,
     UserError,
     first_line,
     flag_name,
@@ -72,7 +72,7 @@ def read_models(words: Sequence[str], spec: StartSpec) -> list[Weights | None]:
     return [with_given_classes(weights, classes) if weights and not weights.card else weights for weights in found]
 
 
-def shared_split(all_weights: Sequence[Weights | None], dataset: str | None) -> dict[str, Any]:
+def shared_split(all_weights: Sequence[Weights | None], dataset: str | None) -> Settings:
     """Return the flags of the first model file's split, on which all the models are compared."""
     return inherited_split(next((weights for weights in all_weights if weights and weights.card), None), dataset)
 
