@@ -73,7 +73,7 @@ class GeneSpace:
         """Return networks among which there is an affordable one that has not been seen, if any is left."""
         return (neighbour for genes in seen for neighbour in self.neighbours(genes))
 
-    def to_list(self, genes: Genes) -> list[Any]:
+    def to_list(self, genes: Genes) -> list[object]:
         """Return a network as a search's records hold it."""
         return list(genes)
 

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 from ..data import narrowed_loader, sample_examples
 from ..layers import carried_edits, fold_weights, input_spread, release_zeros
 from ..models import AnyModule, refuse_random_outputs
-from ..utils import UserError, first_line, is_hardware_error, leading, map_tensors, rebatch, tensors_in
+from ..utils import Edits, UserError, first_line, is_hardware_error, leading, map_tensors, rebatch, tensors_in
 from .networks import plain_copy, thaw
 
 # The deviation of the inputs over that of the training inputs, or its inverse, from which they are refused.
@@ -21,16 +21,16 @@ MOST_BYTES = 2**31  # of the examples that are kept
 JOINED = 8  # examples in a batch, where they came one at a time
 
 
-def _as_batch(item: object) -> list[Any]:
+def _as_batch(item: object) -> list[object]:
     return [item]
 
 
-def _as_example(item: object) -> list[Any]:
+def _as_example(item: object) -> list[object]:
     parts = tuple(filter(tensors_in, item)) if isinstance(item, list | tuple) else item
     return [map_tensors(lambda tensor: tensor[None], parts)]
 
 
-def _as_list(item: Any) -> list[Any]:
+def _as_list(item: Any) -> list[object]:
     """A list of pictures, alone or as the first argument."""
     listed = item[0] if isinstance(item[0], list | tuple) else item
     if isinstance(listed, Tensor) or len({picture.ndim for picture in listed}) != 1:
@@ -48,7 +48,7 @@ class Reading(NamedTuple):
 READINGS = (Reading(_as_batch), Reading(_as_list, takes_list=True), Reading(_as_list), Reading(_as_example))
 
 
-def _items(batches: Any, count: int) -> Iterable[Any]:
+def _items(batches: Any, count: int) -> Iterable[object]:
     """A tensor, a dict, or a pair of pictures and their labels, is one item."""
     if isinstance(batches, list | tuple) and all(isinstance(part, Tensor) for part in batches):
         is_pair = len(batches) == 2 and len({(part.ndim, part.dtype) for part in batches}) == 2
@@ -58,7 +58,7 @@ def _items(batches: Any, count: int) -> Iterable[Any]:
     return [batches] if isinstance(batches, Tensor | Mapping) else narrowed_loader(batches, count)
 
 
-def _working_copy(net: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
+def _working_copy(net: nn.Module) -> tuple[nn.Module, Edits]:
     """A copy in float32, and the edits that it has."""
     net = plain_copy(net).float()
     release_zeros(net)
@@ -90,7 +90,7 @@ def as_model(net: nn.Module, item: object, is_example: bool = False) -> tuple[An
     raise UserError(f"the network fails on a batch of {shapes} ({errors[0]}); {advice}")
 
 
-def _checked(batches: Iterable[object]) -> Iterator[Any]:
+def _checked(batches: Iterable[object]) -> Iterator[object]:
     for batch in batches:
         if any((x.isnan() | x.isposinf()).any() for x in tensors_in(batch) if x.is_floating_point()):
             raise UserError("`batches` has an input that is NaN or infinite; leave it out, or mend its preprocessing")

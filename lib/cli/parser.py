@@ -30,7 +30,7 @@ def _hyphenate(word: str) -> str:
     return name.replace("_", "-") + equals + value if word.startswith("--") else word
 
 
-def _checked(convert: Callable[[str], object], action: argparse.Action, text: str) -> Any:
+def _checked(convert: Callable[[str], object], action: argparse.Action, text: str) -> object:
     """Convert a flag's text. Unlike argparse, this keeps a UserError's message, and suggests the nearest choice."""
     try:
         value = convert(text)
@@ -133,7 +133,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--help-all", action="store_true", default=argparse.SUPPRESS, help="show every flag")
         self.add_argument("--local-rank", type=int, help=argparse.SUPPRESS)
 
-    def _record_flags_of(self, container: Any) -> Any:
+    def _record_flags_of(self, container: Any) -> object:
         """argparse has no public list of a parser's flags, so each is noted as it is added, in whichever group."""
         add_argument, add_exclusive = container.add_argument, container.add_mutually_exclusive_group
 

@@ -12,10 +12,10 @@ from ..utils.validation import as_list, spell_key
 NOT_FLAGS = ("environment", "run_format")  # what a config.yaml says of the release that wrote it
 
 
-def _convert(action: argparse.Action, value: object) -> Any:
+def _convert(action: argparse.Action, value: object) -> object:
     """A recipe's value, checked as if it had been typed."""
 
-    def convert_one(item: object) -> Any:
+    def convert_one(item: object) -> object:
         if isinstance(item, list | dict):
             raise ValueError("expected a single value")
         convert: Any = values.switch if action.nargs == 0 else action.type or str

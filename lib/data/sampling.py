@@ -17,7 +17,7 @@ def _some(indices: Sequence[int], count: int) -> list[int]:
     return random.Random(derive_seed("loader")).sample(indices, min(count, len(indices)))
 
 
-def narrowed_loader(batches: Iterable[object], count: int) -> Iterable[Any]:
+def narrowed_loader(batches: Iterable[object], count: int) -> Iterable[object]:
     """Return a DataLoader or a Dataset that reads only a seeded sample of the examples, and anything else as it is."""
     if isinstance(batches, Dataset) and isinstance(batches, Sized) and not isinstance(batches, IterableDataset):
         return Subset(batches, _some(range(len(batches)), count))  # type: ignore[return-value]
@@ -30,7 +30,7 @@ def narrowed_loader(batches: Iterable[object], count: int) -> Iterable[Any]:
     return DataLoader(batches.dataset, batches.batch_size, sampler=chosen, collate_fn=batches.collate_fn, **readers)
 
 
-def sample_examples(batches: Iterable[object], count: int, is_stream: bool = False) -> list[Any]:
+def sample_examples(batches: Iterable[object], count: int, is_stream: bool = False) -> list[object]:
     """Return `count` of the batches' examples in random order, in batches no longer than those were."""
     draw: Callable[[], float] = random.Random(derive_seed("examples")).random
     kept: list[tuple[float, int, Any]] = []  # a heap of the examples with the highest draws

@@ -251,7 +251,7 @@ class _BatchReader:
     draw: ViewSampling | None
     answers: np.ndarray | None
 
-    def __getitem__(self, positions: np.ndarray) -> tuple[Any, Any, dict[str, str]]:
+    def __getitem__(self, positions: np.ndarray) -> tuple[object, object, dict[str, str]]:
         failures: dict[str, str] = {}
         examples = [example for position in positions if (example := self._example(int(position), failures))]
         if not examples or (self.draw and len(examples) < len(positions)):

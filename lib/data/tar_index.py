@@ -97,7 +97,7 @@ class _Indexer:
 
     shards: Sequence[Path]
 
-    def __getitem__(self, number: int) -> Any:
+    def __getitem__(self, number: int) -> object:
         shard = self.shards[number]
         try:
             return json.dumps(_cached_index(shard))  # a DataLoader would look for tensors in every row of a list

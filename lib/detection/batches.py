@@ -64,7 +64,7 @@ class _Reader:
     seed: int
     plain: bool
 
-    def __getitem__(self, indices: list[int]) -> tuple[Any, dict[str, str]]:
+    def __getitem__(self, indices: list[int]) -> tuple[object, dict[str, str]]:
         views, failures = [], {}
         for first in indices:
             for index in ((first + offset) % len(self.pictures) for offset in range(len(self.pictures))):

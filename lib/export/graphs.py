@@ -63,7 +63,7 @@ def metadata(model: Model) -> dict[str, str]:
 class _AttentionOnFourAxes(TorchFunctionMode):
     """The ONNX exporter takes no other."""
 
-    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         if function is F.scaled_dot_product_attention and tensors_in((args, kwargs))[0].ndim == 3:
             args, kwargs = map_tensors(lambda tensor: tensor[None], (args, kwargs or {}))
             return function(*args, **kwargs)[0]

@@ -129,7 +129,7 @@ class _Interceptor(TorchFunctionMode):
         super().__init__()
         self.names, self.handle = {id(weight): name for name, weight in net.named_parameters()}, handle
 
-    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         if function in ARGUMENTS:
             given = dict(zip(ARGUMENTS[function], args, strict=False)) | (kwargs or {})
             x, weight, bias = given.pop("input"), given.pop("weight"), given.pop("bias", None)

@@ -24,7 +24,7 @@ def _sides(nest: object) -> tuple[int, ...]:
     return tuple(tensors_in(nest)[0].shape[-2:])
 
 
-def _resized(nest: object, old: tuple[int, ...], new: tuple[int, ...], mode: str) -> Any:
+def _resized(nest: object, old: tuple[int, ...], new: tuple[int, ...], mode: str) -> object:
     def resize(tensor: Tensor) -> Tensor:
         return _at(tensor, new, mode) if tensor.ndim > 2 and tensor.shape[-2:] == old else tensor
 

@@ -13,7 +13,7 @@ RESHAPES = (Tensor.reshape, Tensor.view, torch.reshape)
 
 
 class _FreeLastSize(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         if function in RESHAPES and len(args) > 1 and not isinstance(args[1], torch.dtype):
             sizes = args[1] if isinstance(args[1], tuple | list) else args[1:]
             if not any(type(size) is int and size < 0 for size in sizes) and math.prod(sizes) != args[0].numel():

@@ -37,7 +37,7 @@ class Selections(TorchFunctionMode):
         self._repeats = True
         return self if self.is_needed else nullcontext()
 
-    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         output, given = function(*args, **kwargs), tensors_in((args, kwargs))
         is_masking = name == "__getitem__" and any(index.dtype == torch.bool for index in given[1:])

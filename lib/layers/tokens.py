@@ -81,7 +81,7 @@ class _ProportionalAttention(TorchFunctionMode):
     def _for(self, keys: Tensor) -> Tensor:
         return self.bias.to(keys.dtype)[(slice(None), *[None] * (keys.ndim - 2))]
 
-    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs, (batch, tokens) = dict(kwargs or {}), self.bias.shape
         if function is F.scaled_dot_product_attention:
             given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False))

@@ -26,7 +26,7 @@ def signature_of(net: nn.Module) -> inspect.Signature:
     return inspect.signature(type(net).forward.__get__(net))
 
 
-def arguments_of(net: nn.Module, inputs: object) -> Any:
+def arguments_of(net: nn.Module, inputs: object) -> object:
     """Return a loader's item without its labels, as a tuple or a dict. A tuple fills only the required parameters."""
     parameters = signature_of(net).parameters.values()
     named = [

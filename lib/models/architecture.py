@@ -79,7 +79,7 @@ def cost(
     return Cost(macs + head, params + head + emb_size + classes * head_bias)
 
 
-def arch_to_json(arch: Arch) -> list[Any]:
+def arch_to_json(arch: Arch) -> list[object]:
     """Convert an architecture to the lists of arch.json."""
     return [[len(blocks), [[block.scale, [block.outer, block.middle]] for block in blocks]] for blocks in arch]
 

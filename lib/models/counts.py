@@ -42,7 +42,7 @@ class MacCounter(TorchFunctionMode):
         self.uses.update(dict.fromkeys(weights, times))
         self.unseen += max(0, times * sum(weight.numel() for weight in weights) - (self.macs - self._entered.pop()))
 
-    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         name = getattr(function, "__name__", "")
         if self._entered or not (
             function in ARGUMENTS or name in MATRIX_PRODUCTS or function is F.multi_head_attention_forward

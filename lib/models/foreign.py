@@ -21,7 +21,7 @@ WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)+")
 AVERAGE_PREFIX = re.compile(r"(^|[._])(ema|averaged?|swa)([._]|$)", re.I)
 
 
-def _as_mapping(value: object) -> Mapping[Any, Any]:
+def _as_mapping(value: object) -> Mapping[Any, object]:
     if isinstance(value, argparse.Namespace | StandIn):
         return vars(value)
     return value if isinstance(value, Mapping) else {}
@@ -85,7 +85,7 @@ def without_prefix(tensors: dict[str, Tensor], names: Collection[str], source: s
     return {key.removeprefix(chosen[0]): tensor for key, tensor in tensors.items() if key.startswith(chosen[0])}
 
 
-def _settings(content: object, depth: int = 2) -> Iterator[Mapping[Any, Any]]:
+def _settings(content: object, depth: int = 2) -> Iterator[Mapping[Any, object]]:
     """The checkpoint itself, and then the groups of settings inside it."""
     settings = _as_mapping(content)
     yield settings

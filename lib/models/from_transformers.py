@@ -58,7 +58,7 @@ class PooledBackbone(nn.Module):
         return self.classifier(features.mean((2, 3) if features.ndim == 4 else 1))
 
 
-def _any_size(_: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+def _any_size(_: nn.Module, args: Any, kwargs: Any) -> tuple[object, object]:
     return args, kwargs | {"interpolate_pos_encoding": True}
 
 

@@ -49,7 +49,7 @@ def refuse_random_outputs(model: Model) -> None:
 class _PaddedPooling(TorchFunctionMode):
     is_used = False
 
-    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         if function is F.avg_pool2d:
             self.is_used |= bool(np.any(args[3] if len(args) > 3 else (kwargs or {}).get("padding", 0)))
         return function(*args, **kwargs or {})

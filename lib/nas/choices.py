@@ -4,7 +4,6 @@ import copy
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -66,7 +65,7 @@ class ChoiceSpace(Space):
 
     def _measure(self, model: Predictor) -> None:
         """A pass measures an option of each Choice, so their number hardly grows with the network's depth."""
-        shapes: dict[int, Any] = {}  # of each Choice's outputs
+        shapes: dict[int, list[torch.Size]] = {}  # of each Choice's outputs
         for wanted in self._paths:
             if wanted not in self._macs:
                 genes = [next((v for v in vs if (g, v) not in self._macs), 0) for g, vs in enumerate(self.choices)]
@@ -74,7 +73,7 @@ class ChoiceSpace(Space):
                 if wanted not in self._macs:
                     raise UserError(f"the Choice {self.names[wanted[0]]} never runs; remove it, or call it in forward")
 
-    def _one_pass(self, model: Predictor, genes: list[int], shapes: dict[int, Any]) -> dict[Option, int]:
+    def _one_pass(self, model: Predictor, genes: list[int], shapes: dict[int, list[torch.Size]]) -> dict[Option, int]:
         macs: dict[Option, int] = {}
         running: list[Option] = [None]
         found: dict[int, list[torch.Size]] = {}

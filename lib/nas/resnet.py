@@ -124,7 +124,7 @@ class ResNetSpace(Space):
             (*ours[:stage], ours[stage][: index + 1] + theirs[stage][index + 1 :], *theirs[stage + 1 :])
         )
 
-    def to_list(self, genes: Genes) -> list[Any]:
+    def to_list(self, genes: Genes) -> list[object]:
         return arch_to_json(self.arch_of(genes))
 
     describe = to_list

@@ -91,7 +91,7 @@ class Space(GeneSpace):
         space.supernet = supernet
         return space
 
-    def note(self) -> Any:
+    def note(self) -> object:
         """Return the plain values that the supernet's model file keeps of the space."""
         return self.to_json()
 

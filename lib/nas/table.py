@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
 from pydantic import AliasChoices, BaseModel, Field
@@ -17,6 +17,9 @@ from ..runs import Result, Run
 from ..utils import UserError, plots, read_json, write_csv
 from ..utils.validation import NonNegative, validate
 from .candidates import Candidate, Score, best_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 MAX_MEGABYTES = 256
 
@@ -136,7 +139,7 @@ def write_regrets(table: Table, searches: Mapping[int, Sequence[Candidate]], run
     } | {"arch": key_of(winner.genes), "val_top1": winner.fitness, "macs": winner.macs, "params": winner.params}
 
 
-def label_regret_axes(axes: Any) -> None:
+def label_regret_axes(axes: "Axes") -> None:
     """Set the scale and labels of a plot of regret against evaluations."""
     axes.set_yscale("symlog", linthresh=0.01)
     axes.yaxis.set_major_formatter("{x:g}")  # the default labels are mathematical text, which `plots.figure` turns off

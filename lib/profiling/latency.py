@@ -180,7 +180,7 @@ class Stopwatch:
             self._last = key, made[0] if made else model
         return self._last[1]
 
-    def _batch(self, model: Model) -> Any:
+    def _batch(self, model: Model) -> object:
         images = model.example(self.batch_size)
         return images if self.runtime == "pytorch" else map_tensors(Tensor.cpu, images)
 

@@ -78,7 +78,7 @@ def _only_sums_up(result: Figures) -> bool:
     return "runs" in result or "seeds" in result or ("models" in result and "exports" not in result)
 
 
-def _comparable(flag: str, value: object) -> Any:
+def _comparable(flag: str, value: object) -> object:
     """A setting as one value, which is equal for all repeats: also if each starts from another seed's model."""
     if isinstance(value, list):
         parts = [_comparable(flag, item) for item in value]

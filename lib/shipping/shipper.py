@@ -93,7 +93,7 @@ class Shipper:
         return shipper
 
     @cached_property
-    def _start_answers(self) -> Any:
+    def _start_answers(self) -> object:
         return self.task.test_answers(self.start)
 
     def both_ms(

@@ -81,7 +81,7 @@ class FaceEvaluator(TestSetEvaluator):
     def test_size(self) -> int:
         return len(self.test_set.pictures)
 
-    def test_answers(self, model: Any) -> Any:
+    def test_answers(self, model: Any) -> object:
         return self.test_set.predictions(model)
 
     def test_drop(self, before: Any, after: Any) -> tuple[float, float, Drop]:

@@ -99,7 +99,7 @@ class ModuleTask(ScoredTask):
 
     @torch.no_grad()
     @true_float32()
-    def test_answers(self, model: Model) -> Any:
+    def test_answers(self, model: Model) -> object:
         return self.score_of(model) if self.scoring else [model.eval()(batch, raw=True) for batch in self.test]
 
     def test_drop(self, before: Any, after: Any) -> tuple[float, float, Drop]:

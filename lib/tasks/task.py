@@ -154,7 +154,7 @@ class TestSetEvaluator(ABC):
         return Counter(export=1, test=2 * self.test_size)
 
     @abstractmethod
-    def test_answers(self, model: Model) -> Any:
+    def test_answers(self, model: Model) -> object:
         """Return what a model, or its file, makes of the test set."""
 
     @abstractmethod

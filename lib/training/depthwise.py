@@ -60,7 +60,7 @@ class _Depthwise(torch.autograd.Function):
 
 
 class _QuickGradients(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> object:
         if function is F.conv2d and len(args) == len(ARGUMENTS[function]) and isinstance(args[3], tuple):
             x, weight, bias, stride, padding, dilation, groups = args
             kernel = weight.shape[2]

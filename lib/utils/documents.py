@@ -43,7 +43,7 @@ class _TextLoader(yaml.SafeLoader):
         return _unique(self.construct_pairs(node, deep=True))
 
 
-def _within_limits(document: object) -> Any:
+def _within_limits(document: object) -> object:
     """YAML's aliases let a few lines stand for an endless or a vast document."""
     level, values = [document], 0
     for _ in range(MAX_DEPTH + 1):

@@ -81,7 +81,7 @@ def template(path: Path) -> jinja2.Template:
     return jinja.from_string(read_text(path))
 
 
-def _finite(value: object) -> Any:
+def _finite(value: object) -> object:
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

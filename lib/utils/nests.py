@@ -43,7 +43,7 @@ def examples_of(batch: object, rows: slice) -> Any:
     return map_tensors(lambda tensor: tensor[rows], batch) if batch_length(batch) > 1 else batch
 
 
-def alike_examples(batches: Sequence[object], size: int) -> Iterator[list[Any]]:
+def alike_examples(batches: Sequence[object], size: int) -> Iterator[list[object]]:
     """Yield the batches' examples in lists of nearly equal length, at most `size`. Those in a list have one shape."""
     alike: dict[Any, list[Any]] = {}
     for number, batch in enumerate(batches):
@@ -65,7 +65,7 @@ def rebatch(batches: Sequence[object], size: int) -> Iterator[Any]:
         yield joined[0] if isinstance(chosen[0], Tensor) else tuple(joined)
 
 
-def leading(batches: Sequence[object], examples: float | None) -> list[Any]:
+def leading(batches: Sequence[object], examples: float | None) -> list[object]:
     """Return the fewest first batches that hold so many examples, or all."""
     totals = itertools.accumulate(map(batch_length, batches), initial=0)
     return [batch for batch, before in zip(batches, totals, strict=False) if examples is None or before < examples]

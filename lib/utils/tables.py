@@ -26,7 +26,7 @@ def to_table(rows: Rows | pd.DataFrame) -> pd.DataFrame:
     return rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(list(rows), dtype=object)
 
 
-def _not_a_formula(value: object) -> Any:
+def _not_a_formula(value: object) -> object:
     """Spreadsheets run a cell that starts like a formula; an apostrophe keeps it text."""
     return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
 

@@ -58,7 +58,7 @@ def _plain_classes() -> list[Any]:
     return [argparse.Namespace, *names, np.dtype, *(type(np.dtype(kind)) for kind in NUMPY_KINDS)]
 
 
-def _load_with_stand_ins(path: str | Path) -> Any:
+def _load_with_stand_ins(path: str | Path) -> object:
     """A file does not say which of its classes are containers. The loader's error does, and the file is read again."""
     with torch.serialization.safe_globals(_plain_classes()), open(path, "rb") as file:
         unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(file) else []

@@ -16,7 +16,7 @@ def scalar(wanted: str, kind: Any = float, *steps: Callable[[Any], Any], **bound
     """Read one value from its text, then pass it through `steps`. A failure says "'x' is not WANTED"."""
     adapter: TypeAdapter[Any] = TypeAdapter(Annotated[(kind, Field(**bounds), *map(AfterValidator, steps))])
 
-    def convert(value: object) -> Any:
+    def convert(value: object) -> object:
         if value is None or isinstance(value, list | dict):
             raise ValueError(f"expected a single value: {wanted}")
         try:
@@ -43,7 +43,7 @@ def one_of(*words: str) -> BeforeValidator:
     return scalar(f"one of {', '.join(words)}", str, str.lower, _adapter(Literal[words]).validate_python)
 
 
-def as_list(value: object) -> list[Any]:
+def as_list(value: object) -> list[object]:
     """Let a single value stand for a list of one."""
     return value if isinstance(value, list) else [value]
 
@@ -68,7 +68,7 @@ class Document(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _spell_keys(cls, content: object) -> Any:
+    def _spell_keys(cls, content: object) -> object:
         if not isinstance(content, dict):
             return content
         known, spelt = {name.lower(): name for name in cls.model_fields}, {}

@@ -39,7 +39,7 @@ def _means(word: str, other: str) -> BeforeValidator:
     return BeforeValidator(lambda value: one_of(word, other).func(value) == word)  # type: ignore[call-arg]
 
 
-def _if_enabled(content: object) -> Any:
+def _if_enabled(content: object) -> object:
     """What is switched off is not read."""
     switch = (content.get("shared_parameters") or content) if isinstance(content, dict) else content
     return content if validate(_Switched, switch or {}).enabled else None
@@ -60,7 +60,7 @@ class Section(BaseModel, extra="allow"):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_unset(cls, content: object) -> Any:
+    def _drop_unset(cls, content: object) -> object:
         return {k: v for k, v in content.items() if v not in (None, "auto")} if isinstance(content, dict) else content
 
     def unknown_keys(self, where: str = "") -> Iterator[str]:

@@ -69,7 +69,7 @@ def _may_merge(model: Model, blocks: TokenBlocks) -> bool:
     """Whether shuffled tokens leave the outputs as they are, and fewer leave their shapes."""
     example = model.random_example(TRIED_BATCH)
 
-    def shuffled(_: nn.Module, args: Any) -> Any:
+    def shuffled(_: nn.Module, args: Any) -> object:
         order = torch.randperm(args[0].shape[blocks.axis] - blocks.fixed, generator=generator("tokens")) + blocks.fixed
         order = torch.cat([torch.arange(blocks.fixed), order]).to(args[0].device)
         return args[0].index_select(blocks.axis, order), *args[1:]

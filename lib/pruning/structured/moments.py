@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ PASS_BYTES = 2**27  # of the largest activation in a pass
 BLOCK = 768  # columns of x^T x at a time. It is symmetric, so only the blocks on one side are computed
 
 
-def own_share(batch: object) -> Any:
+def own_share(batch: object) -> object:
     """Return this rank's examples of a batch."""
     shared = batch_length(batch) >= distributed.world_size()
     return examples_of(batch, slice(distributed.rank(), None, distributed.world_size())) if shared else batch

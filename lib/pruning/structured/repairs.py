@@ -43,7 +43,7 @@ def _digest(example: object) -> bytes:
     return hashlib.sha256(b"".join(part.tobytes() for part in parts)).digest()
 
 
-def distinct_examples(batches: Sequence[object]) -> list[Any]:
+def distinct_examples(batches: Sequence[object]) -> list[object]:
     """Return the examples without their copies. Unlike shapes come in batches of their own, so those are shuffled."""
     examples = list({_digest(example): example for example in rebatch(batches, 1)}.values())
     if len(list(alike_examples(examples, len(examples)))) > 1:

@@ -126,12 +126,12 @@ def try_out(model: Model, batches: Sequence[object], trials: Sequence[Trial]) ->
     def at_product(product: Product) -> Tensor:
         return backward.watch(product(), partial(of_weights, product)) if product.name in places else product()
 
-    def at_input(name: str, layer: nn.Module, args: Any) -> Any:
+    def at_input(name: str, layer: nn.Module, args: Any) -> object:
         return backward.watch(args[0], partial(of_inputs, name, kind_of(layer).channel_axis, args[0].detach())), *args[
             1:
         ]
 
-    def at_block(number: int, _: nn.Module, args: object, kwargs: object, output: Any) -> Any:
+    def at_block(number: int, _: nn.Module, args: object, kwargs: object, output: Any) -> object:
         x, y = (tensors_in(nest)[0] for nest in ((args, kwargs), output))
         watched = backward.watch(y, partial(of_block, number, (x - y).detach()))
         return watched if y is output else (watched, *output[1:])

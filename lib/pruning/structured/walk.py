@@ -195,7 +195,7 @@ class Walk(TorchFunctionMode):
         shape = [-1 if other == axis % output.ndim else 1 for other in range(output.ndim)]
         self._values[id(output)] = _Value(output, made.view(shape), source.live or maker is not None, maker=maker)
 
-    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
         if self._paused:
             return function(*args, **kwargs)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +19,7 @@ from ...models import (
 )
 from ...runs import Result
 from ...utils import (
+    Settings,
     UserError,
     format_list,
     generator,
@@ -84,7 +84,7 @@ class ClassifierLoader:
             raise UserError(
                 f"{weights.source} is for the task {weights.task}; add that to TASKS, or leave out --dataset"
             )
-        shared: dict[str, Any] = {"split_rule": pictures.data.split_rule, "earlier": self.earlier_splits}
+        shared: Settings = {"split_rule": pictures.data.split_rule, "earlier": self.earlier_splits}
         key = f"{start.task_name} {replace(data_spec_for(pictures.data, start), **shared)}"
         if key not in self._tasks:
             self._tasks[key] = picture_tasks()[start.task_name](pictures, start, self.device, **shared)
