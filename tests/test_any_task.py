@@ -317,7 +317,7 @@ def test_a_score_judges_sizes_whose_grids_differ(monkeypatch):
     assert found.drop == pytest.approx(100 - score(found.model).item(), abs=1e-3)
     assert found.drop <= 5
     with pytest.raises(UserError, match="same units"):
-        api.fastest(net, [pictures], "out", 1, score=lambda network: 0.9)
+        api.fastest(net, [pictures], "other", 1, score=lambda network: 0.9)
 
 
 class Joined(nn.Conv2d):

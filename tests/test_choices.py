@@ -143,7 +143,7 @@ def test_a_front_spends_its_evaluations_resumes_and_names_the_models_that_gain_n
 
 
 def test_a_search_names_the_flags_that_it_does_not_use(home):
-    unused = {"--generations": 9, "--crossover": 0.9, "--optimizer": "adamw", "--halving": 5, "--head-dropout": 0.5}
+    unused = {"--generations": 9, "--crossover": 0.9, "--optimizer": "adamw"}
     flags = ("--algorithm", "random", "--evaluations", 2, *itertools.chain(*unused.items()))
     run_here("search_ga.py", *search_flags(home), *flags, "--out", "run")
     assert all(flag in " ".join(result("run")["warnings"]) for flag in unused)

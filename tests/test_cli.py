@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, refused, run_here
+from helpers import ROOT, parser_and_main, refused, run_here
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -139,8 +139,7 @@ def test_budgets():
 @pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.stem)
 def test_each_recipe_is_read_by_the_script_that_it_names(recipe):
     name, *subcommand = recipe.read_text().removeprefix("# ").partition(":")[0].split()
-    script = importlib.import_module(name.removesuffix(".py"))
-    parser = script.load(*subcommand)[0] if subcommand else script.flags()
+    parser, _ = parser_and_main(name, [*subcommand, "--config", recipe.stem])
     assert parser.read(["--config", recipe.stem]).origin.changed - {"config"}
 
 

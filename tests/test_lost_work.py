@@ -40,7 +40,7 @@ def test_a_run_that_is_cut_short_replaces_no_finished_one_and_is_not_the_latest(
 
 def test_after_a_failed_write_a_resume_goes_on_with_the_new_search(lenet_run, monkeypatch):
     search = ("search_ga.py", "--init", lenet_run, "--limit-train", 128, "--limit-eval", 64, *IN_PYTORCH)
-    search += ("--remove", "resolution", "--out", "run")
+    search += ("--remove", "channels", "--out", "run")
     run_here(*search, "--max-drop", 40)
 
     def full_disk(*_, **__):

@@ -217,7 +217,7 @@ def test_a_report_names_no_folder(sample_model, tmp_path):
     run_here("prune.py", "oneshot", "--resume", "--out", out)
     pages.append((out / "report.html").read_text(encoding="utf-8"))
     assert "--init run" in pages[0]
-    assert "--config config.yaml" in pages[1]
+    assert "--config &#39;config.yaml&#39;" in pages[1]  # it was quoted, since its folder has a space
     assert not [part for part in (tmp_path.name, tmp_path.parent.name) for page in pages if part in page]
 
 

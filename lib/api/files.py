@@ -10,7 +10,7 @@ from ..export import FILES, ExportSpec, any_int8, export_model
 from ..layers import carried_edits
 from ..models import Card, Model, restore
 from ..utils import log, model_file, read_checkpoint
-from .folders import files_of_other_models, record_exports, replacing, require_overwrite
+from .folders import RECORD, files_of_other_models, record_exports, replacing, require_overwrite
 from .inputs import prepare
 from .networks import Net, apart_from_the_caller, finish, plain_copy
 from .shrinking import listed, require_known
@@ -44,7 +44,8 @@ def export(
     folder.mkdir(parents=True, exist_ok=True)
     others = files_of_other_models(folder, model)
     require_overwrite(folder, others, overwrite)
-    with replacing(folder, others):
+    record = [folder / RECORD] if others and (folder / RECORD).exists() else []
+    with replacing(folder, [*others, *record]):
         try:
             exports = export_model(model, formats, folder, examples, examples, ExportSpec(max_drop=max_drop))
         finally:  # the formats before one that has failed are written

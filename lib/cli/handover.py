@@ -24,6 +24,12 @@ REMAPPING_FLAGS = ("space", "rounds", "source_dataset", "halving", "head", "cosi
 # A run's config.yaml has every flag of its script, and only these tell which script that was.
 SAVED_FLAGS = ("table", "supernet", "init", "fitness", "max_drop", *BUDGET_FLAGS)
 PEEKED_FLAGS = {*SAVED_FLAGS, *FASTEST_FLAGS, *REMAPPING_FLAGS, "model", "remove", "config", "out", "resume"}
+SEARCHES = {
+    "search_ga.py": "a search within a budget",
+    "search_commands/fastest.py": "a search under --max-drop",
+    "search_commands/transfer.py": "a search with --fitness finetune",
+    "search_commands/table.py": "a search of a --table with no --supernet",
+}
 
 Script = tuple[Parser, Callable[[Args], object]]  # its parser, and its main function
 
@@ -31,6 +37,15 @@ Script = tuple[Parser, Callable[[Args], object]]  # its parser, and its main fun
 def load_script(path: str) -> dict[str, Any]:
     """Return the names that one of netcarve's scripts defines. The path starts from the folder of the scripts."""
     return runpy.run_path(str(resuming.ROOT / path))
+
+
+def searches_with_flag(flag: str) -> str | None:
+    """Name the kinds of search whose script has a flag, if any has."""
+    parsers = {kind: load_script(path)["flags"]() for path, kind in SEARCHES.items()}
+    kinds = [
+        kind for kind, parser in parsers.items() if any(flag in action.option_strings for action in parser.actions)
+    ]
+    return " or ".join(kinds) or None
 
 
 def _settings_in(path: Path) -> Settings:

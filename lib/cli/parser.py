@@ -121,6 +121,7 @@ class Parser(argparse.ArgumentParser):
         self._own_defaults: set[str] = set()
         self.actions: list[argparse.Action] = []
         self.shown: set[str] = set()  # further flags for the short --help, by their attribute in Args
+        self.use_of_other_flag: Callable[[str], str | None] = lambda flag: None  # says which other script has a flag
         self._shared: set[str] = set()
         self._conditions: list[Condition] = []
         self._groups: dict[str, Any] = {}
@@ -265,6 +266,9 @@ class Parser(argparse.ArgumentParser):
         parsed, unknown = self.parse_known_intermixed_args(self._close_lists(argv), blank)
         if unknown:
             word, names = unknown[0].partition("=")[0], (name for a in self.actions for name in a.option_strings)
+            use = self.use_of_other_flag(word)
+            if use:
+                raise UserError(f"leave out {word}: it is for {use}")
             raise UserError(f"unknown argument {word}{suggest(word, names) or '; see --help-all'}")
         return {key: value for key, value in vars(parsed).items() if value not in ([], ())}
 

@@ -22,6 +22,7 @@ from ..training import DistillationSpec, LoopSpec, OptimizerSpec, TrainingSetup,
 from ..utils import UserError, flag_name, is_user_code, log, read_document, values
 from .args import Args
 from .groups import add_run_flags, add_task_flags, add_training_flags
+from .handover import searches_with_flag
 from .parser import Parser, flag_adder
 
 LATEST_SUPERNET = "runs/train_supernet/latest"
@@ -45,6 +46,7 @@ def add_search_flags(parser: Parser, trains_with: str = "", has_head_flags: bool
     add_task_flags(parser, TASKS, without=unused)
     add_training_flags(parser, used_with=trains_with)
     add_run_flags(parser)
+    parser.use_of_other_flag = searches_with_flag
     parser.add_condition("lr", needs=trains_with)
     parser.add_condition("temperature", used_with=trains_with)
     parser.set_defaults(dataset=None, val_fraction=None, epochs=None, lr=None, batch_size=32, warmup_epochs=0.5)

@@ -84,6 +84,13 @@ def _write_plot(scoreboard: Scoreboard, winner: Candidate, budget: Budget) -> No
     distributed.on_main(lambda: _plot_pareto(plotted, winner, original, fitness.name, path))
 
 
+def _warn_of_needless_members(finalists: Finalists) -> None:
+    qualities = [candidate.score.quality for candidate in finalists.front]  # from the cheapest on
+    needless = [f"front-{n + 1}" for n in range(1, len(qualities)) if qualities[n] <= max(qualities[:n])]
+    if needless:
+        warn(f"on validation data, a cheaper model of the front does as well as {', '.join(needless)}")
+
+
 def ship_winners(
     scoreboard: Scoreboard,
     finalists: Finalists,
@@ -106,6 +113,8 @@ def ship_winners(
     }
     if front and len(members) < front:
         warn(f"the front has {len(members)} models, not {front}: no more candidates were within the budget")
+    if front:
+        _warn_of_needless_members(finalists)
     _write_plot(scoreboard, winner, budget)
     baselines = _baselines(scoreboard, finalists, shipper) if isinstance(space, PartSpace) else None
     _, result = ship_search(run, shipper, members[winner], [*members.values()] if front else (), baselines)

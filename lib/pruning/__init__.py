@@ -14,7 +14,7 @@ from .sparse.schedule_file import ScheduleFile, read_schedule_file
 from .sparse.tied import TiedWeights
 from .structured.gate_phases import GatePhases
 from .structured.gates import ChannelGates
-from .structured.grid import Grid, smaller_models
+from .structured.grid import Grid
 from .structured.groups import PARTS
 from .structured.head_refit import outputs_after_refit
 from .structured.importance import IMPORTANCE, importance_function
