@@ -16,7 +16,7 @@ from ..models import Model
 from ..nas import PartSpace
 from ..profiling import Budget
 from ..shipping import int8_calibration, on_main_alone
-from ..tasks import PictureTask
+from ..tasks import OutputComparator, PictureTask
 from ..utils import batch_length, leading, log, rebatch, silence
 from .ladders import bisect_ladder, log_skipped, spaced
 from .proposals import START, File, Proposal
@@ -114,6 +114,35 @@ def tokens(search: SearchState) -> Iterator[Proposal]:
     yield from bisect_ladder(search, _grid_ladder(search, "tokens"), mildest_first=is_smaller)
 
 
+def _plans_by_importance(space: PartSpace, kinds: Sequence[str], base: File) -> list[Genes]:
+    """Ever smaller plans, which lose the parts that are ranked lowest."""
+    budgets = (Budget(round(share * base.cost.macs)) for share in CUT_SHARES)
+    return [space.only(kinds).greedy(budget, base.proposal.plan) for budget in budgets]
+
+
+def _plans_with_fewer_blocks(search: SearchState, space: PartSpace, base: File) -> list[Genes]:
+    """In a small network, each block is tried alone with a short refit, since the ranking cannot foresee the refit."""
+    plan, choices = base.proposal.plan or (), space.only(["blocks"]).choices
+
+    def without(places: Sequence[int]) -> Genes:
+        return space.canonical([0 if place in places else gene for place, gene in enumerate(plan)])
+
+    places = [place for place, values in enumerate(choices) if len(values) > 1 and plan[place]]
+    if not places or not space.refits_proxy(without(places)):
+        return _plans_by_importance(space, ["blocks"], base)
+    held_out = space.examples.held_out
+    comparator = OutputComparator(search.start, sum(map(batch_length, held_out)), lambda: held_out)
+
+    def divergence_per_mac(place: int) -> float:
+        with silence():
+            divergence = comparator(space.proxy_subnet(without([place]))).divergence
+        return divergence / max(1, base.cost.macs - space.cost(without([place])).macs)
+
+    rank = partial(on_main_alone, lambda: sorted(places, key=divergence_per_mac))
+    order = search.record.computed_once(("order of the blocks", plan), rank)
+    return [without(order[:count]) for count in range(1, len(order) + 1)]
+
+
 def _cuts(search: SearchState, kinds: Sequence[str]) -> Iterator[Proposal]:
     space, base = search.space, search.best_variant()
     if not isinstance(space, PartSpace) or not {*kinds} & {*space.levers}:
@@ -122,8 +151,9 @@ def _cuts(search: SearchState, kinds: Sequence[str]) -> Iterator[Proposal]:
         log_skipped(search)
         return
     space.prepare()
-    budgets = (Budget(round(share * base.cost.macs)) for share in CUT_SHARES)
-    plans = (space.only(kinds).greedy(budget, base.proposal.plan) for budget in budgets)
+    plans = (
+        _plans_with_fewer_blocks(search, space, base) if "blocks" in kinds else _plans_by_importance(space, kinds, base)
+    )
     ladder = spaced((plan_proposal(search, plan) for plan in plans), base.cost.macs)
     affordable = [proposal for proposal in ladder if not search.limits.excess(space.cost(proposal.plan or ()))]
     yield from bisect_ladder(search, affordable, mildest_first=True)

@@ -133,6 +133,9 @@ class SearchState:
         if self.limits.macs and proposal.macs > self.limits.macs:
             return False
         same_network = [file for file in self.files if file.proposal.network == proposal.network and not file.parts]
+        if proposal.network == START:  # the kinds of cut turn MACs into time at different rates
+            base = self.best_variant()
+            same_network = [file for file in same_network if file.lever == self.lever_name or file is base]
         if not same_network or not proposal.macs:
             return True
         nearest = min(same_network, key=lambda file: (abs(math.log(file.cost.macs / proposal.macs)), -file.speedup))
