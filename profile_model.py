@@ -38,7 +38,7 @@ from lib.tasks import (
     ProfileSpec,
     StartSpec,
     load_profiled_models,
-    read_models,
+    read_model_weights,
     shared_split,
 )
 from lib.utils import Figures, UserError, log, warn, write_csv, write_json
@@ -129,7 +129,7 @@ def export_one(profiled: ProfiledModel, args: cli.Args, folder: Path, row: Figur
 def profile_all(args: cli.Args, device: torch.device) -> None:
     """Profile each model, time them all in turns, and write the comparison."""
     words = [*([args.init] if args.init else []), *(args.models or [])]
-    all_weights = read_models(words, args.fill(StartSpec))
+    all_weights = read_model_weights(words, args.fill(StartSpec))
     args.set_defaults(**shared_split(all_weights, args.dataset))
     models = load_profiled_models(words, all_weights, args.fill(ProfileSpec), device)
     if args.nms and any(profiled.model.task != "detector" for profiled in models):

@@ -70,10 +70,10 @@ def make_child(
     return genes
 
 
-def make_mutant(youngest: Sequence[nas.Candidate], space: GeneSpace, rng: random.Random) -> Genes:
+def make_mutant(latest_candidates: Sequence[nas.Candidate], space: GeneSpace, rng: random.Random) -> Genes:
     """Make a child of the control `--algorithm evolution`, which is regularised evolution (Real et al. 2019)."""
-    rivals = rng.sample(youngest, min(EVOLUTION_TOURNAMENT_SIZE, len(youngest)))
-    return mutate(nas.best_of(rivals).genes, space, rng)
+    tournament = rng.sample(latest_candidates, min(EVOLUTION_TOURNAMENT_SIZE, len(latest_candidates)))
+    return mutate(nas.best_of(tournament).genes, space, rng)
 
 
 def next_generation(
@@ -92,9 +92,9 @@ def next_generation(
     return breeder.new_networks(size, child)
 
 
-def evolve(breeder: nas.Breeder, score: nas.Scoring, spec: nas.GeneticSpec) -> list[nas.Candidate]:
+def evolve(breeder: nas.Breeder, score: nas.GenerationScorer, spec: nas.GeneticSpec) -> list[nas.Candidate]:
     """Run the genetic algorithm under one budget, and return its candidates. It ends early if no new one is left."""
-    first_size, *later_sizes = spec.sizes()
+    first_size, *later_sizes = spec.generation_sizes()
     first_population = breeder.first_population(first_size, mutate)
     candidates = breeder.earlier_candidates + score(first_population)
     for size in later_sizes if first_population else ():
@@ -121,7 +121,7 @@ def main(args: cli.Args) -> Result:
     # For a fitness of your own, add: fitness = nas.ModelFitness(your_function_of_a_model, fitness)
     fitness = nas.inherited_fitness(space, task, run, args.fitness_images, distiller, table)
     scoreboard = nas.Scoreboard(fitness, run)  # shares the scoring among the ranks, and remembers it for --resume
-    nas.expect_search(fitness, spec, args.front)
+    nas.announce_search_work(fitness, spec, args.front)
     budgets = nas.front_budgets(budget, args.front or 1, scoreboard)
     finalists = nas.search_budgets(evolve, scoreboard, budgets, spec, start)
     return run.finish(nas.ship_winners(scoreboard, finalists, budget, spec, shipper, args.front))

@@ -30,7 +30,7 @@ from lib.training import Batch, LoopSpec, Loss, Objective, OptimizerSpec, Row, b
 from lib.utils import UserError, flag_name, log
 
 DEFAULTS = {"epochs": 12, "warmup_epochs": 0.5, "clip_grad": 2.0, "shift": 0, "calibration_images": 1024}
-OPENING_SHARES = (0.24, 0.26, 0.36)  # of --epochs: the default of --opening-epochs
+OPENING_EPOCH_SHARES = (0.24, 0.26, 0.36)  # of --epochs: the default of --opening-epochs
 PARTS = "supernet_commands/parts.py"
 
 
@@ -78,7 +78,7 @@ def progressive(space: nas.Subnets, rng: random.Random, epoch: float, opening: S
     def share_opened(start: float, end: float) -> float:
         return 1.0 if epoch >= end else max(0.0, (epoch - start) / max(end - start, 1e-9))
 
-    return [space.opened(share_opened(*opening[:2]), share_opened(*opening[1:])).sample(rng)]
+    return [space.restricted_to_largest(share_opened(*opening[:2]), share_opened(*opening[1:])).sample(rng)]
 
 
 def choose_sampler(args: cli.Args) -> nas.Sampler:
@@ -88,7 +88,7 @@ def choose_sampler(args: cli.Args) -> nas.Sampler:
         return partial(sandwich, random_subnets=args.random_subnets)
     if args.strategy == "uniform":
         return uniform
-    args.set_defaults(opening_epochs=[share * args.epochs for share in OPENING_SHARES])
+    args.set_defaults(opening_epochs=[share * args.epochs for share in OPENING_EPOCH_SHARES])
     if len(args.opening_epochs) != 3 or args.opening_epochs != sorted(args.opening_epochs):
         raise UserError("--opening-epochs needs three rising epochs: scales start, depths start, all is open")
     if args.opening_epochs[-1] >= args.epochs > 0:
@@ -114,17 +114,17 @@ class SubnetLosses:
 
     def __call__(self, model: nn.Module, batch: Batch, step: int) -> Iterator[Loss]:
         teacher, *students = self.subnets_of_step(step)
-        taught: list[Tensor] = []
+        teacher_outputs: list[Tensor] = []
 
         def run_teacher(images: Tensor) -> Tensor:
             outputs = self.space.run(model, images, teacher)
-            taught.append(outputs.detach())
+            teacher_outputs.append(outputs.detach())
             return outputs
 
         yield from self.label_objective(cast(nn.Module, run_teacher), batch, step)
         for genes in students:
             outputs = self.space.run(model, batch[0], genes)
-            loss = self.space.supernet.distillation_loss(outputs, taught[0], temperature=1.0)
+            loss = self.space.supernet.distillation_loss(outputs, teacher_outputs[0], temperature=1.0)
             yield loss, {"distill_loss": loss / len(students)}
 
 
@@ -132,19 +132,19 @@ def train_shared_weights(args: cli.Args, task: PictureTask, space: nas.Space, la
     """Train a supernet whose subnets use its own weights: an elastic ResNet, a network with Choices, or your own."""
     args.set_defaults(**DEFAULTS, lr=0.02 if task.start.weights else 0.2)
     model, batches = space.supernet, task.batches(args.fill(BatchSpec))
-    space.calibrate(task, args.calibration_images)
+    space.draw_calibration_images(task, args.calibration_images)
     if task.data.seen_val and task.start.weights:
-        task.compare_with(space.extract(space.largest()))
+        task.validate_by_agreement_with(space.extract(space.largest()))
     val, smallest_key = task.held_out_images(), f"val_smallest_{task.val_metric}"
     subnets_of_step = nas.StepSampler(choose_sampler(args), space, args.seed, len(batches))
     objective = SubnetLosses(space, subnets_of_step, label_objective)
     optimizer = build_optimizer(model, args.fill(OptimizerSpec))
     schedule = build_schedule(args.fill(ScheduleSpec), len(batches))
     loop = args.fill(LoopSpec, find_unused=space.skips_parameters)
-    all_open = args.opening_epochs[-1] * len(batches) if args.strategy == "progressive" else 0  # a step
+    full_space_step = args.opening_epochs[-1] * len(batches) if args.strategy == "progressive" else 0  # a step
 
     def validate(supernet: Predictor) -> Row:
-        trained = space.on(supernet)
+        trained = space.with_supernet(supernet)
         recalibrate(supernet, space.examples.calibration)  # this is the loop's copy, which is saved with these
         smallest = task.evaluate(trained.extract(space.smallest()), val)
         return task.evaluate(supernet, val).metrics("val_") | {smallest_key: smallest.score}
@@ -152,14 +152,14 @@ def train_shared_weights(args: cli.Args, task: PictureTask, space: nas.Space, la
     def score(row: Row) -> float | None:
         """An epoch can be the result only once every subnet is being trained."""
         total = row[task.val_key] + row[smallest_key]
-        return (-total if task.is_error else total) if row["step"] > all_open else None
+        return (-total if task.is_error else total) if row["step"] > full_space_step else None
 
     def save(supernet: Predictor) -> None:
-        nas.save_supernet(space.on(supernet), run.folder / "model.pt", task.data_spec)
+        nas.save_supernet(space.with_supernet(supernet), run.folder / "model.pt", task.data_spec)
 
     run = cli.open_run(args, task.data, makes_model=loop.trains or bool(task.start.weights))
     best = train(model, objective, batches, optimizer, schedule, loop, run, evaluate=validate, score=score, export=save)
-    trained = space.on(best.model)
+    trained = space.with_supernet(best.model)
     largest, smallest = trained.extract(space.largest()), trained.extract(space.smallest())
     return run.finish(nas.supernet_result(task, best, largest, smallest))
 

@@ -21,7 +21,7 @@ def admitted(choices: Sequence[object], share: float) -> tuple[Any, ...]:
 class GeneSpace:
     """All that the genetic search sees. `choices` has each gene's values, from the cheapest to the most expensive."""
 
-    least_bred = 128  # children, of which the surrogate chooses a generation
+    min_proposals = 128  # children, of which the surrogate chooses a generation
 
     def __init__(self, choices: Mapping[str, Iterable[int]]) -> None:
         self.names, self.choices = list(choices), [tuple(values) for values in choices.values()]
@@ -46,7 +46,7 @@ class GeneSpace:
         """Draw a network at random."""
         return self.canonical([rng.choice(values) for values in self.choices])
 
-    def opened(self: S, widths: float, depths: float) -> S:
+    def restricted_to_largest(self: S, widths: float, depths: float) -> S:
         """Return the part of the space next to the largest network that has these shares of the other choices."""
         space = copy.copy(self)
         space.choices = [admitted(values, (widths + depths) / 2) for values in self.choices]
@@ -69,7 +69,7 @@ class GeneSpace:
         """Return the numbers by which the surrogate compares networks. A zero stands for a block that is absent."""
         return [values.index(gene) for gene, values in zip(genes, self.choices, strict=True)]
 
-    def beyond(self, seen: Sequence[Genes]) -> Iterable[Genes]:
+    def unseen_neighbours(self, seen: Sequence[Genes]) -> Iterable[Genes]:
         """Return networks among which there is an affordable one that has not been seen, if any is left."""
         return (neighbour for genes in seen for neighbour in self.neighbours(genes))
 

@@ -43,7 +43,7 @@ def flags() -> cli.Parser:
     return parser
 
 
-def open_state(args: cli.Args, evolve: nas.Evolve) -> tuple[fastest.SearchState, Task]:
+def load_search_state(args: cli.Args, evolve: nas.Evolve) -> tuple[fastest.SearchState, Task]:
     """Load the start, its data and any students, and export the start. A mistake shows before the run begins."""
     began = time.monotonic()
     args.set_defaults(latency_runtime="int8", latency_samples=8)
@@ -70,7 +70,7 @@ def open_state(args: cli.Args, evolve: nas.Evolve) -> tuple[fastest.SearchState,
 
 def main(args: cli.Args, evolve: nas.Evolve | None = None) -> Result:
     """Measure what each lever proposes, and ship the best file. `evolve` is by default that of search_ga.py."""
-    search, task = open_state(args, evolve or cli.load_script("search_ga.py")["evolve"])
+    search, task = load_search_state(args, evolve or cli.load_script("search_ga.py")["evolve"])
     run = cli.open_run(args, task.data)
     earlier_result = cli.finished_search(args, run)
     if earlier_result:

@@ -42,7 +42,7 @@ def flags() -> cli.Parser:
     return parser
 
 
-def remapping_tuners(args: cli.Args, task: PictureTask) -> tuple[nas.Remapping, nas.Remapping | None]:
+def remapping_tuners(args: cli.Args, task: PictureTask) -> tuple[nas.RemappingTuner, nas.RemappingTuner | None]:
     """Say how networks are remapped from a resnet_nas's weights, and trained on the target and on any source data."""
     weights = task.start.weights
     assert weights
@@ -56,20 +56,20 @@ def remapping_tuners(args: cli.Args, task: PictureTask) -> tuple[nas.Remapping, 
         return replace(spec, supernet=bool(args.supernet), calibration_images=0)
 
     target_spec = model_spec(task, task.spec.model_options)
-    whole = to_device(starting_model(target_spec, task.data, weights), task.device)
-    task.check_start(whole, needs_accuracy=False)
-    space, images = nas.ResNetSpace(whole, choices), args.calibration_images
-    target = nas.Remapping(space, task, cli.training_setup(args, task, whole), target_spec, weights, images)
+    start_model = to_device(starting_model(target_spec, task.data, weights), task.device)
+    task.check_start(start_model, needs_accuracy=False)
+    space, images = nas.ResNetSpace(start_model, choices), args.calibration_images
+    target = nas.RemappingTuner(space, task, cli.training_setup(args, task, start_model), target_spec, weights, images)
     if not args.source_dataset:
         return target, None
     source_flags = {flag.removeprefix("source_"): vars(args)[flag] for flag in SOURCE_FLAGS}
     source_args = args.replace(**source_flags, val_fraction=0.0)
     source_task = type(task)(source_args.fill(task.Spec), replace(task.start, weights=None), task.device)
-    training = cli.training_setup(source_args, source_task, whole)
-    return target, nas.Remapping(space, source_task, training, model_spec(source_task, {}), weights, images)
+    training = cli.training_setup(source_args, source_task, start_model)
+    return target, nas.RemappingTuner(space, source_task, training, model_spec(source_task, {}), weights, images)
 
 
-def open_tuners(args: cli.Args) -> tuple[nas.FineTuner, nas.Remapping | None]:
+def load_tuners(args: cli.Args) -> tuple[nas.FineTuner, nas.RemappingTuner | None]:
     """Load the weights and the data, and say how candidates train on the target data and on any source data."""
     device = distributed.start(args.device)
     args.set_defaults(epochs=5, lr=0.01, generations=4)
@@ -91,7 +91,7 @@ def open_tuners(args: cli.Args) -> tuple[nas.FineTuner, nas.Remapping | None]:
     return nas.FineTuner(space, task, cli.training_setup(args, task, space.supernet)), None
 
 
-def train_on_source(source: nas.Remapping, genes: Genes, number: int, run: Run) -> Weights:
+def train_on_source(source: nas.RemappingTuner, genes: Genes, number: int, run: Run) -> Weights:
     """Train the winner of a round on the source data, and return its weights."""
     log(f"training the winner of round {number} on the source data")
     model, _ = source.train(genes, run.inner(f"source-{number}"))
@@ -102,7 +102,7 @@ def train_on_source(source: nas.Remapping, genes: Genes, number: int, run: Run) 
 def main(args: cli.Args, evolve: nas.Evolve | None = None) -> Result:
     """Search for --rounds, and fine-tune and ship the last winner. `evolve` is by default that of search_ga.py."""
     evolve = evolve or cli.load_script("search_ga.py")["evolve"]
-    target, source = open_tuners(args)
+    target, source = load_tuners(args)
     task, space = target.task, target.space
     start = cli.first_architecture(args, space) or target.starting_architecture()
     budget, shipper = cli.search_budget(args, task, space)
@@ -110,14 +110,14 @@ def main(args: cli.Args, evolve: nas.Evolve | None = None) -> Result:
     spec = args.fill(nas.GeneticSpec)
 
     run = cli.open_run(args, task.data)
-    fitness = nas.FineTuning(target, nas.SuccessiveHalving(args.epochs, args.halving))
+    fitness = nas.FineTuningFitness(target, nas.SuccessiveHalving(args.epochs, args.halving))
     scoreboard = nas.Scoreboard(fitness, run)
-    nas.expect_search(fitness, spec, args.front, args.rounds)
+    nas.announce_search_work(fitness, spec, args.front, args.rounds)
     budgets = nas.front_budgets(budget, args.front or 1, scoreboard)
     for number in range(1, args.rounds + 1):
         finalists = nas.search_budgets(evolve, scoreboard, budgets, spec, start)
         start = finalists.winner.genes
-        if source and isinstance(target, nas.Remapping):
+        if source and isinstance(target, nas.RemappingTuner):
             target.weights = source.weights = train_on_source(source, start, number, run)
     return run.finish(nas.ship_winners(scoreboard, finalists, budget, spec, shipper, args.front))
 

@@ -91,14 +91,14 @@ class AnchorLosses:
                 yield loss / len(drawn), {name: value / len(drawn) for name, value in metrics.items()}
 
 
-def anchor_plans(args: cli.Args, fitness: nas.Screening) -> list[pruning.Plan]:
+def anchor_plans(args: cli.Args, fitness: nas.DivergenceFitness) -> list[pruning.Plan]:
     """Return the best of a search's first candidates at each of --train-macs, from the cheapest on."""
     space = fitness.space
     whole, least = space.start_cost(), space.cost(space.smallest()).macs
     limits = [Budget.of(BudgetSpec(text), whole).macs or 0 for text in args.train_macs]
     if min(limits) < least:
         warn(f"no subnet is as small as the least of --train-macs; the smallest, at {least / whole.macs:.1%}, trains")
-    plans = {fitness.best_of(space.along(Budget(max(least, limit)), None)[1]) for limit in limits}
+    plans = {fitness.best_of(space.search_space_and_starts(Budget(max(least, limit)), None)[1]) for limit in limits}
     if space.largest() in plans:
         raise UserError("the whole network teaches, and does not train; give --train-macs below 100%")
     return sorted(plans, key=space.cost)
@@ -116,23 +116,23 @@ def train_parts(
     if args.origin.saved.get("epochs") == 0:
         args.hold("this supernet has no subnets to go on training", "epochs")
     if task.data.is_unlabelled:
-        task.compare_with(original)
+        task.validate_by_agreement_with(original)
     batches, pretraining = task.batches(args.fill(BatchSpec)), args.fill(PretrainSpec)
     args.set_defaults(**task.optimizer_defaults(original, batches, args.epochs, args.chosen("optimizer", "lr"), 0.004))
     args.set_defaults(feature_weight=1000.0 if args.optimizer == "lamb" else 30.0)
     args.set_defaults(calibration_images=task.calibration_count(original))
     space = nas.PartSpace(*pruning.Plans.find(original, args.fill(pruning.PlanSpec)), args.calibration_images)
-    space.calibrate(task, args.calibration_images)
+    space.draw_calibration_images(task, args.calibration_images)
     sampler = choose_sampler(args)
 
     run = cli.open_run(
         args, task.data, makes_model=bool(args.epochs or task.start.weights or pretraining.epochs(task.start))
     )
     original = pretrain(pretraining, task, original, objective, batches, run).eval()
-    space, val = space.on(original), task.held_out_images()
+    space, val = space.with_supernet(original), task.held_out_images()
     space.cache, examples = run, space.examples
     space.prepare()
-    fitness = nas.Screening(space, task)
+    fitness = nas.DivergenceFitness(space, task)
     plans = anchor_plans(args, fitness) if args.epochs else [space.largest()]
     space.forget_moments()
     anchors = nas.Anchors(space, plans)

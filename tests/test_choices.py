@@ -91,7 +91,7 @@ def test_a_long_search_finds_what_brute_force_does_and_its_winner_goes_on_throug
     run_here("search_ga.py", *search_flags(home), "--max-macs", "50%", "--population", 8, "--out", "run")
     space, task = open_supernet(home / "supernet", f"{home}/blocks.py:net")
     data, cost = task.data, space.cost
-    space.calibrate(task, 64)
+    space.draw_calibration_images(task, 64)
     within = [arch for arch in every_arch(space) if cost(arch).macs <= cost(space.largest()).macs / 2]
     best = max(evaluate(space.extract(arch), data.val).top1 for arch in within)
     assert (result("run")["val_top1"], result("run")["candidates"]) == (best, len(within))

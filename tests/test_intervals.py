@@ -43,7 +43,7 @@ def test_a_paired_drop_of_top1(count, broken, fixed):
     for b, c in itertools.product(range(26), range(22 if fixed else 1)):
         if b + c <= count and (chance := stats.multinomial.pmf([b, c, count - b - c], count, shares)) > 1e-5:
             place = torch.arange(count)
-            drop = Drop.of_hits(place >= c, (place < c) | (place >= b + c))
+            drop = Drop.of_correct_answers(place >= c, (place < c) | (place >= b + c))
             covered += chance * covers(of_drop(drop), 100 * (broken - fixed) / count)
     assert covered >= LEAST
 
@@ -60,7 +60,7 @@ def test_the_paired_interval_is_tangos():
         return (b - c - count * drop) / np.sqrt(count * (2 * fixed + drop * (1 - drop)))
 
     place = torch.arange(count)
-    low, high = of_drop(Drop.of_hits(place >= c, (place < c) | (place >= b + c)))
+    low, high = of_drop(Drop.of_correct_answers(place >= c, (place < c) | (place >= b + c)))
     assert [score(low / 100), score(high / 100)] == pytest.approx([1.96, -1.96], abs=2e-3)
 
 

@@ -106,3 +106,15 @@ def test_a_search_refuses_a_folder_with_a_model_unless_told_to_overwrite(network
         api.export(other, batches, "out", "pt2")
     api.export(other, batches, "out", "pt2", overwrite=True)
     assert not {"model.pt", "report.html", "result.json"} & contents("out").keys()
+
+
+def test_a_search_that_misses_its_bound_keeps_its_own_files_and_those_that_it_would_replace(networks, monkeypatch):
+    net, other, batches = networks
+    api.save(other, "out/model.pt")
+    earlier = Path("out/model.pt").read_bytes()
+    monkeypatch.setattr("lib.shipping.searches.verdict_of", lambda result: "missed")
+    with pytest.raises(UserError, match="loses more than the bound"):
+        api.fastest(net, batches, "out", runtime="pytorch", overwrite=True)
+    assert result("out")["verdict"] == "missed"
+    assert Path("out/model.pt").read_bytes() != earlier
+    assert [path.read_bytes() for path in Path("out").glob("replaced-*/*model.pt")] == [earlier]

@@ -69,7 +69,7 @@ def home(tmp_path_factory):
 
 def opened(home, run=None):
     space, task = open_supernet(run or home / "supernet", own(home)[1])
-    space.calibrate(task, 128)
+    space.draw_calibration_images(task, 128)
     return space.supernet, space, task
 
 
@@ -95,7 +95,7 @@ def test_an_untrained_supernet_is_its_original(home):
 def test_every_move_spends_the_budget_and_costs_what_is_counted(home):
     (_, space, _), rng = opened(home), random.Random(0)
     limit = space.cost(space.largest()).macs * 2 // 5
-    moves, starts = space.along(Budget(limit), None)
+    moves, starts = space.search_space_and_starts(Budget(limit), None)
     archs = [*starts, *(moves.sample(rng) for _ in range(5))]
     archs += [moves.mutate(rng.choice(archs), rng) for _ in range(20)]
     archs += [moves.crossover(*rng.sample(archs, 2), rng) for _ in range(10)]
@@ -128,10 +128,10 @@ def test_the_search_never_ends_further_from_the_original_than_prune_channels(hom
 def test_the_search_reads_no_labels(home):
     _, space, task = opened(home)
     arch, val = space.greedy(Budget(space.cost(space.largest()).macs // 2)), task.data.val
-    (before,) = nas.Screening(space, task).scores([arch], 200)
+    (before,) = nas.DivergenceFitness(space, task).scores([arch], 200)
     val.labels[:] = (val.labels + 1) % 10
-    (after,) = nas.Screening(space, task).scores([arch], 200)
-    assert after.merit == before.merit
+    (after,) = nas.DivergenceFitness(space, task).scores([arch], 200)
+    assert after.sort_key == before.sort_key
     assert after.fitness < before.fitness - 30
 
 
@@ -253,7 +253,7 @@ def test_training_keeps_a_sparse_originals_zeros(lenet_run):
             "train_supernet.py", "--init", "sparse", *SMALL, "--epochs", 2, "--train-macs", "5%", "--out", "supernet"
         )
     space, task = open_supernet("supernet")
-    space.calibrate(task, 64)
+    space.draw_calibration_images(task, 64)
     subnet = space.extract(space.greedy(Budget(60_000)))
     assert space.updates
     assert masks_of(subnet.net)

@@ -69,7 +69,7 @@ def test_in_a_sandwich_only_the_largest_subnet_sees_the_labels():
 
 def test_progressive_opens_scales_one_by_one_and_then_depths(monkeypatch):
     full = RESNET_SPACES["resnet50"]
-    monkeypatch.setattr(nas.ResNetSpace, "sample", lambda space, rng: space.open_ranges)
+    monkeypatch.setattr(nas.ResNetSpace, "sample", lambda space, rng: space.sampled_ranges)
     spaces = [progressive(space_of(None, full), None, epoch, opening=(60, 65, 89))[0] for epoch in range(100)]
     assert {space.kernels for space in spaces} == {full.kernels}
     assert [len(space.scales) for space in spaces[59:67]] == [1, 1, 2, 3, 4, 5, 6, 6]

@@ -43,7 +43,7 @@ def test_successive_halving_spends_the_epochs_on_the_best():
 
     scores = nas.SuccessiveHalving(epochs=9)(fitness, [4, 8, 0, 2, 6, 1, 7, 3, 5])
     assert spent == [(list(range(9)), 1), ([6, 7, 8], 3), ([8], 9)]
-    assert max(scores, key=lambda score: score.merit) == scores[1]
+    assert max(scores, key=lambda score: score.sort_key) == scores[1]
     assert nas.SuccessiveHalving(epochs=9).rungs(2) == [(2, 1), (1, 9)]
     assert nas.SuccessiveHalving(epochs=5, factor=1).rungs(7) == [(7, 5)]
 
@@ -55,7 +55,7 @@ def test_scoring_candidates_leaves_no_tensors_behind(supernet_run):
     training = TrainingSetup(
         task.batches(BatchSpec(16)), Supervised(), make_optimizer, lambda _: 1.0, LoopSpec(epochs=1)
     )
-    tuning, alive = nas.Remapping(space, task, training, ModelSpec("resnet_nas"), task.start.weights, 16), []
+    tuning, alive = nas.RemappingTuner(space, task, training, ModelSpec("resnet_nas"), task.start.weights, 16), []
     gc.collect()
     gc.disable()  # a reference cycle would hold a network until the collector happened to run
     try:

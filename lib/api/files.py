@@ -10,15 +10,15 @@ from ..export import FILES, ExportSpec, any_int8, export_model
 from ..layers import carried_edits
 from ..models import Card, Model, restore
 from ..utils import log, model_file, read_checkpoint
-from .folders import RECORD, files_of_other_models, record_exports, replacing, require_overwrite
-from .inputs import prepare
-from .networks import Net, apart_from_the_caller, finish, plain_copy
-from .shrinking import listed, require_known
+from .folders import EXPORTS_RECORD_FILE, files_of_other_models, record_exports, refuse_unless_overwrite, replacing
+from .inputs import model_and_examples
+from .networks import Net, attach_edits_and_masks, isolated_torch_state, plain_copy
+from .shrinking import names_as_list, require_known
 
 SHAPE_EXAMPLES = 64  # that show which sizes a file in floats must take
 
 
-@apart_from_the_caller()
+@isolated_torch_state()
 def export(
     net: nn.Module,
     batches: Iterable[object],
@@ -35,16 +35,16 @@ def export(
     int8 keeps layers in floats until its squared error on held-out examples is at most `max_drop` percent of the
     outputs' variance. A folder that holds another model's files is refused. With `overwrite`, they are deleted.
     """
-    formats = listed(formats) or []
+    formats = names_as_list(formats) or []
     require_known(formats, FILES, "there is no format")
     is_calibrated = any_int8(formats)  # otherwise only the examples' shapes count
     count = max_examples if is_calibrated else min(max_examples, SHAPE_EXAMPLES)
-    model, examples = prepare(net, batches, count, check_inputs and is_calibrated)
+    model, examples = model_and_examples(net, batches, count, check_inputs and is_calibrated)
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     others = files_of_other_models(folder, model)
-    require_overwrite(folder, others, overwrite)
-    record = [folder / RECORD] if others and (folder / RECORD).exists() else []
+    refuse_unless_overwrite(folder, others, overwrite)
+    record = [folder / EXPORTS_RECORD_FILE] if others and (folder / EXPORTS_RECORD_FILE).exists() else []
     with replacing(folder, [*others, *record]):
         try:
             exports = export_model(model, formats, folder, examples, examples, ExportSpec(max_drop=max_drop))
@@ -60,11 +60,11 @@ def save(net: nn.Module, path: str | Path) -> None:
     save_model(Model(net, Card(type(net).__name__, [], 0, [0.0], [1.0], edits=carried_edits(net))), path)
 
 
-@apart_from_the_caller()
+@isolated_torch_state()
 def load(path: str | Path, net: Net) -> Net:
     """Return the network of a model file, in eval mode. `net` is a fresh instance of it, as it was before pruning."""
     model = restore(read_checkpoint(model_file(path), "model"), plain_copy(net))
     if model.card.classes:
         log(f"this network takes images normalised by {model.card.mean} and {model.card.std}; load_model adds that")
-    finish(model.net, model.card.edits)
+    attach_edits_and_masks(model.net, model.card.edits)
     return model.net

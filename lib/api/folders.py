@@ -15,9 +15,11 @@ from ..export import FILES
 from ..layers import expand
 from ..models import Model
 from ..runs import files_of_run
-from ..utils import UserError, format_list, owner_of, read_checkpoint, write_json
+from ..utils import FailedRunError, UserError, format_list, log, owner_of, read_checkpoint, write_json
 
-RECORD = "exports.json"  # the model that `export` has written into a folder, and a digest of each of its files
+EXPORTS_RECORD_FILE = (
+    "exports.json"  # the model that `export` has written into a folder, and a digest of each of its files
+)
 MODEL_FILES = ("model.pt", "report.html", *FILES.values())
 MODEL_FILES += ("model.bin", "model.int8.bin", "model.ncnn.bin", "model.ncnn.json", "model.onnx.data")
 
@@ -44,7 +46,7 @@ def files_of_other_models(folder: Path, model: Model) -> list[Path]:
     """List the `model_files_in` a folder, but for this model's model.pt and those that `export` has written of it."""
     digests = {}
     with suppress(OSError, ValueError, LookupError, TypeError):
-        digests = json.loads((folder / RECORD).read_bytes())[fingerprint(model)]
+        digests = json.loads((folder / EXPORTS_RECORD_FILE).read_bytes())[fingerprint(model)]
     files = [path for path in model_files_in(folder) if digests.get(path.name) != _digest(path)]
     if folder / "model.pt" in files and _holds_weights_of(folder / "model.pt", model):
         return [path for path in files if path.name not in ("model.pt", "report.html")]
@@ -56,10 +58,10 @@ def files_of_other_models(folder: Path, model: Model) -> list[Path]:
 def record_exports(folder: Path, model: Model) -> None:
     """Note that the folder's exports are of this model."""
     exports = [path for path in model_files_in(folder) if path.name not in ("model.pt", "report.html")]
-    write_json(folder / RECORD, {fingerprint(model): {path.name: _digest(path) for path in exports}})
+    write_json(folder / EXPORTS_RECORD_FILE, {fingerprint(model): {path.name: _digest(path) for path in exports}})
 
 
-def require_overwrite(folder: Path, files: Sequence[Path], overwrite: bool) -> None:
+def refuse_unless_overwrite(folder: Path, files: Sequence[Path], overwrite: bool) -> None:
     """Raise a UserError if there are files to be lost, unless the caller has allowed that."""
     if files and not overwrite:
         names = format_list((path.relative_to(folder) for path in files), 4)
@@ -77,6 +79,9 @@ def replacing(folder: Path, files: Sequence[Path]) -> Iterator[None]:
         path.rename(aside / f"{number}-{path.name}")
     try:
         yield
+    except FailedRunError:  # its files stay, and they have the names of those that were moved
+        log(f"the folder's earlier files are kept in {aside}")
+        raise
     except BaseException:
         for number, path in enumerate(files):
             (aside / f"{number}-{path.name}").replace(path)

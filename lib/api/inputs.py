@@ -12,13 +12,13 @@ from ..data import narrowed_loader, sample_examples
 from ..layers import carried_edits, fold_weights, input_spread, release_zeros
 from ..models import AnyModule, refuse_random_outputs
 from ..utils import Edits, UserError, first_line, is_hardware_error, leading, map_tensors, rebatch, tensors_in
-from .networks import plain_copy, thaw
+from .networks import plain_copy, unfreeze
 
 # The deviation of the inputs over that of the training inputs, or its inverse, from which they are refused.
-SPREAD_OF_UNIT_RANGE, SPREAD_OF_ANY_RANGE = 1.6, 2.0
+MAX_STD_RATIO_UNIT_RANGE, MAX_STD_RATIO_ANY_RANGE = 1.6, 2.0
 CHECKED_EXAMPLES = 64
 MOST_BYTES = 2**31  # of the examples that are kept
-JOINED = 8  # examples in a batch, where they came one at a time
+REBATCH_SIZE = 8  # examples in a batch, where they came one at a time
 
 
 def _as_batch(item: object) -> list[object]:
@@ -32,20 +32,25 @@ def _as_example(item: object) -> list[object]:
 
 def _as_list(item: Any) -> list[object]:
     """A list of pictures, alone or as the first argument."""
-    listed = item[0] if isinstance(item[0], list | tuple) else item
-    if isinstance(listed, Tensor) or len({picture.ndim for picture in listed}) != 1:
+    names_as_list = item[0] if isinstance(item[0], list | tuple) else item
+    if isinstance(names_as_list, Tensor) or len({picture.ndim for picture in names_as_list}) != 1:
         raise TypeError("no list of pictures")
-    return [picture[None] for picture in listed]
+    return [picture[None] for picture in names_as_list]
 
 
-class Reading(NamedTuple):
+class InputFormat(NamedTuple):
     """One way to understand the items of `batches`."""
 
     split: Callable[[Any], list[Any]]  # an item into batches of the network's inputs
     takes_list: bool = False  # whether the network wants each batch as a list
 
 
-READINGS = (Reading(_as_batch), Reading(_as_list, takes_list=True), Reading(_as_list), Reading(_as_example))
+READINGS = (
+    InputFormat(_as_batch),
+    InputFormat(_as_list, takes_list=True),
+    InputFormat(_as_list),
+    InputFormat(_as_example),
+)
 
 
 def _items(batches: Any, count: int) -> Iterable[object]:
@@ -63,12 +68,12 @@ def _working_copy(net: nn.Module) -> tuple[nn.Module, Edits]:
     net = plain_copy(net).float()
     release_zeros(net)
     edits = carried_edits(net) | ({"folded_weights": True} if fold_weights(net) else {})
-    thaw(net)
+    unfreeze(net)
     return net, edits
 
 
 @torch.no_grad()
-def as_model(net: nn.Module, item: object, is_example: bool = False) -> tuple[AnyModule, Reading]:
+def as_model(net: nn.Module, item: object, is_example: bool = False) -> tuple[AnyModule, InputFormat]:
     """Return a copy of the network as a Model, in float32 and in eval mode, and the first Reading that it can take."""
     if not tensors_in(item):
         raise UserError(f"`batches` has a {type(item).__name__} with no tensor; give inputs as the network takes them")
@@ -102,7 +107,7 @@ def _refuse_other_normalisation(model: AnyModule, batches: list[Any]) -> None:
     spread = input_spread(model, batches)
     values = [x for x in tensors_in(batches) if x.is_floating_point() and x.numel()]
     low, high = min((float(x.min()) for x in values), default=0), max((float(x.max()) for x in values), default=0)
-    limit = SPREAD_OF_UNIT_RANGE if low >= -1.001 and high <= 1.001 else SPREAD_OF_ANY_RANGE
+    limit = MAX_STD_RATIO_UNIT_RANGE if low >= -1.001 and high <= 1.001 else MAX_STD_RATIO_ANY_RANGE
     if not 1 / limit < spread < limit:
         raise UserError(
             f"the inputs, from {low:.3g} to {high:.3g}, vary {spread:.2g} times as much as those that the network's "
@@ -110,7 +115,7 @@ def _refuse_other_normalisation(model: AnyModule, batches: list[Any]) -> None:
         )
 
 
-def prepare(
+def model_and_examples(
     net: nn.Module, batches: object, max_examples: int, check_inputs: bool = True
 ) -> tuple[AnyModule, list[Any]]:
     """Return the network `as_model`, and a sample of all the examples, in random order."""
@@ -126,7 +131,7 @@ def prepare(
     count = min(max_examples, MOST_BYTES // sum(x.nbytes for x in tensors_in(model.example())))
     examples = sample_examples(_checked(single_examples), max(1, count), is_stream=not isinstance(source, Sized))
     if reading.split is not _as_batch:
-        examples = list(rebatch(examples, JOINED))
+        examples = list(rebatch(examples, REBATCH_SIZE))
     model.get_to_know(examples)
     refuse_random_outputs(model)
     if check_inputs:
@@ -135,7 +140,7 @@ def prepare(
 
 
 @torch.no_grad()
-def beside(model: AnyModule, net: nn.Module) -> AnyModule:
+def as_second_model(model: AnyModule, net: nn.Module) -> AnyModule:
     """Return a copy of another network as a Model. It must take the model's inputs, and give outputs like its own."""
     net, edits = _working_copy(net)
     other = model.with_network(net.to(model.mean.device), edits).eval()

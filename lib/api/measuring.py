@@ -12,20 +12,20 @@ from torch import Tensor, nn
 
 from ..profiling import profile_layers
 from ..utils import batch_length, names_in, rebatch, tensors_in
-from .inputs import as_model, beside, prepare
-from .networks import apart_from_the_caller
+from .inputs import as_model, as_second_model, model_and_examples
+from .networks import isolated_torch_state
 
 THRESHOLDS = (0, 0.5)  # between two classes: of one logit, and of one probability
 
 
-@apart_from_the_caller()
+@isolated_torch_state()
 def profile(net: nn.Module, batch: object) -> pd.DataFrame:
     """Return a row for each layer: its parameters, its MACs per example, and its time and memory for the batch."""
     model, _ = as_model(net, batch)
     return pd.DataFrame(profile_layers(model, [model.first_batch] * 3).rows)
 
 
-def _choices(ours: Tensor, theirs: Tensor) -> dict[str, Tensor | int]:
+def _agreement_sums(ours: Tensor, theirs: Tensor) -> dict[str, Tensor | int]:
     """How many answers an output has, and how many of them agree. One channel answers by its side of a threshold."""
     axis = 2 if theirs.ndim == 3 else 1
     has_nan = ours.isnan() | theirs.isnan()
@@ -48,11 +48,11 @@ def _sums(ours: Tensor, theirs: Tensor) -> dict[str, float]:
     ours = ours.double() if ours.shape == theirs.shape else torch.zeros_like(theirs)
     sums: dict[str, Tensor | int] = {"count": theirs.numel(), "sum": theirs.sum(), "square": theirs.square().sum()}
     sums |= {"error": (ours - theirs).square().sum(), "largest": (ours - theirs).abs().max()}
-    sums |= _choices(ours, theirs) if is_float else {"vectors": theirs.numel(), "same": (ours == theirs).sum()}
+    sums |= _agreement_sums(ours, theirs) if is_float else {"vectors": theirs.numel(), "same": (ours == theirs).sum()}
     return {key: float(total) for key, total in sums.items()}
 
 
-def _figures(batches: list[dict[str, float]]) -> dict[str, float]:
+def _output_row(batches: list[dict[str, float]]) -> dict[str, float]:
     """One output's row, from the `_sums` of its batches. A NaN in any of them stays NaN."""
     total = defaultdict(float, {key: sum(sums.get(key, 0) for sums in batches) for key in set().union(*batches)})
     variance = total["square"] - total["sum"] ** 2 / total["count"]
@@ -70,7 +70,7 @@ def _figures(batches: list[dict[str, float]]) -> dict[str, float]:
     }
 
 
-@apart_from_the_caller()
+@isolated_torch_state()
 def compare(
     net: nn.Module, small: nn.Module, batches: Iterable[object], *, max_examples: int = 1024, check_inputs: bool = True
 ) -> pd.DataFrame:
@@ -80,8 +80,8 @@ def compare(
     `agreement`, the percentage of equal argmaxes, are along the channels. An output of one channel has no cosine, and
     its answer is its sign, or for a probability its side of 0.5.
     """
-    model, examples = prepare(net, batches, max_examples, check_inputs)
-    other, names = beside(model, small), names_in(model.output_template, "output")
+    model, examples = model_and_examples(net, batches, max_examples, check_inputs)
+    other, names = as_second_model(model, small), names_in(model.output_template, "output")
     sums: dict[str, list[dict[str, float]]] = defaultdict(list)
     with torch.no_grad():
         for batch in rebatch(examples, 1) if model.returns_list else examples:
@@ -91,5 +91,5 @@ def compare(
                 if ours.numel() or theirs.numel():
                     sums[name].append(_sums(ours, theirs))
     count = sum(map(batch_length, examples))
-    rows = [{"output": name, "examples": count} | _figures(by_batch) for name, by_batch in sums.items()]
+    rows = [{"output": name, "examples": count} | _output_row(by_batch) for name, by_batch in sums.items()]
     return pd.DataFrame(rows, columns=["output", "examples", "change", "largest_difference", "cosine", "agreement"])

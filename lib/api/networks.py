@@ -19,7 +19,7 @@ CHANGES_OF_STRUCTURE = {"widths", "blocks", "tokens", "rescale"}
 
 
 @contextmanager
-def apart_from_the_caller() -> Iterator[None]:
+def isolated_torch_state() -> Iterator[None]:
     """Set netcarve's own modes and random state, and give the caller's back afterwards."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with (
@@ -38,9 +38,9 @@ def apart_from_the_caller() -> Iterator[None]:
             end_progress()
 
 
-def _inside(module: nn.Module) -> nn.Module:
+def _unwrapped(module: nn.Module) -> nn.Module:
     inner = module.module if isinstance(module, DistributedDataParallel) else module._modules.get("_orig_mod")
-    return module if inner is None else _inside(inner)
+    return module if inner is None else _unwrapped(inner)
 
 
 def plain_copy(net: Net) -> Net:
@@ -51,12 +51,12 @@ def plain_copy(net: Net) -> Net:
     kept = (value for module in net.modules() for value in vars(module).values())
     copies: dict[int, Any] = {id(x): x.detach().clone() for x in kept if isinstance(x, Tensor) and not x.is_leaf}
     for module in reversed(list(net.modules())):
-        if _inside(module) is not module:
-            copies[id(module)] = copy.deepcopy(_inside(module), copies)
+        if _unwrapped(module) is not module:
+            copies[id(module)] = copy.deepcopy(_unwrapped(module), copies)
     return copy.deepcopy(net, copies)
 
 
-def thaw(net: nn.Module) -> None:
+def unfreeze(net: nn.Module) -> None:
     """Let a network be pruned that is mostly frozen, for inference or as a backbone. Constants stay frozen.
 
     Training leaves no layer with only round weights, so those were set by hand, as YOLO's box decoder's are.
@@ -75,7 +75,7 @@ def _refuse_to_save(*_: object, **__: object) -> None:
     raise UserError("a config cannot describe this smaller network, so from_pretrained would fail; use api.save")
 
 
-def finish(net: nn.Module, edits: Edits) -> None:
+def attach_edits_and_masks(net: nn.Module, edits: Edits) -> None:
     """Make a network carry its edits and hold its zeros. Where its library cannot save it, it refuses to try."""
     carry_edits(net, edits)
     hold_zeros(net)
@@ -84,7 +84,7 @@ def finish(net: nn.Module, edits: Edits) -> None:
             vars(module)["save_pretrained"] = _refuse_to_save
 
 
-def like_the_original(model: Model, original: Net) -> Net:
+def copy_in_original_modes(model: Model, original: Net) -> Net:
     """Return a copy of the model's network, in the original's modes and precision, and as frozen as that."""
     net = copy.deepcopy(model.net)
     apply_edits(net, {"rescale": model.card.edits.get("rescale", {})})
@@ -97,13 +97,13 @@ def like_the_original(model: Model, original: Net) -> Net:
                 tensor.data = tensor.data.to(before.dtype)
             if isinstance(tensor, nn.Parameter):
                 tensor.requires_grad_(not isinstance(before, nn.Parameter) or before.requires_grad)
-    finish(net, model.card.edits)
+    attach_edits_and_masks(net, model.card.edits)
     return cast(Net, net)
 
 
 def _named_inside(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     """The modules, by the names that they have in a `plain_copy`."""
-    module = _inside(module)
+    module = _unwrapped(module)
     yield name, module
     for key, child in module.named_children():
         yield from _named_inside(child, f"{name}.{key}" if name else key)

@@ -71,12 +71,12 @@ def scoring(score: Callable[[Any], float], net: nn.Module) -> Callable[[AnyModul
 def refuse_inverted_score(task: ModuleTask) -> None:
     """Raise a UserError if the user's score rises when the network is destroyed, as an error rate does."""
     assert task.scoring
-    destroyed, draws = copy.deepcopy(task.original), generator("destroyed")
-    for weight in weights_of(destroyed.net).values():
+    shuffled_model, draws = copy.deepcopy(task.original), generator("destroyed")
+    for weight in weights_of(shuffled_model.net).values():
         order = torch.randperm(weight.numel(), generator=draws).to(weight.device)
         weight.copy_(weight.flatten()[order].view(weight.shape))
     try:
-        score = task.scoring(destroyed)
+        score = task.scoring(shuffled_model)
     except Exception as error:  # a score may need a network that finds something, and can fail in any way
         if is_hardware_error(error):
             raise

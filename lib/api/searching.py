@@ -20,11 +20,11 @@ from ..runs import Result, Run, files_of_run
 from ..shipping import Shipper, ShippingSpec
 from ..tasks import ModuleTask
 from ..utils import UserError, owner_of
-from .folders import model_files_in, replacing, require_overwrite
-from .inputs import prepare
-from .networks import Net, apart_from_the_caller, like_the_original
+from .folders import model_files_in, refuse_unless_overwrite, replacing
+from .inputs import model_and_examples
+from .networks import Net, copy_in_original_modes, isolated_torch_state
 from .scoring import refuse_inverted_score, scoring
-from .shrinking import distiller, listed, require_known
+from .shrinking import distiller, names_as_list, require_known
 
 POPULATION, CHILDREN = 8, 4
 
@@ -57,7 +57,7 @@ def _task(
     return task
 
 
-@apart_from_the_caller()
+@isolated_torch_state()
 def fastest(
     net: Net,
     batches: Iterable[object],
@@ -82,7 +82,7 @@ def fastest(
     point is a squared error of one percent of the outputs' variance. `evaluations` adds a genetic search, and `epochs`
     distillation. If the test examples show that the bound was missed, the files stay and a UserError is raised.
     """
-    began, folder, levers = time.monotonic(), Path(folder), listed(remove) or list(pruning.LEVERS)
+    began, folder, levers = time.monotonic(), Path(folder), names_as_list(remove) or list(pruning.LEVERS)
     require_known(levers, pruning.LEVERS, "cannot remove")
     require_known([runtime], RUNTIMES, "there is no runtime")
     if not 0 <= max_drop < math.inf or (evaluations is not None and evaluations < 1):
@@ -90,12 +90,12 @@ def fastest(
     spec = FastestSpec(max_drop, confidence, max_minutes=max_minutes)
     earlier_search = files_of_run(folder) if owner_of(folder) == "fastest.py" else []
     other_files = [path for path in model_files_in(folder) if path not in earlier_search]
-    require_overwrite(folder, [*other_files, *earlier_search], overwrite)
+    refuse_unless_overwrite(folder, [*other_files, *earlier_search], overwrite)
 
-    model, examples = prepare(net, batches, max_examples, check_inputs)
+    model, examples = model_and_examples(net, batches, max_examples, check_inputs)
     task = _task(net, model, examples, score, max_drop)
     del examples
-    plan_spec = pruning.PlanSpec(listed(exclude), levers, kernel_block=channel_block(), any_outputs=bool(score))
+    plan_spec = pruning.PlanSpec(names_as_list(exclude), levers, kernel_block=channel_block(), any_outputs=bool(score))
     genetic_spec = nas.GeneticSpec(POPULATION, children=CHILDREN, evaluations=evaluations)
     search = SearchState(
         task,
@@ -121,4 +121,4 @@ def fastest(
     assert isinstance(winner, AnyModule)
     size, candidates = winner.rescale and winner.rescale.size, pd.read_csv(run.home / "files.csv")
     file = run.home / result["file"]
-    return Found(like_the_original(winner, net), file, result["speedup"], result["drop"], size, candidates, result)
+    return Found(copy_in_original_modes(winner, net), file, result["speedup"], result["drop"], size, candidates, result)

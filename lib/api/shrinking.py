@@ -22,35 +22,35 @@ from ..training import (
     WhitenedAdam,
 )
 from ..utils import UserError, batch_length, leading, log, suggest_or_list, values
-from .inputs import beside, prepare
-from .networks import Net, apart_from_the_caller, like_the_original
+from .inputs import as_second_model, model_and_examples
+from .networks import Net, copy_in_original_modes, isolated_torch_state
 
 DISTILLATION = DistillationSpec(label_weight=0.0, temperature=1.0, feature_weight=1.0)
 BATCH_SIZE, LR, WHITENING_EXAMPLES = 8, 5e-3, 64
 
 
-def listed(names: str | Collection[str] | None) -> list[str] | None:
+def names_as_list(names: str | Collection[str] | None) -> list[str] | None:
     """Return one name or several as a list."""
     return [names] if isinstance(names, str) else list(names) if names else None
 
 
-def require_known(names: Collection[str] | None, known: Collection[str], complaint: str) -> None:
+def require_known(names: Collection[str] | None, known: Collection[str], message_start: str) -> None:
     """Raise a UserError for the first name that is not known."""
     for name in (name for name in names or () if name not in known):
-        raise UserError(f"{complaint} {name!r}{suggest_or_list(name, known)}")
+        raise UserError(f"{message_start} {name!r}{suggest_or_list(name, known)}")
 
 
-def _result(pruned: Model, model: Model, held_out: Sequence[object], original: Net) -> Net:
+def _network_with_output_change(pruned: Model, model: Model, held_out: Sequence[object], original: Net) -> Net:
     """The pruned model's network, which says how far its outputs moved."""
     change = math.sqrt(pruning.output_changes([pruned], model, held_out)[0])
     examples = sum(map(batch_length, held_out))
     log(f"on {examples} held-out examples, the outputs move by {change:.1%} of their standard deviation")
-    net = like_the_original(pruned, original)
+    net = copy_in_original_modes(pruned, original)
     vars(net)["output_change"] = change
     return net
 
 
-@apart_from_the_caller()
+@isolated_torch_state()
 def prune_channels(
     net: Net,
     batches: Iterable[object],
@@ -74,26 +74,26 @@ def prune_channels(
     `exclude` has names or shell patterns of layers that keep their outputs. The result's `output_change` is the root
     mean square of the outputs' change on held-out examples, as a share of their standard deviation.
     """
-    require_known(listed(remove), pruning.PARTS, "cannot remove")
-    require_known(listed(runtime), RUNTIMES, "there is no runtime")
+    require_known(names_as_list(remove), pruning.PARTS, "cannot remove")
+    require_known(names_as_list(runtime), RUNTIMES, "there is no runtime")
     macs, params = (None if size is None else values.budget(str(size)) for size in (max_macs, max_params))
     latency = None if max_latency_ms is None else values.duration(str(max_latency_ms))
     limits = BudgetSpec(macs, params, latency) or BudgetSpec(max_macs="50%")
     rank = pruning.importance_function(importance)
-    model, sample = prepare(net, batches, max_examples, check_inputs)
+    model, sample = model_and_examples(net, batches, max_examples, check_inputs)
     examples = pruning.Examples(*pruning.hold_out_examples(sample))
 
-    spec = pruning.PartSpec(listed(exclude), listed(remove), width_multiple, 0.0, latency, runtime)
+    spec = pruning.PartSpec(names_as_list(exclude), names_as_list(remove), width_multiple, 0.0, latency, runtime)
     parts = pruning.Parts.find(model, spec, rank)
     budget = Budget.of(limits, parts.cost(parts.largest()))
     budget.require(parts.cost(parts.smallest()))
     parts = parts.ranked(model, examples, rank)
     if latency:
         budget = budget.timed(limits, parts, Stopwatch(model, TimingSpec(latency_runtime=runtime)))
-    return _result(parts.apply(parts.choose(budget), examples), model, examples.held_out, net)
+    return _network_with_output_change(parts.apply(parts.choose(budget), examples), model, examples.held_out, net)
 
 
-@apart_from_the_caller()
+@isolated_torch_state()
 def sparsify(
     net: Net,
     batches: Iterable[object],
@@ -111,11 +111,13 @@ def sparsify(
     """
     if not 0 <= sparsity < 1:
         raise UserError(f"sparsity is the share of the weights to remove, from 0 to below 1, not {sparsity}")
-    spec = pruning.SparsitySpec(listed(exclude), pattern=values.pattern(pattern))
-    model, examples = prepare(net, batches, max_examples, check_inputs)
+    spec = pruning.SparsitySpec(names_as_list(exclude), pattern=values.pattern(pattern))
+    model, examples = model_and_examples(net, batches, max_examples, check_inputs)
     calibration, held_out = pruning.hold_out_examples(examples)
     names, target = pruning.sparsity_target(model, spec, sparsity)
-    return _result(pruning.prune_oneshot(model, names, target, calibration, held_out), model, held_out, net)
+    return _network_with_output_change(
+        pruning.prune_oneshot(model, names, target, calibration, held_out), model, held_out, net
+    )
 
 
 def distiller(
@@ -131,7 +133,7 @@ def distiller(
     return Distiller(TrainingSetup(batches, Unlabelled(), make_optimizer, schedule, loop), DISTILLATION)
 
 
-@apart_from_the_caller()
+@isolated_torch_state()
 def distill(
     small: Net,
     net: nn.Module,
@@ -147,12 +149,12 @@ def distill(
 
     Each epoch competes with `small` itself on held-out examples. The result has an `output_change`.
     """
-    teacher, examples = prepare(net, batches, max_examples, check_inputs)
-    student = beside(teacher, small)
+    teacher, examples = model_and_examples(net, batches, max_examples, check_inputs)
+    student = as_second_model(teacher, small)
     for model in (teacher, student):
         to_device(model, model.mean.device)  # for its faster memory format
     training, held_out = pruning.hold_out_examples(examples)
     comparator = OutputComparator(teacher, sum(map(batch_length, held_out)), lambda: held_out)
     taught = distiller(training, epochs, lr, batch_size)(student, comparator, comparator.examples, None)
     set_layout(taught, channels_last=False)
-    return _result(taught, teacher, held_out, small)
+    return _network_with_output_change(taught, teacher, held_out, small)

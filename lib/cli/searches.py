@@ -126,7 +126,7 @@ def _supernets_space(args: Args, task: PictureTask, name: str) -> nas.Space:
         space = space.limited_to(args.remove)
         _set_part_defaults(args, space)
     args.set_defaults(calibration_images=1024)
-    space.calibrate(task, args.calibration_images)
+    space.draw_calibration_images(task, args.calibration_images)
     return space
 
 
@@ -183,18 +183,18 @@ def search_budget(args: Args, task: Task, space: nas.Space) -> tuple[Budget, Shi
     if args.epochs and args.fitness != "finetune" and not isinstance(space, nas.PartSpace):
         raise UserError("leave out --epochs: it is for runs with --fitness finetune or --max-drop")
     limits, shipping = args.fill(BudgetSpec), args.fill(ShippingSpec)
-    if args.front and args.front > sum(args.fill(nas.GeneticSpec).sizes()):
+    if args.front and args.front > sum(args.fill(nas.GeneticSpec).generation_sizes()):
         raise UserError(f"--front {args.front} needs at least as many candidates; raise --evaluations")
     budget = Budget.of(limits, space.start_cost())
-    space.fit_to(budget)
+    space.prepare_for_budget(budget)
     budget.require(space.cost(space.smallest()))
     args.set_defaults(latency_samples=16)
     shipper = Shipper.for_search(task, space.supernet, shipping)
     if args.max_latency_ms:
-        stopwatch = Stopwatch(space.supernet, shipping.timing) if shipper.int8 else shipper.stopwatch
+        stopwatch = Stopwatch(space.supernet, shipping.timing) if shipper.int8_runtime else shipper.stopwatch
         budget = budget.timed(limits, space, stopwatch, args.latency_samples, Path(args.out) if args.resumed else None)
     if isinstance(task, PictureTask) and not space.supernet.card.untrained_head:
-        task.compare_with(space.supernet)
+        task.validate_by_agreement_with(space.supernet)
         task.held_out_images()
     return budget, shipper
 

@@ -63,8 +63,8 @@ class Reference:
     def answers_of(self, logits: Tensor) -> Answers:
         """Return what has to be kept of a file's logits."""
         top_two = self.logits.topk(2).indices
-        start_leads, leads = (x.gather(1, top_two).diff(dim=1).neg()[:, 0] for x in (self.logits, logits))
-        could_change = start_leads <= (start_leads - leads).abs().max()
+        start_margins, margins = (x.gather(1, top_two).diff(dim=1).neg()[:, 0] for x in (self.logits, logits))
+        could_change = start_margins <= (start_margins - margins).abs().max()
         losses = 100 * self.probabilities.gather(1, top_two).diff(dim=1).neg()[:, 0]
         largest_loss = float((losses * could_change).max())
         return Answers(logits.argmax(1), sureness(logits), softened_losses(logits, self.logits), largest_loss)
@@ -74,7 +74,7 @@ class Reference:
         before, after = ((classes == self.labels)[rows] for classes in (self.logits.argmax(1), answers.classes))
         losses = 100 * (before.float() - after.float())
         over_classes = Drop.over_classes(losses, self.labels[rows], 100, self.independent_share, self.absent_classes)
-        return [Drop.of_hits(before, after, self.independent_share), over_classes]
+        return [Drop.of_correct_answers(before, after, self.independent_share), over_classes]
 
     def _expected(self, answers: Answers, rows: Tensor) -> list[Drop]:
         kept = self.probabilities.gather(1, answers.classes[:, None])[:, 0]

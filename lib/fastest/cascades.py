@@ -14,13 +14,16 @@ from ..tasks import ClassifierTask, ScoredTask
 from ..utils import UserError
 from .answers import Answers, Reference
 from .bound import CASCADE_TRIES, Bound, Drops
-from .proposals import START, File, Proposal
+from .proposals import START, MeasuredFile, Proposal
 from .state import SearchState
 from .students import student_ladder
 from .validation import ClassValidation
 
-SHARE_STEPS = 50  # the share of the pictures that the second network gets is tried in so many steps
-FIRST_MACS = (0.15, 0.55)  # a first network is tried at the sizes that have these shares of its largest one's MACs
+THRESHOLD_STEPS = 50  # the share of the pictures that the second network gets is tried in so many steps
+FIRST_NETWORK_MAC_SHARES = (
+    0.15,
+    0.55,
+)  # a first network is tried at the sizes that have these shares of its largest one's MACs
 MOST_MEASURED_PAIRS = 2
 
 
@@ -39,7 +42,7 @@ def lowest_threshold(
 
     They are tested from the safest on, and the first failure ends the test (Angelopoulos et al. 2021).
     """
-    found, values = None, first.sureness.quantile(torch.linspace(1, 0, SHARE_STEPS + 1)[1:-1])
+    found, values = None, first.sureness.quantile(torch.linspace(1, 0, THRESHOLD_STEPS + 1)[1:-1])
     for value in values.unique().flip(0).tolist():
         drops = reference.drops(first.deferring_to(second, value), is_variant)
         if not bound.holds(drops):
@@ -56,27 +59,29 @@ def require_cascade(task: ScoredTask, runtime: str) -> None:
         raise UserError(f"a cascade needs a branch, which {runtime} lacks; give an ONNX Runtime or OpenVINO runtime")
 
 
-def _make(search: SearchState, first: File, second: File, threshold: float) -> Cascade:
+def _make(search: SearchState, first: MeasuredFile, second: MeasuredFile, threshold: float) -> Cascade:
     models = search.model_of(first), search.model_of(second)
     return Cascade(cast(Predictor, models[0]), cast(Predictor, models[1]), threshold).eval()
 
 
-def _channels(search: SearchState, file: File) -> int:
+def _channels(search: SearchState, file: MeasuredFile) -> int:
     students = {student.source: student.model for student in search.students}
     return students.get(file.proposal.network, search.start).card.channels
 
 
-def _cascade_file(search: SearchState, first: File, second: File, found: Threshold, bound: Bound) -> File:
-    def describe(file: File) -> str:
+def _cascade_file(
+    search: SearchState, first: MeasuredFile, second: MeasuredFile, found: Threshold, bound: Bound
+) -> MeasuredFile:
+    def describe(file: MeasuredFile) -> str:
         return f"{file.proposal.network} ({file.proposal.description})"
 
     macs = round(first.cost.macs + found.deferred * second.cost.macs)
     description = f"{describe(first)}, and for {found.deferred:.0%} of the pictures {describe(second)}"
     proposal = Proposal(description, partial(_make, search, first, second, found.value), macs, "cascade")
-    return File(
+    return MeasuredFile(
         proposal,
         "cascade",
-        first.runtime if first.runtime == search.shipper.int8 else second.runtime,
+        first.runtime if first.runtime == search.shipper.int8_runtime else second.runtime,
         1 / (1 / first.speedup + found.deferred / second.speedup),
         Cost(macs, first.cost.params + second.cost.params),
         second.image_size,
@@ -87,7 +92,7 @@ def _cascade_file(search: SearchState, first: File, second: File, found: Thresho
     )
 
 
-def _all_cascades(search: SearchState, only_exact: bool) -> list[File]:
+def _all_cascades(search: SearchState, only_same_size: bool) -> list[MeasuredFile]:
     """The cascades that would beat the best file, from the fastest on.
 
     One is exact if its first file was measured on the second's pictures, with the shrinking inside it.
@@ -104,7 +109,7 @@ def _all_cascades(search: SearchState, only_exact: bool) -> list[File]:
         and second.is_within
         and not second.proposal.shrinks_from
         and _channels(search, first) == _channels(search, second)
-        and (first.image_size == second.image_size or (first.image_size < second.image_size and not only_exact))
+        and (first.image_size == second.image_size or (first.image_size < second.image_size and not only_same_size))
         and not (first.proposal.shrinks_from and first.image_size != second.image_size)
     ]
 
@@ -132,10 +137,14 @@ def _first_networks(search: SearchState) -> Iterator[Proposal]:
         sizes = [proposal for proposal in search.untried if proposal.network == student.source]
         whole = max([proposal.macs for proposal in student_ladder(search, student)])
         for proposal in sizes:
-            if FIRST_MACS[0] <= proposal.macs / whole <= FIRST_MACS[1] and search.may_beat(proposal):
+            if FIRST_NETWORK_MAC_SHARES[0] <= proposal.macs / whole <= FIRST_NETWORK_MAC_SHARES[1] and search.may_beat(
+                proposal
+            ):
                 yield proposal
-    wanted = sum(FIRST_MACS) / 2 * search.files[0].cost.macs
-    variants = [proposal for proposal in search.untried if proposal.network == START and proposal.fitted_to is None]
+    wanted = sum(FIRST_NETWORK_MAC_SHARES) / 2 * search.files[0].cost.macs
+    variants = [
+        proposal for proposal in search.untried if proposal.network == START and proposal.fitted_picture_ids is None
+    ]
     nearest = min(variants, key=lambda proposal: abs(proposal.macs - wanted), default=None)
     if nearest and search.may_beat(nearest):
         yield nearest
@@ -146,18 +155,18 @@ def cascade_parts(search: SearchState) -> Iterator[Proposal]:
     if not search.spec.cascade:
         return
     yield from _first_networks(search)
-    for cascade in _all_cascades(search, only_exact=False)[:MOST_MEASURED_PAIRS]:
+    for cascade in _all_cascades(search, only_same_size=False)[:MOST_MEASURED_PAIRS]:
         first, second = cascade.parts
         if first.image_size != second.image_size:
             description = f"{first.proposal.description}, shrunk from {second.image_size}"
             yield replace(first.proposal, description=description, shrinks_from=second.image_size)
 
 
-def cascades(search: SearchState) -> list[File]:
+def cascades(search: SearchState) -> list[MeasuredFile]:
     """Return the cascades of the measured files that hold the bound, and that beat the best single file."""
-    return _all_cascades(search, only_exact=True)
+    return _all_cascades(search, only_same_size=True)
 
 
-def estimated_cascade(search: SearchState) -> File | None:
+def estimated_cascade(search: SearchState) -> MeasuredFile | None:
     """Return the fastest cascade of the measured files, if one would gain, leaving out the time of its shrinking."""
-    return next(iter(_all_cascades(search, only_exact=False)), None)
+    return next(iter(_all_cascades(search, only_same_size=False)), None)

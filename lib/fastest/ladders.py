@@ -6,14 +6,14 @@ from ..utils import log
 from .proposals import Proposal
 from .state import SearchState
 
-LEAST_STEP = 0.92  # each step of a ladder has at most this share of the MACs of the one before
+MAX_STEP_MAC_RATIO = 0.92  # each step of a ladder has at most this share of the MACs of the one before
 
 
-def spaced(proposals: Iterable[Proposal], macs: int) -> list[Proposal]:
+def drop_similar_sizes(proposals: Iterable[Proposal], macs: int) -> list[Proposal]:
     """Return those of ever smaller proposals that are clearly smaller than the one before, and first than `macs`."""
     kept = []
     for proposal in proposals:
-        if proposal.macs <= LEAST_STEP * macs:
+        if proposal.macs <= MAX_STEP_MAC_RATIO * macs:
             kept.append(proposal)
             macs = proposal.macs
     return kept
@@ -26,21 +26,23 @@ def log_skipped(search: SearchState, subject: str = "it") -> None:
     log(f"{search.lever_name}: skipped, since {subject} cannot {goal}")
 
 
-def bisect_ladder(
-    search: SearchState, ladder: list[Proposal], mildest_first: bool = False, subject: str = "it"
+def bisect_sizes(
+    search: SearchState, ladder: list[Proposal], largest_first: bool = False, subject: str = "it"
 ) -> Iterator[Proposal]:
     """Yield steps of a ladder until the boldest within the bound is known. The ladder begins with its mildest step.
 
     Steps that cannot beat the best file are left out. If the mildest step that can is over the bound, so are the rest.
-    So that step comes first where the lever is behind already, or where it seldom pays: `mildest_first`.
+    So that step comes first where the lever is behind already, or where it seldom pays: `largest_first`.
     """
     search.untried |= dict.fromkeys(ladder, search.lever_name)
-    open_steps = [proposal for proposal in ladder if search.may_beat(proposal)]
-    if ladder and not open_steps:
+    remaining_steps = [proposal for proposal in ladder if search.may_beat(proposal)]
+    if ladder and not remaining_steps:
         log_skipped(search, subject)
-    place = 0 if mildest_first or len(open_steps) < len(ladder) else (len(open_steps) - 1) // 2
-    while open_steps:
-        yield open_steps[place]
-        open_steps = open_steps[place + 1 :] if search.is_within(open_steps[place]) else open_steps[:place]
-        open_steps = [proposal for proposal in open_steps if search.may_beat(proposal)]
-        place = (len(open_steps) - 1) // 2
+    place = 0 if largest_first or len(remaining_steps) < len(ladder) else (len(remaining_steps) - 1) // 2
+    while remaining_steps:
+        yield remaining_steps[place]
+        remaining_steps = (
+            remaining_steps[place + 1 :] if search.is_within(remaining_steps[place]) else remaining_steps[:place]
+        )
+        remaining_steps = [proposal for proposal in remaining_steps if search.may_beat(proposal)]
+        place = (len(remaining_steps) - 1) // 2

@@ -18,15 +18,17 @@ from ..profiling import Budget
 from ..shipping import int8_calibration, on_main_alone
 from ..tasks import OutputComparator, PictureTask
 from ..utils import batch_length, leading, log, rebatch, silence
-from .ladders import bisect_ladder, log_skipped, spaced
-from .proposals import START, File, Proposal
+from .ladders import bisect_sizes, drop_similar_sizes, log_skipped
+from .measuring import MIN_INT8_SPEEDUP_RATIO
+from .proposals import START, MeasuredFile, Proposal
 from .state import SearchState
 
-CUT_SHARES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)  # of the MACs of the best variant so far
-MOST_CUT_GAIN = 2.0  # the speed-up that cuts are given credit for before any is tried, since the first takes minutes
-LEAST_INT8_LEAD = 1.15  # over the best file, below which int8 is not worth a choice of layers
+KEPT_MAC_SHARES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)  # of the MACs of the best variant so far
+MAX_EXPECTED_PRUNING_SPEEDUP = (
+    2.0  # the speed-up that cuts are given credit for before any is tried, since the first takes minutes
+)
 MOST_DISTILLED = 3
-JUDGED_IMAGES = 128  # of the training pictures, on which a choice of float layers or an epoch is judged
+DIVERGENCE_IMAGES = 128  # of the training pictures, on which a choice of float layers or an epoch is judged
 
 
 def _training_ids(search: SearchState, count: int | None = None) -> np.ndarray | None:
@@ -39,33 +41,37 @@ def _training_ids(search: SearchState, count: int | None = None) -> np.ndarray |
 
 def plan_proposal(search: SearchState, plan: Genes) -> Proposal:
     """Propose a network of the start's space. Its int8 file has the float layers of the best variant so far."""
-    space, float_layers = search.space, search.best_variant().float_layers
+    space, float_layers = search.space, search.fastest_from_start_network().float_layers
     macs = space.cost(plan).macs
     description = f"{macs / space.start_cost().macs:.0%} of the MACs"
     if not isinstance(space, PartSpace):
         return Proposal(description, partial(space.extract, plan), macs, plan=plan, float_layers=float_layers)
     widths, grid = space.split(plan)
     make = partial(space.extract, plan, refits_head=not search.validation.fits_head(search.start))
-    fitted_to = None
+    fitted_picture_ids = None
     if widths != space.parts.largest():
-        fitted_to = _training_ids(search, sum(map(batch_length, space.first_examples(space.refit_images))))
+        fitted_picture_ids = _training_ids(search, sum(map(batch_length, space.first_examples(space.refit_images))))
     if grid[-1]:
         description = f"{grid[-1]} pixels, {description}"
-    return Proposal(description, make, macs, plan=plan, float_layers=float_layers, fitted_to=fitted_to)
+    return Proposal(
+        description, make, macs, plan=plan, float_layers=float_layers, fitted_picture_ids=fitted_picture_ids
+    )
 
 
 def int8(search: SearchState) -> Iterator[Proposal]:
     """Propose the start with all its layers in integers."""
-    if search.shipper.int8:
+    if search.shipper.int8_runtime:
         yield replace(search.files[0].proposal, description="all layers", only_int8=True)
 
 
 @torch.no_grad()
-def _costliest_layers(search: SearchState, floats: Sequence[str], share: float) -> list[str]:
+def _most_sensitive_layers(search: SearchState, floats: Sequence[str], share: float) -> list[str]:
     """The layers that must stay in floats to bring int8's divergence from the start down to this share."""
-    model, runtime = search.start.eval(), search.shipper.int8 or ""
+    model, runtime = search.start.eval(), search.shipper.int8_runtime or ""
     exporter = Exporter(model, int8_calibration(search.space.examples, model))
-    batches = list(rebatch(leading(search.space.examples.calibration, JUDGED_IMAGES), 1 if model.returns_list else 4))
+    batches = list(
+        rebatch(leading(search.space.examples.calibration, DIVERGENCE_IMAGES), 1 if model.returns_list else 4)
+    )
     wanted = [model(batch, raw=True) for batch in batches]
 
     def divergence(integer_layers: Sequence[str], images: int | None = None) -> float:
@@ -85,42 +91,42 @@ def float_layers(search: SearchState) -> Iterator[Proposal]:
     max_drop = search.spec.max_drop
     for file in [file for file in search.files if file.proposal.only_int8 and not file.is_within]:
         points, at_most = file.estimate
-        if file.speedup < LEAST_INT8_LEAD * search.speedup_to_beat or not max_drop:
+        if file.speedup < MIN_INT8_SPEEDUP_RATIO * search.speedup_to_beat or not max_drop:
             log_skipped(search)
         elif points > max_drop / 4:  # otherwise the pictures are too few, and a smaller loss would not help
             share = max(0.05, min(0.5, max_drop / at_most / 2))  # half of the bound is left for the other levers
-            choose = partial(on_main_alone, partial(_costliest_layers, search, file.float_layers, share))
+            choose = partial(on_main_alone, partial(_most_sensitive_layers, search, file.float_layers, share))
             layers = search.record.computed_once("float layers", choose)
             yield replace(file.proposal, description=f"{len(layers)} layers in floats", float_layers=tuple(layers))
 
 
 def _grid_ladder(search: SearchState, kind: str) -> list[Proposal]:
-    space, base = search.space, search.best_variant()
+    space, base = search.space, search.fastest_from_start_network()
     if not isinstance(space, PartSpace) or kind not in space.levers:
         return []
     widths, grid = space.split(base.proposal.plan or ())
     proposals = (plan_proposal(search, widths + smaller) for smaller in space.grid.ladder(kind, grid))
-    return spaced(proposals, base.cost.macs)
+    return drop_similar_sizes(proposals, base.cost.macs)
 
 
 def resolution(search: SearchState) -> Iterator[Proposal]:
     """Propose the start at smaller input sizes."""
-    yield from bisect_ladder(search, _grid_ladder(search, "resolution"))
+    yield from bisect_sizes(search, _grid_ladder(search, "resolution"))
 
 
 def tokens(search: SearchState) -> Iterator[Proposal]:
     """Propose a vision transformer that merges ever more of its tokens."""
-    is_smaller = search.best_variant().cost.macs < search.files[0].cost.macs
-    yield from bisect_ladder(search, _grid_ladder(search, "tokens"), mildest_first=is_smaller)
+    is_smaller = search.fastest_from_start_network().cost.macs < search.files[0].cost.macs
+    yield from bisect_sizes(search, _grid_ladder(search, "tokens"), largest_first=is_smaller)
 
 
-def _plans_by_importance(space: PartSpace, kinds: Sequence[str], base: File) -> list[Genes]:
+def _plans_by_importance(space: PartSpace, kinds: Sequence[str], base: MeasuredFile) -> list[Genes]:
     """Ever smaller plans, which lose the parts that are ranked lowest."""
-    budgets = (Budget(round(share * base.cost.macs)) for share in CUT_SHARES)
+    budgets = (Budget(round(share * base.cost.macs)) for share in KEPT_MAC_SHARES)
     return [space.only(kinds).greedy(budget, base.proposal.plan) for budget in budgets]
 
 
-def _plans_with_fewer_blocks(search: SearchState, space: PartSpace, base: File) -> list[Genes]:
+def _plans_with_fewer_blocks(search: SearchState, space: PartSpace, base: MeasuredFile) -> list[Genes]:
     """In a small network, each block is tried alone with a short refit, since the ranking cannot foresee the refit."""
     plan, choices = base.proposal.plan or (), space.only(["blocks"]).choices
 
@@ -143,40 +149,40 @@ def _plans_with_fewer_blocks(search: SearchState, space: PartSpace, base: File) 
     return [without(order[:count]) for count in range(1, len(order) + 1)]
 
 
-def _cuts(search: SearchState, kinds: Sequence[str]) -> Iterator[Proposal]:
-    space, base = search.space, search.best_variant()
+def _pruning_proposals(search: SearchState, kinds: Sequence[str]) -> Iterator[Proposal]:
+    space, base = search.space, search.fastest_from_start_network()
     if not isinstance(space, PartSpace) or not {*kinds} & {*space.levers}:
         return
-    if search.allowed_files() and MOST_CUT_GAIN * base.speedup < search.speedup_to_beat:
+    if search.allowed_files() and MAX_EXPECTED_PRUNING_SPEEDUP * base.speedup < search.speedup_to_beat:
         log_skipped(search)
         return
     space.prepare()
     plans = (
         _plans_with_fewer_blocks(search, space, base) if "blocks" in kinds else _plans_by_importance(space, kinds, base)
     )
-    ladder = spaced((plan_proposal(search, plan) for plan in plans), base.cost.macs)
+    ladder = drop_similar_sizes((plan_proposal(search, plan) for plan in plans), base.cost.macs)
     affordable = [proposal for proposal in ladder if not search.limits.excess(space.cost(proposal.plan or ()))]
-    yield from bisect_ladder(search, affordable, mildest_first=True)
+    yield from bisect_sizes(search, affordable, largest_first=True)
 
 
 def blocks(search: SearchState) -> Iterator[Proposal]:
     """Propose the best variant so far without its least important blocks, and refitted."""
-    yield from _cuts(search, ["blocks"])
+    yield from _pruning_proposals(search, ["blocks"])
 
 
 def channels(search: SearchState) -> Iterator[Proposal]:
     """Propose the best variant so far without its least important channels and heads, and refitted."""
-    yield from _cuts(search, ["channels", "heads"])
+    yield from _pruning_proposals(search, ["channels", "heads"])
 
 
-def _distilled(search: SearchState, file: File) -> Model:
+def _distilled(search: SearchState, file: MeasuredFile) -> Model:
     assert search.distiller
     distiller = search.distiller
     if file.proposal.network != START:  # its layers are not the start's, so only the outputs can be matched
         distiller = replace(distiller, spec=replace(distiller.spec, feature_weight=0.0))
     name = f"distilled-{hashlib.sha256(repr(file.proposal).encode()).hexdigest()[:8]}"
     log(f"distilling {file.proposal.description}, in {name}")
-    comparator = search.task.comparator(search.start, 4 * JUDGED_IMAGES)
+    comparator = search.task.comparator(search.start, 4 * DIVERGENCE_IMAGES)
     return distiller(copy.deepcopy(search.model_of(file)), comparator, comparator.examples, search.run.inner(name))
 
 
@@ -197,5 +203,5 @@ def distillation(search: SearchState) -> Iterator[Proposal]:
             file.proposal,
             description=f"{file.proposal.description}, distilled",
             make=partial(_distilled, search, file),
-            fitted_to=_training_ids(search),
+            fitted_picture_ids=_training_ids(search),
         )

@@ -13,17 +13,18 @@ from ..utils import UserError, log, rebatch, silence, tensors_in
 from .answers import Answers
 from .bound import Bound
 from .proposals import START, Proposal
-from .validation import Judgement, Validation
+from .validation import Validation, ValidationResult
 
-RUINOUS_ERROR = 0.2  # of int8, as a share of the outputs' norm
+MAX_INT8_RELATIVE_ERROR = 0.2  # of int8, as a share of the outputs' norm
+MIN_INT8_SPEEDUP_RATIO = 1.15  # over another file, below which int8 is not worth a choice of layers
 CHECKED_IMAGES = 8
 TIMING_SECONDS = 0.6  # at least; the turns go on until the ratio is steady
 Record = dict[str, Any]  # a measured file as plain values and tensors, which last.pt keeps
 
 
-def as_record(runtime: str, speedup: float, model: Model, judgement: Judgement) -> Record:
+def as_record(runtime: str, speedup: float, model: Model, validated: ValidationResult) -> Record:
     """Return what is kept of a file."""
-    drops, score, answers, heads = judgement
+    drops, score, answers, heads = validated
     record = {"runtime": runtime, "speedup": speedup, "cost": [*cost_of(model)], "image_size": model.card.image_size}
     return record | {"drops": drops.to_lists(), "score": score, "answers": answers and [*answers], "heads": heads}
 
@@ -42,19 +43,27 @@ def _relative_error(file: Model, floats: Model, batch: object) -> float:
     return float(torch.stack(errors).nan_to_num(torch.inf).max()) if errors else 0.0
 
 
-def _int8_file(exporter: Exporter, runtime: str, floats: Model, float_layers: Sequence[str]) -> tuple[Model, list[str]]:
+def _int8_file(
+    exporter: Exporter, shipper: Shipper, floats: Model, float_layers: Sequence[str]
+) -> tuple[Model, list[str]]:
     """A file in int8, and its layers in floats. A few layers can ruin all outputs, and those are found and added."""
-    model = exporter.model
+    model, runtime = exporter.model, shipper.int8_runtime or ""
     batch = next(rebatch(exporter.calibration, 1 if model.returns_list else CHECKED_IMAGES))
 
     def error(integer_layers: Sequence[str]) -> float:
         return _relative_error(exporter.convert(runtime, integer_layers).model, floats, batch)
 
+    def share_of_starts_time(file: Model) -> float:
+        start_ms, ms = shipper.both_ms(model, file, seconds=TIMING_SECONDS)
+        return ms / start_ms
+
     with silence():
         integer_layers = [name for name in exporter.quantiser.layers if name not in float_layers]
     file = exporter.convert(runtime, integer_layers).model
-    if model.selects or _relative_error(file, floats, batch) <= RUINOUS_ERROR:
+    if model.selects or _relative_error(file, floats, batch) <= MAX_INT8_RELATIVE_ERROR:
         return file, [*float_layers]
+    if share_of_starts_time(floats) < MIN_INT8_SPEEDUP_RATIO * share_of_starts_time(file):
+        raise UserError("it is hardly faster than in floats, and far less exact")
     harmful = harmful_layers(integer_layers, error)
     file = exporter.convert(runtime, [name for name in integer_layers if name not in harmful]).model
     if not _relative_error(file, floats, batch) <= INT8_TOLERANCE:
@@ -72,12 +81,12 @@ def _converted(
     exporter = Exporter(runner, calibration)
     try:
         files[runtime] = exporter.convert(runtime).model
-        if shipper.int8:
-            files[shipper.int8], float_layers = _int8_file(
-                exporter, shipper.int8, files[runtime], proposal.float_layers
+        if shipper.int8_runtime:
+            files[shipper.int8_runtime], float_layers = _int8_file(
+                exporter, shipper, files[runtime], proposal.float_layers
             )
     except UserError as error:
-        log(f"{proposal.description} has no file in {shipper.int8 if files else runtime}: {error}")
+        log(f"{proposal.description} has no file in {shipper.int8_runtime if files else runtime}: {error}")
     if proposal.only_int8:
         files.pop(runtime, None)
     return files, float_layers
@@ -112,9 +121,9 @@ def measure_files(
     for runtime in sorted(speedups, key=speedups.__getitem__, reverse=True):
         if records and (speedups[runtime] <= speedup_to_beat or (fits_head and proposal.network != START)):
             break
-        judgement = validation.judge(proposal, model, files[runtime])
-        record = as_record(runtime, speedups[runtime], model, judgement)
-        records.append(record | {"float_layers": float_layers if runtime == shipper.int8 else []})
-        if bound.holds(judgement.drops):
+        validated = validation.validate_file(proposal, model, files[runtime])
+        record = as_record(runtime, speedups[runtime], model, validated)
+        records.append(record | {"float_layers": float_layers if runtime == shipper.int8_runtime else []})
+        if bound.holds(validated.drops):
             break
     return records

@@ -11,17 +11,17 @@ from torch import Tensor
 
 from ..data import Data, PackedStore, Split, is_among, listed_ids
 from ..models import Predictor
-from ..tasks import ClassTask
+from ..tasks import ClassLabelTask
 from ..utils import UserError, generator, log
 
 MOST_PICTURES, MOST_BYTES = 10_000, 6 * 10**8  # of each split that is kept in memory
 FEWEST_PER_CLASS = 20  # that a sample of the training pictures keeps
 FEWEST_TEST_PICTURES = 60  # with fewer, the search takes none of them
-PLENTY = 1000  # of unseen pictures. Then those that the start has learnt from add nothing
+ENOUGH_UNSEEN_PICTURES = 1000  # of unseen pictures. Then those that the start has learnt from add nothing
 BATCH_SIZE = 8  # on a CPU, larger batches only take more memory
 
 
-class Part(NamedTuple):
+class PictureSubset(NamedTuple):
     """Some pictures, and what they are used for."""
 
     split: Split
@@ -62,37 +62,39 @@ def _take_half_of_test(data: Data) -> Split:
     return test.subset(is_taken.nonzero()[:, 0])
 
 
-def _parts_for_new_head(task: ClassTask) -> list[Part]:
+def _parts_for_new_head(task: ClassLabelTask) -> list[PictureSubset]:
     """All training pictures judge, each under a head that was fitted without it."""
     data, weights = task.data, task.start.weights
     if data.is_unlabelled:
         raise UserError("a new head needs labels; give --dataset a folder of pictures for each class")
-    seen, is_carved = listed_ids([weights.split] if weights else []), "val_fraction" in data.split
+    seen, val_is_from_train = listed_ids([weights.split] if weights else []), "val_fraction" in data.split
     splits = [(_sample(data.train, data, keeps_rare_classes=True), True)]
     val = data.val or data.seen_val
-    splits += [(_sample(val, data), is_carved)] if val else []
-    return [Part(split, True, teaches, not is_among(split.ids, seen).any()) for split, teaches in splits]
+    splits += [(_sample(val, data), val_is_from_train)] if val else []
+    return [PictureSubset(split, True, teaches, not is_among(split.ids, seen).any()) for split, teaches in splits]
 
 
-def _parts_for_trained_head(task: ClassTask, start: Predictor, has_students: bool) -> list[Part]:
+def _parts_for_trained_head(task: ClassLabelTask, start: Predictor, has_students: bool) -> list[PictureSubset]:
     data = task.data
     if data.is_unlabelled:
-        task.compare_with(start)
-    train = [Part(_sample(data.train, data, keeps_rare_classes=True), False, True, False)] if has_students else []
+        task.validate_by_agreement_with(start)
+    train = (
+        [PictureSubset(_sample(data.train, data, keeps_rare_classes=True), False, True, False)] if has_students else []
+    )
     if data.is_unlabelled or not data.seen_val:
-        return [Part(_sample(task.held_out_images(), data), True, False, not data.seen_val), *train]
+        return [PictureSubset(_sample(task.held_out_images(), data), True, False, not data.seen_val), *train]
     seen_val = _sample(data.seen_val, data)
     has_own_test = "test_fraction" not in data.split or bool(task.start.weights and task.start.weights.card)
-    fewest = FEWEST_TEST_PICTURES if has_students else 2 * PLENTY
+    fewest = FEWEST_TEST_PICTURES if has_students else 2 * ENOUGH_UNSEEN_PICTURES
     if not has_own_test or len(np.unique(data.test.groups)) < fewest:
-        return [Part(seen_val, True, False, False), *train]
+        return [PictureSubset(seen_val, True, False, False), *train]
     half = _sample(_take_half_of_test(data), data)
-    if len(half) < PLENTY:
-        return [Part(half, True, False, True), Part(seen_val, True, True, False), *train]
-    return [Part(half, True, False, True), *train]
+    if len(half) < ENOUGH_UNSEEN_PICTURES:
+        return [PictureSubset(half, True, False, True), PictureSubset(seen_val, True, True, False), *train]
+    return [PictureSubset(half, True, False, True), *train]
 
 
-def choose_parts(task: ClassTask, start: Predictor, has_students: bool) -> list[Part]:
+def choose_parts(task: ClassLabelTask, start: Predictor, has_students: bool) -> list[PictureSubset]:
     """Return the pictures of a search, with those that judge first. All ranks must call it.
 
     It may take half of the task's test set, which then has only the other half.
@@ -106,7 +108,7 @@ def choose_parts(task: ClassTask, start: Predictor, has_students: bool) -> list[
 class Pictures:
     """The parts' pictures that can be read, in one row. Only the rank that uses them decodes them."""
 
-    parts: Sequence[Part]
+    parts: Sequence[PictureSubset]
     data: Data
     largest_size: int  # that any model takes
 
@@ -140,7 +142,7 @@ class Pictures:
         used = (batches for part, batches in zip(self.parts, by_part, strict=True) if part.judges or not only_judging)
         return [batch for batches in used for batch in batches]
 
-    def _by_part(self) -> list[tuple[Part, Tensor]]:
+    def _by_part(self) -> list[tuple[PictureSubset, Tensor]]:
         return list(zip(self.parts, self._at_start_size[1], strict=True))
 
     @cached_property
@@ -162,5 +164,5 @@ class Pictures:
         return np.concatenate([part.split.groups[places.numpy()] for part, places in self._by_part()])
 
     def where(self, field: str) -> Tensor:
-        """Return, for each picture, one of the true or false fields of its Part."""
+        """Return, for each picture, one of the true or false fields of its PictureSubset."""
         return torch.cat([torch.full((len(places),), getattr(part, field)) for part, places in self._by_part()])

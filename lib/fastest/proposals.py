@@ -26,12 +26,12 @@ class Proposal:
     float_layers: tuple[str, ...] = ()  # that its int8 file keeps in floats
     only_int8: bool = False
     # The ids of pictures that `make` fits it to. Those cannot judge it.
-    fitted_to: np.ndarray | None = field(default=None, compare=False, repr=False)
+    fitted_picture_ids: np.ndarray | None = field(default=None, compare=False, repr=False)
     shrinks_from: int | None = None  # as the first network of a cascade, it takes pictures of this size
 
 
 @dataclass(frozen=True, eq=False)
-class File:
+class MeasuredFile:
     """A proposal's model in one runtime, as it was measured on the validation pictures."""
 
     proposal: Proposal
@@ -47,7 +47,7 @@ class File:
     score: float | None = None
     answers: Answers | None = None  # if it is a classifier, and all validation pictures may judge it
     heads: HeadWeights | None = None  # if they were fitted to this file's features
-    parts: tuple["File", ...] = ()  # of a cascade: its first and its second file
+    parts: tuple["MeasuredFile", ...] = ()  # of a cascade: its first and its second file
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,13 @@ from ..runs import Result
 from ..shipping import Baseline, Finalist, PartFormat, ship_cascade, ship_search
 from ..utils import UserError, expect, plots, warn, write_csv
 from .cascades import estimated_cascade
-from .proposals import START, File
+from .proposals import START, MeasuredFile
 from .state import SearchState
 
-JUDGED_INT8_TOLERANCE = 1.0  # the file's accuracy has been measured, so its check only has to catch a broken one
+VALIDATED_INT8_TOLERANCE = 1.0  # the file's accuracy has been measured, so its check only has to catch a broken one
 
 
-def _winner(search: SearchState) -> File:
+def _winner(search: SearchState) -> MeasuredFile:
     """A file that is hardly faster than the start is not worth any loss."""
     allowed, start = search.allowed_files(), search.files[0]
     if not allowed:
@@ -29,7 +29,7 @@ def _winner(search: SearchState) -> File:
     return start if start in allowed and allowed[0].speedup < NO_FASTER else allowed[0]
 
 
-def _row(file: File) -> Result:
+def _row(file: MeasuredFile) -> Result:
     row = {
         "network": file.proposal.network,
         "lever": file.lever,
@@ -59,7 +59,7 @@ def _plot(rows: Sequence[Result], max_drop: float, path: Path) -> None:
         axes.legend()
 
 
-def _write_files(search: SearchState, winner: File | None, speedup: float = math.nan) -> None:
+def _write_table_and_plot(search: SearchState, winner: MeasuredFile | None, speedup: float = math.nan) -> None:
     """`speedup` is the winner's, as it was timed when it was shipped."""
     rows: list[Result] = []
     for file in search.files:
@@ -70,9 +70,9 @@ def _write_files(search: SearchState, winner: File | None, speedup: float = math
     distributed.on_main(lambda: _plot(plotted, search.spec.max_drop, search.run.folder / "pareto.png"))
 
 
-def _baselines(search: SearchState, winner: File) -> list[Baseline]:
+def _baselines(search: SearchState, winner: MeasuredFile) -> list[Baseline]:
     """The fastest file within the bound of each lever and network that was tried."""
-    tried: dict[tuple[str, str], list[File]] = {}
+    tried: dict[tuple[str, str], list[MeasuredFile]] = {}
     for file in search.files:
         if not file.proposal.shrinks_from:
             tried.setdefault((file.lever, file.proposal.network), []).append(file)
@@ -86,10 +86,10 @@ def _baselines(search: SearchState, winner: File) -> list[Baseline]:
     return baselines
 
 
-def _front(search: SearchState, winner: File, count: int) -> list[File]:
+def _front(search: SearchState, winner: MeasuredFile, count: int) -> list[MeasuredFile]:
     """The winner, and the files that lie furthest apart in speed. Those on the Pareto front are preferred."""
 
-    def usable() -> list[File]:
+    def usable() -> list[MeasuredFile]:
         return [file for file in search.files if math.isfinite(file.estimate.points) and not file.proposal.shrinks_from]
 
     while len(usable()) < count and search.untried:
@@ -98,7 +98,7 @@ def _front(search: SearchState, winner: File, count: int) -> list[File]:
         search.measure(proposal)
     chosen, left = [winner], [file for file in usable() if file is not winner]
 
-    def merit(file: File) -> tuple[bool, bool, float]:
+    def merit(file: MeasuredFile) -> tuple[bool, bool, float]:
         faster = [other for other in usable() if other.speedup > file.speedup]
         is_on_pareto_front = all(file.estimate.points < other.estimate.points for other in faster)
         gap = min(abs(math.log(file.speedup / other.speedup)) for other in chosen)
@@ -112,27 +112,27 @@ def _front(search: SearchState, winner: File, count: int) -> list[File]:
     return sorted(chosen, key=lambda file: -file.speedup)
 
 
-def _float_layers(search: SearchState, file: File) -> list[str]:
+def _float_layers(search: SearchState, file: MeasuredFile) -> list[str]:
     """A head that was fitted to the file's features was never in integers."""
     students = {student.source: student.model for student in search.students}
     model = students.get(file.proposal.network, search.start)
     return [*file.float_layers, *(model.heads if file.heads and isinstance(model, Predictor) else ())]
 
 
-def _make(search: SearchState, file: File, _name: str) -> tuple[Model, Result]:
+def _make(search: SearchState, file: MeasuredFile, _name: str) -> tuple[Model, Result]:
     model, task = search.model_of(file), search.task
     result = task.result(model, file.score if task.val_metric == task.test_metric else None)
     row = _row(file)
     return model, result | {key: row[key] for key in ("network", "lever", "val_drop", "val_drop_high")}
 
 
-def _finalist(search: SearchState, file: File) -> Finalist:
+def _finalist(search: SearchState, file: MeasuredFile) -> Finalist:
     space, plan, make = search.space, file.proposal.plan, partial(_make, search, file)
     if file.parts:
         formats = [PartFormat(part.runtime, _float_layers(search, part)) for part in file.parts]
         ship = partial(ship_cascade, search.shipper, space.examples, formats)
         return Finalist({"cascade": file.proposal.description}, None, make, ship)
-    spec = ExportSpec(max_drop=None, float_layers=_float_layers(search, file), int8_tolerance=JUDGED_INT8_TOLERANCE)
+    spec = ExportSpec(max_drop=None, float_layers=_float_layers(search, file), int8_tolerance=VALIDATED_INT8_TOLERANCE)
     ship = partial(search.shipper.ship, examples=space.examples, spec=spec, runtime=file.runtime)
     if plan is None:
         return Finalist({"network": file.proposal.network, "image_size": file.image_size}, None, make, ship)
@@ -144,7 +144,7 @@ def ship_fastest(search: SearchState, front: int | None = None) -> tuple[Model, 
 
     If the test set shows that the bound was missed, the files stay and a UserError follows.
     """
-    _write_files(search, None)
+    _write_table_and_plot(search, None)
     winner = _winner(search)
     members = _front(search, winner, front) if front else [winner]
     finalists = {file: _finalist(search, file) for file in members}
@@ -164,7 +164,7 @@ def ship_fastest(search: SearchState, front: int | None = None) -> tuple[Model, 
         search.spec.max_drop,
         remarks,
     )
-    _write_files(search, winner, result["speedup"])
+    _write_table_and_plot(search, winner, result["speedup"])
     result |= {"confidence": search.spec.confidence, "cascade_speedup": cascade and cascade.speedup}
     result |= {"val_images": search.validation.count, "start_macs": search.files[0].cost.macs}
     result |= {"candidates": len(search.files), "search_seconds": seconds, "train_seconds": 0.0}

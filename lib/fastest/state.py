@@ -15,17 +15,17 @@ from ..nas import Distiller, PartSpace, SearchRecord, Space
 from ..profiling import NO_FASTER, Budget
 from ..runs import Run
 from ..shipping import Shipper, on_main_alone
-from ..tasks import ClassTask, ScoredTask
+from ..tasks import ClassLabelTask, ScoredTask
 from ..utils import expect, format_count, log, operation, report_progress
 from .bound import Bound, Drops
 from .measuring import Record, answers_in, as_record, measure_files
-from .proposals import START, File, Proposal, Student
+from .proposals import START, MeasuredFile, Proposal, Student
 from .settings import FastestSpec, GeneticSettings
 from .validation import ClassValidation, ComparatorValidation, Validation
 
 # A larger model of the same network takes at least this power of its share of the MACs, since some time is fixed.
-TIME_GROWTH = 0.7
-USUAL_FILES = 2  # of each student and each kind of cut, for the estimate of the time left
+LATENCY_MAC_EXPONENT = 0.7
+EXPECTED_FILES_PER_LEVER = 2  # of each student and each kind of cut, for the estimate of the time left
 
 
 @dataclass
@@ -46,7 +46,7 @@ class SearchState:
     def __post_init__(self) -> None:
         self.start: Model = self.space.supernet
         self.bound = Bound(self.spec.max_drop, self.spec.confidence)
-        self.files: list[File] = []
+        self.files: list[MeasuredFile] = []
         self.untried: dict[Proposal, str] = {}  # what levers have had no need to measure, with each lever's name
         self.lever_name = ""  # of the lever that is running
         self.is_out_of_time = False
@@ -60,36 +60,36 @@ class SearchState:
             self.space.cache = run
         self.record = SearchRecord(run, f"{self.space.digest()} on {self.validation.count} pictures")
         kinds = len(self.students) + (len(self.space.levers) if isinstance(self.space, PartSpace) else 1)
-        expect({"file": (2 + USUAL_FILES * kinds) * self.validation.count} | self.task.shipping_costs())
+        expect({"file": (2 + EXPECTED_FILES_PER_LEVER * kinds) * self.validation.count} | self.task.shipping_costs())
         log(f"{self.validation.count} pictures judge each file")
 
         began = time.monotonic()
         with operation("file", self.validation.count):
-            state = self.record.computed_once("start", lambda: on_main_alone(self.validation.judge_start))
+            state = self.record.computed_once("start", lambda: on_main_alone(self.validation.run_start))
         self._seconds_of_start = time.monotonic() - began
         self.validation.start_state = state
-        self._give_heads(self.start, cast(HeadWeights | None, state.get("heads")))
+        self._apply_fitted_heads(self.start, cast(HeadWeights | None, state.get("heads")))
         distributed.on_main(lambda: save_model(self.start, run.folder / "start.pt"))
         runtime = self.shipper.stopwatch.runtime
-        record = on_main_alone(lambda: as_record(runtime, 1.0, self.start, self.validation.start_judgement()))
+        record = on_main_alone(lambda: as_record(runtime, 1.0, self.start, self.validation.start_result()))
         whole = self.space.largest()
         self.files.append(self._file(Proposal("the start", lambda: self.start, plan=whole), "none", record))
 
     def _validation(self) -> Validation:
-        if isinstance(self.task, ClassTask) and isinstance(self.start, Predictor):
+        if isinstance(self.task, ClassLabelTask) and isinstance(self.start, Predictor):
             return ClassValidation(self.task, self.start, [size for student in self.students for size in student.sizes])
         return ComparatorValidation(self.task, self.start)
 
-    def _give_heads(self, model: Model, heads: HeadWeights | None) -> None:
+    def _apply_fitted_heads(self, model: Model, heads: HeadWeights | None) -> None:
         if heads:
             assert isinstance(model, Predictor)
             assert isinstance(self.validation, ClassValidation)
             set_heads(model, heads)
             model.card = self.validation.card_after_fitting(model.card)
 
-    def _file(self, proposal: Proposal, lever: str, record: Record) -> File:
+    def _file(self, proposal: Proposal, lever: str, record: Record) -> MeasuredFile:
         drops = Drops.from_lists(record["drops"])
-        return File(
+        return MeasuredFile(
             proposal,
             lever,
             record["runtime"],
@@ -107,7 +107,7 @@ class SearchState:
 
     # What a lever may ask.
 
-    def allowed_files(self) -> list[File]:
+    def allowed_files(self) -> list[MeasuredFile]:
         """Return the files that may be the answer, from the fastest on."""
         files = [file for file in self.files if file.is_within and not file.proposal.shrinks_from]
         files = [file for file in files if not self.limits.excess(file.cost) and file.speedup >= self.least_speedup]
@@ -119,7 +119,7 @@ class SearchState:
         files = self.allowed_files()
         return NO_FASTER * files[0].speedup if files else self.least_speedup
 
-    def best_variant(self) -> File:
+    def fastest_from_start_network(self) -> MeasuredFile:
         """Return the fastest file within the bound that has a plan in the start's space. Further cuts start from it."""
         variants = [file for file in self.files if file.is_within and file.proposal.plan is not None]
         return max((file for file in variants if not file.proposal.shrinks_from), key=lambda file: file.speedup)
@@ -134,20 +134,20 @@ class SearchState:
             return False
         same_network = [file for file in self.files if file.proposal.network == proposal.network and not file.parts]
         if proposal.network == START:  # the kinds of cut turn MACs into time at different rates
-            base = self.best_variant()
+            base = self.fastest_from_start_network()
             same_network = [file for file in same_network if file.lever == self.lever_name or file is base]
         if not same_network or not proposal.macs:
             return True
         nearest = min(same_network, key=lambda file: (abs(math.log(file.cost.macs / proposal.macs)), -file.speedup))
         gain = nearest.cost.macs / proposal.macs
-        return nearest.speedup * (gain if gain > 1 else gain**TIME_GROWTH) > self.speedup_to_beat
+        return nearest.speedup * (gain if gain > 1 else gain**LATENCY_MAC_EXPONENT) > self.speedup_to_beat
 
-    def model_of(self, file: File) -> Model:
+    def model_of(self, file: MeasuredFile) -> Model:
         """Return a file's model, under the heads that were fitted to it."""
         model = self._models.get(file.proposal) or file.proposal.make()
         if file.heads:
             model = copy.deepcopy(model)
-            self._give_heads(model, file.heads)
+            self._apply_fitted_heads(model, file.heads)
         return model.eval()
 
     # What the loop over the levers calls.
@@ -199,7 +199,7 @@ class SearchState:
 Lever = Callable[[SearchState], Iterable[Proposal]]
 
 
-def describe_file(file: File) -> str:
+def describe_file(file: MeasuredFile) -> str:
     """Write a measured file as one line."""
     proposal, (points, at_most) = file.proposal, file.estimate
     name = proposal.description if proposal.network == START else f"{proposal.network}, {proposal.description}"

@@ -18,9 +18,9 @@ from ..models import (
     starting_weights,
     to_device,
 )
-from ..tasks import ClassTask, ScoredTask
+from ..tasks import ClassLabelTask, ScoredTask
 from ..utils import UserError, format_list, is_hardware_error, log, silence
-from .ladders import bisect_ladder
+from .ladders import bisect_sizes
 from .proposals import Proposal, Student
 from .state import SearchState
 
@@ -46,7 +46,7 @@ def _macs_at(model: Predictor, size: int) -> int:
     return round(cost_of(model).macs * (size / model.card.image_size) ** 2)
 
 
-def _takes(model: Predictor, size: int) -> bool:
+def _accepts_size(model: Predictor, size: int) -> bool:
     try:
         resized(model, size)
     except Exception as error:  # a network's own code can fail in any way
@@ -56,38 +56,38 @@ def _takes(model: Predictor, size: int) -> bool:
     return True
 
 
-def _sizes(model: Predictor, start: Model, is_named: bool) -> list[int]:
+def _sizes(model: Predictor, start: Model, is_user_choice: bool) -> list[int]:
     """A small backbone takes any size, and is tried at those where it has fewer MACs than the start."""
     sizes = dict.fromkeys(model.card.image_size * sevenths // 7 for sevenths in SIZE_SEVENTHS)
-    if is_named:
-        return [size for size in sizes if _takes(model, size)]
+    if is_user_choice:
+        return [size for size in sizes if _accepts_size(model, size)]
     start_macs = cost_of(start).macs
     return [size for size in sizes if _macs_at(model, size) < start_macs]
 
 
-def _require_unseen_pictures(weights: Weights, model: Predictor, task: ClassTask) -> None:
+def _require_unseen_pictures(weights: Weights, model: Predictor, task: ClassLabelTask) -> None:
     """A student that has learnt from the pictures that judge or test it would look better than it is."""
     data, seen = task.data, listed_ids([weights.split])
     held_out = [split.ids for split in (data.val, data.seen_val, data.test) if split]
     is_fine_tuned = not weights.is_described and not model.card.untrained_head
-    judges_on_training_side = not data.val or "val_fraction" in data.split
-    may_have_seen = is_fine_tuned and judges_on_training_side and unlisted_rules([weights.split])
+    validates_on_train_split = not data.val or "val_fraction" in data.split
+    may_have_seen = is_fine_tuned and validates_on_train_split and unlisted_rules([weights.split])
     if may_have_seen or is_among(np.concatenate(held_out), seen).any():
         raise UserError(
             f"--backbones are compared on pictures that {weights.source} has not learnt from; give new val/ and test/"
         )
 
 
-def _classes_without_pictures(task: ClassTask, start: Predictor) -> list[str]:
+def _classes_without_pictures(task: ClassLabelTask, start: Predictor) -> list[str]:
     if task.data.is_unlabelled:
-        task.compare_with(start)
+        task.validate_by_agreement_with(start)
     train = task.data.train
     labels = np.array([*map(train.label, range(len(train)))])
     present = set((np.flatnonzero(labels.any(0)) if labels.ndim > 1 else labels).tolist())
     return [name for number, name in enumerate(task.data.classes) if number not in present]
 
 
-def _load(source: str, task: ClassTask, start: Predictor, is_named: bool) -> Student | None:
+def _load(source: str, task: ClassLabelTask, start: Predictor, is_user_choice: bool) -> Student | None:
     weights = starting_weights(source, False, None)
     assert weights
     view = replace(task.data.view, image_size=weights.facts.get("image_size", task.data.size))
@@ -103,7 +103,7 @@ def _load(source: str, task: ClassTask, start: Predictor, is_named: bool) -> Stu
     if missing and not start.card.untrained_head:
         log(f"{source} does not compete, since no training picture could teach it {format_list(missing, 3)}")
         return None
-    return Student(source, model, _sizes(model, start, is_named))
+    return Student(source, model, _sizes(model, start, is_user_choice))
 
 
 def load_students(names: Sequence[str] | None, task: ScoredTask, start: Model) -> list[Student]:
@@ -112,7 +112,7 @@ def load_students(names: Sequence[str] | None, task: ScoredTask, start: Model) -
         if len(names) > 1:
             raise UserError("--backbones none keeps the network, so give no other name beside it")
         return []
-    if not (isinstance(task, ClassTask) and isinstance(start, Predictor)):
+    if not (isinstance(task, ClassLabelTask) and isinstance(start, Predictor)):
         if names:
             raise UserError("--backbones is for classifiers; leave it out")
         return []
@@ -120,11 +120,11 @@ def load_students(names: Sequence[str] | None, task: ScoredTask, start: Model) -
     sources = [source for name in names or ["small"] for source in (small if name == "small" else [name])]
     students = []
     for source in dict.fromkeys(sources):
-        is_named = source in (names or ())
+        is_user_choice = source in (names or ())
         try:
-            students.append(_load(source, task, start, is_named))
+            students.append(_load(source, task, start, is_user_choice))
         except UserError as error:
-            if is_named:
+            if is_user_choice:
                 raise
             log(f"going on without the student {source}: {error}")
     return [student for student in students if student and student.sizes]
@@ -142,4 +142,4 @@ def student_ladder(search: SearchState, student: Student) -> list[Proposal]:
 def students(search: SearchState) -> Iterator[Proposal]:
     """Propose each student at smaller and smaller sizes."""
     for student in search.students:
-        yield from bisect_ladder(search, student_ladder(search, student), subject=student.source)
+        yield from bisect_sizes(search, student_ladder(search, student), subject=student.source)

@@ -13,19 +13,19 @@ from torch import Tensor
 from ..classification import HeadWeights, cross_fitted_logits, fitted_heads, logits_under
 from ..data import is_among, listed_ids, pack_ids
 from ..models import Card, Model, Predictor
-from ..tasks import ClassifierTask, ClassTask, Drop, ModuleTask, ScoredTask, map_drop
+from ..tasks import ClassifierTask, ClassLabelTask, Drop, ModuleTask, ScoredTask, map_drop
 from ..utils import Progress, UserError, first_line, is_hardware_error, log, true_float32
 from .answers import Answers, Reference
 from .bound import Drops
 from .pictures import Pictures, choose_parts
 from .proposals import START, Proposal
 
-MOST_JUDGED, MOST_JUDGED_PIXELS = 4096, 10**8  # of an OutputComparator's pictures
-BROKEN = Drops([Drop(math.inf)])
+MAX_VALIDATION_PICTURES, MAX_VALIDATION_PIXELS = 4096, 10**8  # of an OutputComparator's pictures
+INFINITE_DROPS = Drops([Drop(math.inf)])
 
 
-class Judgement(NamedTuple):
-    """The fields of a File that come from the validation pictures."""
+class ValidationResult(NamedTuple):
+    """The fields of a MeasuredFile that come from the validation pictures."""
 
     drops: Drops
     score: float | None = None
@@ -37,22 +37,22 @@ class Validation(ABC):
     """The pictures that judge the files of one search. Only rank 0 calls its methods."""
 
     count: int  # of the pictures that a file is run on
-    start_state: dict[str, object] | None = None  # what `judge_start` returned, in this process or before a resume
+    start_state: dict[str, object] | None = None  # what `run_start` returned, in this process or before a resume
 
     def fits_head(self, model: Model) -> bool:
         """Return whether a model's head is fitted here. Its file must then give the features, and not the logits."""
         return False
 
-    def judge_start(self) -> dict[str, object]:
+    def run_start(self) -> dict[str, object]:
         """Run the start, and return the plain values and tensors that become `start_state`."""
         return {}
 
-    def start_judgement(self) -> Judgement:
+    def start_result(self) -> ValidationResult:
         """Return the judgement of the start's own file in floats."""
-        return Judgement(Drops([Drop(0.0)]))
+        return ValidationResult(Drops([Drop(0.0)]))
 
     @abstractmethod
-    def judge(self, proposal: Proposal, model: Model, file: Model) -> Judgement:
+    def validate_file(self, proposal: Proposal, model: Model, file: Model) -> ValidationResult:
         """Run a model's file on the pictures, and compare it with the start."""
 
 
@@ -65,11 +65,11 @@ class ComparatorValidation(Validation):
         pixels = max(1, start.card.channels * start.card.image_size**2)
         self.task, self.comparator = (
             task,
-            task.comparator(start, min(MOST_JUDGED, max(512, MOST_JUDGED_PIXELS // pixels))),
+            task.comparator(start, min(MAX_VALIDATION_PICTURES, max(512, MAX_VALIDATION_PIXELS // pixels))),
         )
         self.count = self.comparator.examples
 
-    def _by_users_score(self, task: ModuleTask, model: Model, file: Model) -> Judgement:
+    def _by_users_score(self, task: ModuleTask, model: Model, file: Model) -> ValidationResult:
         assert task.scoring
         try:
             score = task.scoring(model.through(file))
@@ -77,20 +77,20 @@ class ComparatorValidation(Validation):
             if is_hardware_error(error) or not model.rescales:
                 raise
             log(f"`score` fails at {model.card.image_size} pixels ({first_line(error)})", always=True)
-            return Judgement(BROKEN)
-        return Judgement(Drops([task.score_drop(score)]), score)
+            return ValidationResult(INFINITE_DROPS)
+        return ValidationResult(Drops([task.score_drop(score)]), score)
 
-    def judge(self, proposal: Proposal, model: Model, file: Model) -> Judgement:
+    def validate_file(self, proposal: Proposal, model: Model, file: Model) -> ValidationResult:
         if isinstance(self.task, ModuleTask) and self.task.scoring:
             return self._by_users_score(self.task, model, file)
         found = self.comparator(model, file=file)
-        return Judgement(Drops([found.measured] if found.measured else []), found.score)
+        return ValidationResult(Drops([found.measured] if found.measured else []), found.score)
 
 
 class ClassValidation(Validation):
     """For a classifier, with one label a picture or with several. All ranks must make it."""
 
-    def __init__(self, task: ClassTask, start: Predictor, student_sizes: list[int]) -> None:
+    def __init__(self, task: ClassLabelTask, start: Predictor, student_sizes: list[int]) -> None:
         self.task, self.start, self.has_new_head = task, start, start.card.untrained_head
         parts = choose_parts(task, start, has_students=bool(student_sizes))
         self.pictures = Pictures(parts, task.data, max([task.data.size, *student_sizes]))
@@ -102,8 +102,8 @@ class ClassValidation(Validation):
 
     def card_after_fitting(self, card: Card) -> Card:
         """Return a card that lists the pictures which a head is fitted to. All ranks may call it."""
-        taught = [part.split.ids for part in self.pictures.parts if part.teaches]
-        split = card.split | {"seen": pack_ids(np.concatenate([listed_ids([card.split]), *taught]))}
+        head_training_ids = [part.split.ids for part in self.pictures.parts if part.teaches]
+        split = card.split | {"seen": pack_ids(np.concatenate([listed_ids([card.split]), *head_training_ids]))}
         has_taught_val = self.has_new_head and "val_fraction" in split
         return replace(card, split=split | {"val_fraction": 0.0} if has_taught_val else split)
 
@@ -132,7 +132,7 @@ class ClassValidation(Validation):
             logits[teaches] = cross_fitted_logits(model, features[teaches], labels[teaches], groups)
         return logits[judges], heads
 
-    def judge_start(self) -> dict[str, object]:
+    def run_start(self) -> dict[str, object]:
         logits, heads = self._logits(self.start, self.start.as_backbone() if self.has_new_head else self.start)
         if not logits.isfinite().all():
             raise UserError(f"{self.start.card.name} has outputs that are not finite; check its training")
@@ -165,20 +165,20 @@ class ClassValidation(Validation):
         labels = self.pictures.labels[self.pictures.where("judges")]
         return self.task.mean_score(logits[rows], labels[rows]) if rows.any() else None
 
-    def start_judgement(self) -> Judgement:
+    def start_result(self) -> ValidationResult:
         logits, is_classifier = self.reference.logits, isinstance(self.task, ClassifierTask)
         score = self._score(logits, torch.ones(len(logits), dtype=torch.bool))
-        return Judgement(Drops([Drop(0.0)]), score, self.reference.answers_of(logits) if is_classifier else None)
+        return ValidationResult(Drops([Drop(0.0)]), score, self.reference.answers_of(logits) if is_classifier else None)
 
-    def judge(self, proposal: Proposal, model: Model, file: Model) -> Judgement:
+    def validate_file(self, proposal: Proposal, model: Model, file: Model) -> ValidationResult:
         logits, heads = self._logits(model, file)
         rows, is_variant = torch.ones(len(logits), dtype=torch.bool), proposal.network == START
-        if proposal.fitted_to is not None:
-            rows = torch.from_numpy(~is_among(self.pictures.ids[: len(logits)], proposal.fitted_to))
+        if proposal.fitted_picture_ids is not None:
+            rows = torch.from_numpy(~is_among(self.pictures.ids[: len(logits)], proposal.fitted_picture_ids))
         if not logits.isfinite().all() or not rows.any():
-            return Judgement(BROKEN)
+            return ValidationResult(INFINITE_DROPS)
         if not isinstance(self.task, ClassifierTask):
-            return Judgement(self._map_drops(logits, is_variant, rows), self._score(logits, rows), heads=heads)
+            return ValidationResult(self._map_drops(logits, is_variant, rows), self._score(logits, rows), heads=heads)
         answers = self.reference.answers_of(logits)
         drops = self.reference.drops(answers, is_variant, rows)
-        return Judgement(drops, self._score(logits, rows), answers if rows.all() else None, heads)
+        return ValidationResult(drops, self._score(logits, rows), answers if rows.all() else None, heads)

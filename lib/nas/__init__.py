@@ -2,19 +2,19 @@
 
 from ..layers import Choice
 from .anchors import Anchors, TrainedSubnets
-from .breeding import Breeder, Evolve, GeneticSpec, Scoring
-from .budgets import expect_search, front_budgets, search_budgets
+from .breeding import Breeder, Evolve, GeneticSpec, GenerationScorer
+from .budgets import announce_search_work, front_budgets, search_budgets
 from .candidates import Candidate, best, best_of
 from .choices import ChoiceSpace
 from .distiller import Distiller
-from .finetune import FineTuner, FineTuning, Remapping, SuccessiveHalving
-from .fitness import Fitness, Inheritance, ModelFitness
+from .finetune import FineTuner, FineTuningFitness, RemappingTuner, SuccessiveHalving
+from .fitness import Fitness, InheritedFitness, ModelFitness
 from .parts import PartSpace
 from .resnet import ResNetSpace
 from .results import ship_winners
 from .sampling import Sampler, StepSampler, Subnets
 from .scoreboard import Scoreboard, SearchRecord
-from .screening import Screening, inherited_fitness
+from .screening import DivergenceFitness, inherited_fitness
 from .space import Scorer, Space
 from .supernet import SPACES, save_supernet, space_name, supernet_result, users_space
 from .table import load_table, write_regrets

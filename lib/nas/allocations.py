@@ -12,17 +12,17 @@ from ..models import Cost
 from ..profiling import Budget
 from ..pruning import Plans
 
-BLOCK_MOVES = 0.2  # the share of the parts' mutations that remove or restore a block
-GRID_MOVES = {"resolution": 0.3, "tokens": 0.4}  # of all mutations, where the network has these genes
+BLOCK_MUTATION_SHARE = 0.2  # the share of the parts' mutations that remove or restore a block
+GRID_MUTATION_SHARES = {"resolution": 0.3, "tokens": 0.4}  # of all mutations, where the network has these genes
 PRICE_NOISE = 0.3  # of the logarithm
-FORCED = 1e4  # the bias of a gene that a mutation has just widened
-HALVINGS = 12
+CHANGED_GENE_BIAS = 1e4  # the bias of a gene that a mutation has just widened
+BISECTION_STEPS = 12
 
 
 class Allocations(GeneSpace):
     """Those of a network's plans that spend a budget. Its parts take whatever the grid leaves."""
 
-    least_bred = 32  # each child is a walk along the widths
+    min_proposals = 32  # each child is a walk along the widths
 
     def __init__(self, plans: Plans, budget: Budget) -> None:
         super().__init__(dict(zip(plans.names, plans.choices, strict=True)))
@@ -44,7 +44,7 @@ class Allocations(GeneSpace):
         """Return the most expensive plan within the budget whose widths are in these proportions."""
         parts, low, high = self.plans.parts, 0.0, 1 / max(1e-3, min(share for share in shares if share))
         found = over_budget = parts.smallest()
-        for _ in range(HALVINGS):
+        for _ in range(BISECTION_STEPS):
             middle = (low + high) / 2
             factors = torch.where(parts.chooser.is_block, 1, middle)
             widths = parts.of_shares((factors * torch.tensor(shares)).tolist())
@@ -77,19 +77,19 @@ class Allocations(GeneSpace):
         prices = prices.where(~chooser.is_block & (prices > 0), torch.nan)
         bias = (prices.nanmedian() / prices).nan_to_num(1.0).clamp(0.01, 100)
         bias *= torch.tensor([rng.lognormvariate(0, PRICE_NOISE) for _ in genes])
-        bias *= FORCED ** (widths - before).sign().double() if force else 1
+        bias *= CHANGED_GENE_BIAS ** (widths - before).sign().double() if force else 1
         return self.canonical((*chooser.within(rankings, limits, widths, bias).tolist(), *grid))
 
     def mutate(self, plan: Genes, rng: random.Random) -> Genes:
         """Change the grid, remove or restore a block, or scale a run of neighbouring groups of one kind."""
         parts, (arch, grid) = self.plans.parts, self.plans.split(plan)
-        genes, runs = list(arch), parts.encode(arch)
+        genes, is_active = list(arch), parts.encode(arch)
         kinds = {place: group.kind for place, group in enumerate(parts.groups) if len(parts.choices[place]) > 1}
         blocks = [place for place, kind in kinds.items() if kind == "blocks"]
-        widths = [place for place, kind in kinds.items() if kind != "blocks" and runs[place]]
-        if not (blocks or widths) or rng.random() < sum(GRID_MOVES[kind] for kind in self.plans.grid.kinds):
+        widths = [place for place, kind in kinds.items() if kind != "blocks" and is_active[place]]
+        if not (blocks or widths) or rng.random() < sum(GRID_MUTATION_SHARES[kind] for kind in self.plans.grid.kinds):
             return self.plans.spending(self.budget, arch + self.plans.grid.mutate(grid, rng))
-        if blocks and (not widths or rng.random() < BLOCK_MOVES):
+        if blocks and (not widths or rng.random() < BLOCK_MUTATION_SHARE):
             genes[rng.choice(blocks)] ^= 1
             return self._rebalanced(arch, genes, grid, rng, force=True)
         kind = kinds[rng.choice(widths)]

@@ -36,7 +36,7 @@ class TrainedSubnets:
         """Draw an anchor at random."""
         return rng.choice(self.plans)
 
-    def opened(self, widths: float, depths: float) -> "TrainedSubnets":
+    def restricted_to_largest(self, widths: float, depths: float) -> "TrainedSubnets":
         """Return the most expensive anchor, and a share of the others."""
         return TrainedSubnets(admitted(self.plans, (widths + depths) / 2), self.whole)
 
@@ -47,7 +47,7 @@ class Anchors(nn.Module):
     def __init__(self, space: PartSpace, plans: Sequence[Genes]) -> None:
         super().__init__()
         self.subnets = {plan: space.apply(plan) for plan in plans}
-        self.registered = nn.ModuleList(self.subnets.values())
+        self.subnet_modules = nn.ModuleList(self.subnets.values())
         self._refits = {plan: _weights(subnet) for plan, subnet in self.subnets.items()}
 
     def updates(self, calibration: Sequence[Tensor]) -> dict[Genes, dict[str, Tensor]]:
@@ -68,7 +68,9 @@ class Anchors(nn.Module):
 
     def forward(self, images: Tensor, genes: Genes | None = None) -> Tensor:
         """With no `genes` all of them run, as when the loop renews BatchNorm statistics."""
-        return self.subnets[genes](images) if genes else torch.stack([net(images) for net in self.registered]).mean(0)
+        return (
+            self.subnets[genes](images) if genes else torch.stack([net(images) for net in self.subnet_modules]).mean(0)
+        )
 
 
 def _weights(model: Model) -> dict[str, Tensor]:

@@ -17,11 +17,11 @@ from .surrogate import upper_confidence_bounds
 TRIES_PER_CHILD = 50
 BRED_PER_CHILD = 8  # for the surrogate to choose from
 MAX_FITTED = 512  # the surrogate's fit is cubic in its number of candidates
-SCORED_PER_PICK = 50  # so one fit picks a further child for each so many candidates that have been scored
+SCORED_PER_EXTRA_CHILD = 50  # so one fit picks a further child for each so many candidates that have been scored
 _search_flag = partial(flag, common=True)
 
 Mutation = Callable[[Genes, GeneSpace, random.Random], Genes]
-Scoring = Callable[[Sequence[Genes]], list[Candidate]]  # scores one generation
+GenerationScorer = Callable[[Sequence[Genes]], list[Candidate]]  # scores one generation
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class GeneticSpec:
     )
     seed: int = same_as_flag(0)
 
-    def sizes(self) -> list[int]:
+    def generation_sizes(self) -> list[int]:
         """Return how many candidates each generation scores."""
         children = self.children or self.population
         total = self.evaluations or self.population + self.generations * children
@@ -82,7 +82,7 @@ class Breeder:
         self.earlier_candidates = list(scored) if keeps_parents else []
         self._seen = dict.fromkeys(candidate.genes for candidate in scored)  # a set that keeps its order
         self._used_starts: set[Genes] = set()
-        self._picked: list[Genes] = []  # by the surrogate's last fit, and not scored yet
+        self._queued_children: list[Genes] = []  # by the surrogate's last fit, and not scored yet
 
     def _excess(self, genes: Genes) -> float:
         return self.budget.excess(self.space.cost(genes), genes)
@@ -90,13 +90,13 @@ class Breeder:
     def _is_new_and_affordable(self, genes: Genes) -> bool:
         return genes not in self._seen and not self._excess(genes)
 
-    def _within_budget(self, genes: Genes, by_depth: float = 0.0) -> Genes:
-        """Take random steps towards the budget. A share `by_depth` of them drops a block, while that is possible."""
+    def _shrink_to_budget(self, genes: Genes, block_removal_share: float = 0.0) -> Genes:
+        """Take random steps towards the budget. `block_removal_share` of them drop a block, while that is possible."""
         excess = self._excess(genes)
         while excess:
             steps = list(self.space.neighbours(genes))
             self.rng.shuffle(steps)
-            if by_depth and self.rng.random() < by_depth:
+            if block_removal_share and self.rng.random() < block_removal_share:
                 steps.sort(key=lambda step: -list(self.space.encode(step)).count(0))
             genes = next((step for step in steps if self._excess(step) < excess), self.space.smallest())
             excess = self._excess(genes)
@@ -108,7 +108,7 @@ class Breeder:
             genes = self.space.sample(self.rng)
             if not self._excess(genes):
                 break
-        return self._within_budget(genes)  # drawing again would hardly ever meet a tight budget
+        return self._shrink_to_budget(genes)  # drawing again would hardly ever meet a tight budget
 
     def _start_or_mutant(self, mutate: Mutation) -> Genes:
         waiting = [start for start in self.starts if start not in self._seen and start not in self._used_starts]
@@ -120,7 +120,7 @@ class Breeder:
             for _ in range(self.rng.randint(1, 4)):
                 genes = mutate(genes, self.space, self.rng)
         # Few of all steps drop a block, yet trained weights often bear that better than narrow blocks.
-        return self._within_budget(genes, by_depth=self.rng.choice((0.0, 0.5, 1.0, 1.0)))
+        return self._shrink_to_budget(genes, block_removal_share=self.rng.choice((0.0, 0.5, 1.0, 1.0)))
 
     def first_population(self, count: int, mutate: Mutation) -> list[Genes]:
         """Return each of the starts and then their mutants, or with no starts random networks."""
@@ -133,7 +133,7 @@ class Breeder:
             genes = next(filter(self._is_new_and_affordable, (propose() for _ in range(TRIES_PER_CHILD))), None)
             if genes is None:
                 shuffled = self.rng.sample(list(self._seen), len(self._seen))
-                genes = next(filter(self._is_new_and_affordable, self.space.beyond(shuffled)), None)
+                genes = next(filter(self._is_new_and_affordable, self.space.unseen_neighbours(shuffled)), None)
             if genes is None:
                 break
             self._seen[genes] = None
@@ -141,23 +141,23 @@ class Breeder:
         return found
 
     def _pick(self, count: int, propose: Callable[[], Genes], fitted: Sequence[Candidate]) -> list[Genes]:
-        bred = dict.fromkeys(propose() for _ in range(max(self.space.least_bred, BRED_PER_CHILD * count)))
+        bred = dict.fromkeys(propose() for _ in range(max(self.space.min_proposals, BRED_PER_CHILD * count)))
         pool = list(filter(self._is_new_and_affordable, bred))
         if len(pool) > count:
             networks = [candidate.genes for candidate in fitted] + pool
             codes, costs = [*map(self.space.encode, networks)], [*map(self.space.cost, networks)]
-            bounds = upper_confidence_bounds(codes, costs, [candidate.score.merit for candidate in fitted])
+            bounds = upper_confidence_bounds(codes, costs, [candidate.score.sort_key for candidate in fitted])
             pool = sorted(pool, key=dict(zip(pool, bounds, strict=True)).__getitem__, reverse=True)[:count]
         self._seen.update(dict.fromkeys(pool))
         return pool + self.new_networks(count - len(pool), propose)
 
     def most_promising(self, count: int, propose: Callable[[], Genes], candidates: Sequence[Candidate]) -> list[Genes]:
         """As `new_networks`, but propose many, and return those that a surrogate of the candidates rates highest."""
-        if len(self._picked) < count:
-            wanted = max(count, len(candidates) // SCORED_PER_PICK)
-            self._picked += self._pick(wanted, propose, best(candidates, MAX_FITTED))
-        children, self._picked = self._picked[:count], self._picked[count:]
+        if len(self._queued_children) < count:
+            wanted = max(count, len(candidates) // SCORED_PER_EXTRA_CHILD)
+            self._queued_children += self._pick(wanted, propose, best(candidates, MAX_FITTED))
+        children, self._queued_children = self._queued_children[:count], self._queued_children[count:]
         return children
 
 
-Evolve = Callable[[Breeder, Scoring, GeneticSpec], list[Candidate]]  # the function `evolve` of search_ga.py
+Evolve = Callable[[Breeder, GenerationScorer, GeneticSpec], list[Candidate]]  # the function `evolve` of search_ga.py

@@ -19,8 +19,8 @@ from .parts import PartSpace
 from .scoreboard import Scoreboard
 
 MAX_SPAN = 4.0  # the largest ratio of a front's highest budget to its lowest
-STEP = math.sqrt(2)  # the ratio of one budget to the next, while the span allows
-NEAR_ANCHOR = 1.15  # a budget within this ratio of a trained subnet's MACs moves there
+BUDGET_RATIO = math.sqrt(2)  # the ratio of one budget to the next, while the span allows
+ANCHOR_SNAP_RATIO = 1.15  # a budget within this ratio of a trained subnet's MACs moves there
 
 
 def front_budgets(budget: Budget, count: int, scoreboard: Scoreboard) -> list[Budget]:
@@ -31,39 +31,39 @@ def front_budgets(budget: Budget, count: int, scoreboard: Scoreboard) -> list[Bu
     space = scoreboard.space
     if budget.latency:
         budget.latency.keep_in(scoreboard.run.folder)
-    space.fit_to(budget)
+    space.prepare_for_budget(budget)
     smallest, latency, cost = space.smallest(), budget.latency, budget.own_cost
     if latency:
         low, high = latency.predicted_ms(smallest), latency.allowed_ms
     else:
         most = getattr(space.cost(space.largest()), cost)
         low, high = getattr(space.cost(smallest), cost), min(most, getattr(budget, cost) or most)
-    lowest = max(low, high / min(MAX_SPAN, STEP ** (count - 1)))
+    lowest = max(low, high / min(MAX_SPAN, BUDGET_RATIO ** (count - 1)))
     limits = np.geomspace(lowest, high, count)[:-1].clip(low).tolist()
     if latency:
         return [*(replace(budget, latency=latency.lowered(limit)) for limit in limits), budget]
     anchors = space.updates if isinstance(space, PartSpace) and cost == "macs" and limits else ()
     for macs in (space.cost(anchor).macs for anchor in anchors):
         nearest = min(range(len(limits)), key=lambda place: abs(math.log(limits[place] / macs)))
-        if macs < high / NEAR_ANCHOR and 1 / NEAR_ANCHOR < limits[nearest] / macs < NEAR_ANCHOR:
+        if macs < high / ANCHOR_SNAP_RATIO and 1 / ANCHOR_SNAP_RATIO < limits[nearest] / macs < ANCHOR_SNAP_RATIO:
             limits[nearest] = macs
     return [*(replace(budget, **{cost: math.ceil(limit)}) for limit in limits), budget]  # type: ignore[arg-type]
 
 
-def _share_of(spec: GeneticSpec, number: int, count: int, scored: int | None = None) -> GeneticSpec:
+def _spec_for_budget(spec: GeneticSpec, number: int, count: int, scored: int | None = None) -> GeneticSpec:
     """The part of a search that one of `count` budgets gets. The lower ones have `scored` so many, or their shares."""
     if count == 1:
         return spec
-    total = max(count, sum(spec.sizes()))
+    total = max(count, sum(spec.generation_sizes()))
     population, children = (max(2, size // count) for size in (spec.population, spec.children or spec.population))
     before = total * number // count if scored is None else scored
     return replace(spec, population=population, children=children, evaluations=total * (number + 1) // count - before)
 
 
-def expect_search(fitness: Fitness, spec: GeneticSpec, front: int | None, rounds: int = 1) -> None:
+def announce_search_work(fitness: Fitness, spec: GeneticSpec, front: int | None, rounds: int = 1) -> None:
     """Say how much work a search has before it, so that its log can show the time left."""
     space, budgets = fitness.space, front or 1
-    sizes = [size for number in range(budgets) for size in _share_of(spec, number, budgets).sizes()]
+    sizes = [size for number in range(budgets) for size in _spec_for_budget(spec, number, budgets).generation_sizes()]
     costs = Counter(score=rounds * round(fitness.cost_of_generations(sizes)))
     finalists = budgets
     if isinstance(space, PartSpace):
@@ -91,12 +91,12 @@ def search_budgets(
     """
     levers, scored_before = [], len(scoreboard.candidates)
     for number, budget in enumerate(budgets):
-        moves, starts = scoreboard.space.along(budget, start)
+        moves, starts = scoreboard.space.search_space_and_starts(budget, start)
         levers.append(_single_levers(scoreboard, budget))
         if levers[-1]:
             starts.insert(min(len(starts), 1), best_of(list(levers[-1].values())).genes)
         starts = [] if spec.algorithm == "random" else starts
         breeder = Breeder(moves, budget, spec.seed, starts, scoreboard.candidates, keeps_parents=len(budgets) == 1)
-        share = _share_of(spec, number, len(budgets), len(scoreboard.candidates) - scored_before)
+        share = _spec_for_budget(spec, number, len(budgets), len(scoreboard.candidates) - scored_before)
         evolve(breeder, partial(scoreboard.score_generation, budget=budget), share)
     return choose_finalists(scoreboard, budgets, levers)

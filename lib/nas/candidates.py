@@ -37,7 +37,7 @@ class Score(NamedTuple):
         return f"{self.fitness:.2f}" + f" after {self.epochs} epoch(s)" * bool(self.epochs)
 
     @property
-    def merit(self) -> tuple[float, ...]:
+    def sort_key(self) -> tuple[float, ...]:
         """The key to sort by. A candidate that earned more effort is ahead of one that was dropped before it."""
         return self.effort, self.quality, -self.loss
 
@@ -69,19 +69,19 @@ class Candidate:
         return {"generation": self.generation, fitness_name: self.fitness} | tuned | cost
 
     @property
-    def merit(self) -> tuple[float, ...]:
+    def sort_key(self) -> tuple[float, ...]:
         """The key to sort by. Of equally good candidates the cheaper is better."""
-        return *self.score.merit, -self.macs, -self.params
+        return *self.score.sort_key, -self.macs, -self.params
 
 
 def best_of(candidates: Sequence[Candidate]) -> Candidate:
     """Return the candidate of the highest merit."""
-    return max(candidates, key=lambda candidate: candidate.merit)
+    return max(candidates, key=lambda candidate: candidate.sort_key)
 
 
 def best(candidates: Sequence[Candidate], count: int) -> list[Candidate]:
     """Return so many of the best candidates, the best first."""
-    return sorted(candidates, key=lambda candidate: candidate.merit, reverse=True)[:count]
+    return sorted(candidates, key=lambda candidate: candidate.sort_key, reverse=True)[:count]
 
 
 def pareto_front(candidates: Sequence[Candidate], cost: str = "macs") -> list[Candidate]:

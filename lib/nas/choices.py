@@ -48,20 +48,20 @@ class ChoiceSpace(Space):
             self._most_expensive[gene] = max(
                 self.choices[gene], key=partial(self._cost_with, self._most_expensive, gene)
             )
-        self._fitting: Genes | None = None
+        self._nearest_to_budget: Genes | None = None
 
     def _option_of(self, name: str) -> Option:
         """The innermost option that holds a module or a tensor."""
         return next((option for option, path in reversed(self._paths.items()) if is_inside(name, path)), None)
 
-    def _reaching(self, option: Option, genes: list[int]) -> list[int]:
+    def _genes_that_run(self, option: Option, genes: list[int]) -> list[int]:
         """The genes, changed so that this option runs."""
         while option is not None:
             genes[option[0]], option = option[1], self._outer[option[0]]
         return genes
 
     def _cost_with(self, others: Sequence[int], gene: int, value: int) -> Cost:
-        return self._cost(tuple(self._reaching((gene, value), list(others))))
+        return self._cost(tuple(self._genes_that_run((gene, value), list(others))))
 
     def _measure(self, model: Predictor) -> None:
         """A pass measures an option of each Choice, so their number hardly grows with the network's depth."""
@@ -69,7 +69,7 @@ class ChoiceSpace(Space):
         for wanted in self._paths:
             if wanted not in self._macs:
                 genes = [next((v for v in vs if (g, v) not in self._macs), 0) for g, vs in enumerate(self.choices)]
-                self._macs |= self._one_pass(model, self._reaching(wanted, genes), shapes)
+                self._macs |= self._one_pass(model, self._genes_that_run(wanted, genes), shapes)
                 if wanted not in self._macs:
                     raise UserError(f"the Choice {self.names[wanted[0]]} never runs; remove it, or call it in forward")
 
@@ -78,15 +78,15 @@ class ChoiceSpace(Space):
         running: list[Option] = [None]
         found: dict[int, list[torch.Size]] = {}
 
-        def charge() -> None:
+        def add_macs_to_option() -> None:
             macs[running[-1]] = macs.get(running[-1], 0) + counter.macs - sum(macs.values())
 
         def enter(gene: int, *_: object) -> None:
-            charge()
+            add_macs_to_option()
             running.append((gene, genes[gene]))
 
         def leave(gene: int, _: nn.Module, __: object, output: object) -> None:
-            charge()
+            add_macs_to_option()
             running.pop()
             output_shapes = found.setdefault(gene, [tensor.shape for tensor in tensors_in(output)])
             if shapes.setdefault(gene, output_shapes) != output_shapes:
@@ -107,29 +107,29 @@ class ChoiceSpace(Space):
                     raise
                 place = self._paths[running[-1]] if running[-1] else model.card.name
                 raise UserError(f"{place} fails on an image ({first_line(error)}); every option must run") from None
-            charge()
+            add_macs_to_option()
         return macs
 
-    def _running(self, genes: Sequence[int]) -> list[Option]:
+    def _active_options(self, genes: Sequence[int]) -> list[Option]:
         running: list[Option] = [None]
         for gene, value in enumerate(genes):
             running += [(gene, value)] if self._outer[gene] in running else []
         return running
 
     def _uncached_cost(self, arch: Genes) -> Cost:
-        running = self._running(arch)
+        running = self._active_options(arch)
         sizes = {key: size for option in running for key, size in self._parameters[option].items()}
         return Cost(sum(self._macs[option] for option in running), sum(sizes.values()))
 
     def canonical(self, genes: Sequence[int]) -> Genes:
-        running = self._running(genes)
+        running = self._active_options(genes)
         return tuple(value if (gene, value) in running else 0 for gene, value in enumerate(genes))
 
     def largest(self) -> Genes:
         return self.canonical(self._most_expensive)
 
     def smallest(self) -> Genes:
-        return self._fitting or super().smallest()
+        return self._nearest_to_budget or super().smallest()
 
     def _cheapest_by(self, macs: float, params: float) -> Genes:
         """The architecture of the least sum of MACs and parameters with these weights."""
@@ -139,13 +139,13 @@ class ChoiceSpace(Space):
             genes[gene] = min(costs, key=lambda value: macs * costs[value].macs + params * costs[value].params)
         return self.canonical(genes)
 
-    def fit_to(self, budget: Budget) -> None:
+    def prepare_for_budget(self, budget: Budget) -> None:
         """Let `smallest` be the architecture that comes nearest to the budget: the option with the fewest MACs may
         have the most parameters."""
         if budget.params:
             shares = [tenths / 10 for tenths in range(11)] if budget.macs else [0.0]
             archs = (self._cheapest_by(share / (budget.macs or 1), (1 - share) / budget.params) for share in shares)
-            self._fitting = min(archs, key=lambda arch: budget.excess(self._cost(arch)))
+            self._nearest_to_budget = min(archs, key=lambda arch: budget.excess(self._cost(arch)))
 
     def run(self, model: nn.Module, images: Tensor, genes: Genes) -> Tensor:
         _select(model, genes)
@@ -155,20 +155,20 @@ class ChoiceSpace(Space):
         return self._cost(genes)
 
     def latency_features(self, genes: Genes) -> list[float]:
-        return [1, *self._cost(genes), sum(len(self._parameters[option]) for option in self._running(genes))]
+        return [1, *self._cost(genes), sum(len(self._parameters[option]) for option in self._active_options(genes))]
 
-    def _record(self, model: Predictor, genes: Genes) -> None:
+    def _select_and_record(self, model: Predictor, genes: Genes) -> None:
         """Make a subnet the one that runs, also after the model is saved and loaded."""
         _select(model, genes)
-        model.record(choices={self.names[option[0]]: option[1] for option in self._running(genes) if option})
+        model.record(choices={self.names[option[0]]: option[1] for option in self._active_options(genes) if option})
 
-    def on(self, supernet: Predictor) -> "ChoiceSpace":
-        self._record(supernet, self.largest())
-        return super().on(supernet)
+    def with_supernet(self, supernet: Predictor) -> "ChoiceSpace":
+        self._select_and_record(supernet, self.largest())
+        return super().with_supernet(supernet)
 
     def build(self, genes: Genes) -> Predictor:
         subnet = copy.deepcopy(self.supernet)
-        self._record(subnet, genes)
+        self._select_and_record(subnet, genes)
         subnet.record(settled_choices=True)
         apply_edits(subnet.net, subnet.card.edits)
         return subnet.eval()

@@ -12,7 +12,9 @@ from .candidates import Candidate, Score, best, best_of, pareto_front
 from .parts import PartSpace
 from .scoreboard import Scoreboard
 
-RIVAL_REACH = 2.0  # a lever whose proxy diverges less than so many times the best one's gets the final score too
+MAX_DIVERGENCE_RATIO = (
+    2.0  # a lever whose proxy diverges less than so many times the best one's gets the final score too
+)
 
 
 class Finalists(NamedTuple):
@@ -24,7 +26,7 @@ class Finalists(NamedTuple):
     final_scores: dict[Genes, Score]  # of those that got the slow, final score
 
 
-def _best_in_time(candidates: Sequence[Candidate], budget: Budget) -> Candidate:
+def _best_within_latency(candidates: Sequence[Candidate], budget: Budget) -> Candidate:
     """The best candidate. Under a budget of latency, the best that is timed within it."""
     if not budget.latency:
         return best_of(candidates)
@@ -36,11 +38,11 @@ def _best_or_lever(
     scoreboard: Scoreboard, leader: Candidate, levers: Sequence[Candidate], budget: Budget, scores: dict[Genes, Score]
 ) -> Candidate:
     """The leader, unless a single lever does better by the final score. Those scores are added to `scores`."""
-    reach = RIVAL_REACH * (leader.score.divergence or math.inf)
+    reach = MAX_DIVERGENCE_RATIO * (leader.score.divergence or math.inf)
     close = {lever.genes: lever for lever in levers if (lever.score.divergence or 0) <= reach}
     close.pop(leader.genes, None)
-    rivals = [lever for genes, lever in close.items() if not budget.latency or budget.latency.is_within(genes)]
-    if not rivals:
+    close_baselines = [lever for genes, lever in close.items() if not budget.latency or budget.latency.is_within(genes)]
+    if not close_baselines:
         return leader
 
     def final_score(candidate: Candidate) -> Score:
@@ -53,9 +55,9 @@ def _best_or_lever(
             scores[candidate.genes] = Score(*listed)
         return scores.get(candidate.genes, candidate.score)
 
-    theirs = ", ".join(final_score(rival).describe() for rival in rivals)
+    theirs = ", ".join(final_score(rival).describe() for rival in close_baselines)
     log(f"the best candidate has {final_score(leader).describe()}; simpler ways have {theirs}")
-    return max([leader, *reversed(rivals)], key=lambda candidate: final_score(candidate).merit)
+    return max([leader, *reversed(close_baselines)], key=lambda candidate: final_score(candidate).sort_key)
 
 
 def _front(candidates: Sequence[Candidate], bests: Sequence[Candidate], cost: str) -> list[Candidate]:
@@ -85,14 +87,16 @@ def choose_finalists(
     space, highest = scoreboard.space, budgets[-1]
     if isinstance(space, PartSpace):
         space.forget_moments()
-    leaders, winner, latency = [], _best_in_time(scoreboard.candidates, highest), highest.latency
-    in_time = [
+    leaders, winner, latency = [], _best_within_latency(scoreboard.candidates, highest), highest.latency
+    within_latency = [
         candidate
         for candidate in scoreboard.candidates
         if not latency or latency.confirmed.get(candidate.genes, 0) <= latency.max_ms
     ]
     for budget in budgets[:-1]:
-        within = [candidate for candidate in in_time if not budget.excess(space.cost(candidate.genes), candidate.genes)]
+        within = [
+            candidate for candidate in within_latency if not budget.excess(space.cost(candidate.genes), candidate.genes)
+        ]
         leaders.append(best_of(within or [winner]))
     scores: dict[Genes, Score] = {}
     bests = [
@@ -103,4 +107,4 @@ def choose_finalists(
         lever: replace(candidate, score=scores.get(candidate.genes, candidate.score))
         for lever, candidate in levers[-1].items()
     }
-    return Finalists(bests[-1], _front(in_time, bests, highest.own_cost), baselines, scores)
+    return Finalists(bests[-1], _front(within_latency, bests, highest.own_cost), baselines, scores)

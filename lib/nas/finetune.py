@@ -17,7 +17,7 @@ from ..tasks import PictureTask
 from ..training import Row, TrainingSetup, training_cost
 from ..utils import DivergedError, log, silence
 from .candidates import Score
-from .fitness import Fitness, SharedScores
+from .fitness import CachedScorer, Fitness
 from .resnet import ResNetSpace
 from .space import Space, validation_score
 
@@ -53,7 +53,9 @@ class FineTuner:
             try:
                 model = replace(full, schedule=schedule).with_loop(epochs=epochs).fit(model, None, None).model
             except DivergedError:
-                return Score(math.inf if self.task.is_error else 0.0, math.inf, epochs, is_error=self.task.is_error)
+                lowest = -math.inf if self.task.targets else 0.0  # a score of numbers, such as r2, may be negative
+                worst = math.inf if self.task.is_error else lowest
+                return Score(worst, math.inf, epochs, is_error=self.task.is_error)
             self.finish(model)
             return validation_score(self.task, model, self.task.held_out_images(), epochs)
 
@@ -71,7 +73,7 @@ class FineTuner:
 
 
 @dataclass
-class Remapping(FineTuner):
+class RemappingTuner(FineTuner):
     """Trains resnet_nas networks that are remapped from some weights."""
 
     model: ModelSpec
@@ -112,16 +114,16 @@ class SuccessiveHalving:
         counts = [math.ceil(candidates / self.factor**rung) for rung in range(len(lengths))]
         return [(n, length) for n, length in zip(counts, lengths, strict=True) if n > 1 or length == self.epochs]
 
-    def __call__(self, fitness: SharedScores, networks: Sequence[Genes]) -> list[Score]:
+    def __call__(self, fitness: CachedScorer, networks: Sequence[Genes]) -> list[Score]:
         scores: dict[Genes, Score] = {}
         ranked = list(networks)
         for count, epochs in self.rungs(len(networks)):
             scores.update(zip(ranked[:count], fitness(ranked[:count], epochs), strict=True))
-            ranked.sort(key=lambda genes: scores[genes].merit, reverse=True)
+            ranked.sort(key=lambda genes: scores[genes].sort_key, reverse=True)
         return [scores[genes] for genes in networks]
 
 
-class FineTuning(Fitness):
+class FineTuningFitness(Fitness):
     """Scores a candidate after a short training on the target data."""
 
     def __init__(self, tuner: FineTuner, halving: SuccessiveHalving) -> None:
@@ -132,7 +134,7 @@ class FineTuning(Fitness):
     def scores(self, networks: Sequence[Genes], effort: int) -> list[Score]:
         return [self.tuner.score(genes, effort) for genes in networks]
 
-    def race(self, scores: SharedScores, networks: Sequence[Genes]) -> list[Score]:
+    def score_in_rounds(self, scores: CachedScorer, networks: Sequence[Genes]) -> list[Score]:
         return self.halving(scores, networks)
 
     def cost(self, genes: Genes, effort: int) -> float:

@@ -16,13 +16,13 @@ from ..utils import UserError, log, silence
 from .candidates import Score
 from .space import Scorer, Space, validation_score
 
-SharedScores = Callable[[Sequence[Genes], int], Sequence[Score]]  # `Fitness.scores`, by all ranks and only once each
+CachedScorer = Callable[[Sequence[Genes], int], Sequence[Score]]  # `Fitness.scores`, by all ranks and only once each
 
 
 class Fitness(ABC):
     """A way to score the networks of a space."""
 
-    scored_together = 1  # candidates, by each rank between two saves
+    candidates_per_save = 1  # candidates, by each rank between two saves
     unit_cost = 1  # of a score, or of each epoch in it: passes of one image
 
     def __init__(self, space: Space, task: ScoredTask) -> None:
@@ -42,7 +42,7 @@ class Fitness(ABC):
     def make(self, genes: Genes, score: Score, run: Run, name: str) -> tuple[Model, Result]:
         """Return a candidate's model and its result. Any training goes into the run's subfolder `name`."""
 
-    def race(self, scores: SharedScores, networks: Sequence[Genes]) -> Sequence[Score]:
+    def score_in_rounds(self, scores: CachedScorer, networks: Sequence[Genes]) -> Sequence[Score]:
         """Return the scores of one generation. A subclass may spend more effort on its best networks."""
         return scores(networks, 0)
 
@@ -50,7 +50,7 @@ class Fitness(ABC):
         """Return a score that is too slow for all candidates, if there is one. All ranks must call it."""
         return None
 
-    def of_original(self) -> Score | None:
+    def original_score(self) -> Score | None:
         """Return the score of the model that the search starts from, if it has one. All ranks must call it."""
         if self.start.card.untrained_head or not isinstance(self.task, PictureTask):
             return None
@@ -75,12 +75,12 @@ class Fitness(ABC):
         return {}
 
 
-class Inheritance(Fitness):
+class InheritedFitness(Fitness):
     """Scores a candidate with the weights that its supernet gives it, on so many validation images, or by a `table`."""
 
     def __init__(self, space: Space, task: PictureTask, images: int | None = None, table: Scorer | None = None) -> None:
         super().__init__(space, task)
-        self.scored_together = space.scored_together
+        self.candidates_per_save = space.candidates_per_save
         self.val = None if table else task.held_out_images().sample(images)
         if table:
             self._scorer = table
@@ -95,7 +95,7 @@ class Inheritance(Fitness):
     def scores(self, networks: Sequence[Genes], effort: int) -> Sequence[Score]:
         return self._scorer(networks)
 
-    def of_original(self) -> Score:
+    def original_score(self) -> Score:
         return distributed.on_main(lambda: self.scores([self.space.largest()], 0)[0])
 
     def make(self, genes: Genes, score: Score, run: Run, name: str) -> tuple[Model, Result]:
@@ -103,19 +103,19 @@ class Inheritance(Fitness):
         return model, self.task.result(model, score.fitness)
 
     def speed(self, candidates: int, seconds: float) -> Result:
-        pace = {"images_per_second": candidates * len(self.val) / seconds} if self.val else {}
-        return {"train_seconds": 0.0} | pace
+        throughput = {"images_per_second": candidates * len(self.val) / seconds} if self.val else {}
+        return {"train_seconds": 0.0} | throughput
 
 
 class ModelFitness(Fitness):
     """Scores each candidate by a function of its model, of which higher is better, and records that under its name.
 
-    The winner is still made by the `usual` fitness, which also gives its validation score.
+    The winner is still made by the `base_fitness` fitness, which also gives its validation score.
     """
 
-    def __init__(self, function: Callable[[Model], float | torch.Tensor], usual: Fitness) -> None:
-        super().__init__(usual.space, usual.task)
-        self.function, self.usual, self.start = function, usual, usual.start
+    def __init__(self, function: Callable[[Model], float | torch.Tensor], base_fitness: Fitness) -> None:
+        super().__init__(base_fitness.space, base_fitness.task)
+        self.function, self.base_fitness, self.start = function, base_fitness, base_fitness.start
 
     @property
     def name(self) -> str:
@@ -136,16 +136,18 @@ class ModelFitness(Fitness):
         with silence():
             return [self._score(self.space.extract(genes)) for genes in networks]
 
-    def of_original(self) -> Score:
+    def original_score(self) -> Score:
         return distributed.on_main(lambda: self.scores([self.space.largest()], 0)[0])
 
     def make(self, genes: Genes, score: Score, run: Run, name: str) -> tuple[Model, Result]:
-        usual_score = distributed.on_main(lambda: self.usual.race(self.usual.scores, [genes])[0])
-        model, result = self.usual.make(genes, usual_score, run, name)
+        usual_score = distributed.on_main(
+            lambda: self.base_fitness.score_in_rounds(self.base_fitness.scores, [genes])[0]
+        )
+        model, result = self.base_fitness.make(genes, usual_score, run, name)
         return model, result | {"fitness": self.name, self.name: score.fitness}
 
     def finalist_costs(self) -> Counter[str]:
-        return self.usual.finalist_costs()
+        return self.base_fitness.finalist_costs()
 
     def speed(self, candidates: int, seconds: float) -> Result:
         return {"train_seconds": 0.0}

@@ -23,7 +23,7 @@ R = TypeVar("R")
 MAX_THREADS = 16
 
 
-class _Unit:
+class _ConvNormSlice:
     """A slice of a convolution with its BatchNorm, at one place in the tree."""
 
     def __init__(self, conv: Any, norm: Any, inputs: int, outputs: int, kernel: int) -> None:
@@ -32,7 +32,7 @@ class _Unit:
         self.scale, self.shift = norm.weight.detach()[:outputs], norm.bias.detach()[:outputs]
         self.stride, self.padding, self.eps = conv.stride, kernel // 2, norm.eps
 
-    def __call__(self, x: Tensor, statistics: dict["_Unit", Tensor] | None) -> Tensor:
+    def __call__(self, x: Tensor, statistics: dict["_ConvNormSlice", Tensor] | None) -> Tensor:
         """Normalise by this batch and record its statistics, or, with None, run folded."""
         if statistics is None:
             return F.conv2d(x, self.weight, self.shift, self.stride, self.padding)
@@ -51,39 +51,39 @@ class _Unit:
 class _Fork:
     """The ways on through one block: they share its shortcut, and those of equal width its first convolution."""
 
-    shortcut: _Unit | None
-    entries: dict[tuple[int, int], _Unit] = field(default_factory=dict)
-    ways: dict[Block, tuple[_Unit, _Unit, _Unit, "_Node"]] = field(default_factory=dict)
+    shortcut: _ConvNormSlice | None
+    first_convs: dict[tuple[int, int], _ConvNormSlice] = field(default_factory=dict)
+    branches: dict[Block, tuple[_ConvNormSlice, _ConvNormSlice, _ConvNormSlice, "_Node"]] = field(default_factory=dict)
 
 
 @dataclass
 class _Node:
     forks: dict[nn.Module, _Fork] = field(default_factory=dict)
-    ends: Arch | None = None
+    finished_arch: Arch | None = None
 
     def grow(self, module: Any, block: Block) -> "_Node":
         inputs, width, outputs = module.conv1.in_channels, block.width(module.planes), EXPANSION * module.planes
         if module not in self.forks:
             projection = module.downsample
-            self.forks[module] = _Fork(projection and _Unit(projection[0], projection[1], inputs, outputs, 1))
+            self.forks[module] = _Fork(projection and _ConvNormSlice(projection[0], projection[1], inputs, outputs, 1))
         fork = self.forks[module]
-        if (width, block.outer) not in fork.entries:
-            fork.entries[width, block.outer] = _Unit(module.conv1, module.bn1, inputs, width, block.outer)
-        if block not in fork.ways:
-            middle = _Unit(module.conv2, module.bn2, width, width, block.middle)
-            last = _Unit(module.conv3, module.bn3, width, outputs, block.outer)
-            fork.ways[block] = (fork.entries[width, block.outer], middle, last, _Node())
-        return fork.ways[block][3]
+        if (width, block.outer) not in fork.first_convs:
+            fork.first_convs[width, block.outer] = _ConvNormSlice(module.conv1, module.bn1, inputs, width, block.outer)
+        if block not in fork.branches:
+            middle = _ConvNormSlice(module.conv2, module.bn2, width, width, block.middle)
+            last = _ConvNormSlice(module.conv3, module.bn3, width, outputs, block.outer)
+            fork.branches[block] = (fork.first_convs[width, block.outer], middle, last, _Node())
+        return fork.branches[block][3]
 
-    def walk(self, x: Tensor, statistics: dict[_Unit, Tensor] | None) -> Iterator[tuple[Arch, Tensor]]:
+    def walk(self, x: Tensor, statistics: dict[_ConvNormSlice, Tensor] | None) -> Iterator[tuple[Arch, Tensor]]:
         """Each candidate below this node, with its last feature map."""
-        if self.ends is not None:
-            yield self.ends, x
+        if self.finished_arch is not None:
+            yield self.finished_arch, x
         for fork in self.forks.values():
             shortcut = fork.shortcut(x, statistics) if fork.shortcut else x
-            for entry in fork.entries.values():
+            for entry in fork.first_convs.values():
                 entered = entry(x, statistics).relu_()
-                for first, middle, last, node in fork.ways.values():
+                for first, middle, last, node in fork.branches.values():
                     if first is entry:
                         y = last(middle(entered, statistics).relu_(), statistics)
                         yield from node.walk(y.add_(shortcut).relu_(), statistics)
@@ -117,19 +117,21 @@ class InheritedAccuracy:
     @true_float32()
     def _score(self, archs: list[Arch]) -> dict[Arch, float]:
         net, root = self.net, _Node()
-        stem = _Unit(net.conv1, net.bn1, net.conv1.in_channels, net.conv1.out_channels, net.skeleton.stem_kernel)
+        stem = _ConvNormSlice(
+            net.conv1, net.bn1, net.conv1.in_channels, net.conv1.out_channels, net.skeleton.stem_kernel
+        )
         for arch in archs:
             node = root
             for modules, blocks in zip(net.stages(), arch, strict=True):
                 for index, block in enumerate(blocks):
                     node = node.grow(modules[index], block)
-            node.ends = arch
+            node.finished_arch = arch
 
-        def walk(images: Tensor, statistics: dict[_Unit, Tensor] | None) -> Iterator[tuple[Arch, Tensor]]:
+        def walk(images: Tensor, statistics: dict[_ConvNormSlice, Tensor] | None) -> Iterator[tuple[Arch, Tensor]]:
             return root.walk(net.maxpool(stem(self.supernet.normalise(images), statistics).relu_()), statistics)
 
-        def measure(images: Tensor) -> dict[_Unit, Tensor]:
-            statistics: dict[_Unit, Tensor] = {}
+        def measure(images: Tensor) -> dict[_ConvNormSlice, Tensor]:
+            statistics: dict[_ConvNormSlice, Tensor] = {}
             for _ in walk(images, statistics):
                 pass
             return statistics
@@ -139,16 +141,16 @@ class InheritedAccuracy:
             hits = {arch: (net.classify(x).argmax(1) == labels).sum() for arch, x in walk(images, None)}
             return len(labels), torch.stack([hits[arch] for arch in archs])
 
-        measured = self._each(measure, self.calibration)
+        measured = self._map_batches(measure, self.calibration)
         for unit in measured[0]:
             unit.fold(*torch.stack([statistics[unit] for statistics in measured]).double().mean(0).float())
-        counts = self._each(count, self.val.batches(self.batch_size))
+        counts = self._map_batches(count, self.val.batches(self.batch_size))
         if not counts:
             raise UserError("none of the validation pictures could be read; check the files")
         images, correct = sum(size for size, _ in counts), torch.stack([hits for _, hits in counts]).sum(0).tolist()
         return {arch: 100 * hits / images for arch, hits in zip(archs, correct, strict=True)}
 
-    def _each(self, function: Callable[[T], R], batches: Iterable[T]) -> list[R]:
+    def _map_batches(self, function: Callable[[T], R], batches: Iterable[T]) -> list[R]:
         """On the CPU each batch gets one thread to itself. PyTorch's sums depend in their last bits on the number of
         threads that share them, and a score must not depend on how many ranks share the cores."""
         function = torch.inference_mode()(function)

@@ -29,7 +29,7 @@ from .space import Space
 
 CALIBRATION_MACS = 3 * 10**12  # of a pass over the images that refit each finalist's head
 FEWEST_IMAGES = 256
-NEAR_ANCHOR = 0.85  # the share of a budget that an anchor must spend to be a first candidate
+MIN_ANCHOR_BUDGET_USE = 0.85  # the share of a budget that an anchor must spend to be a first candidate
 
 
 class PartSpace(pruning.Plans, Space):
@@ -88,7 +88,7 @@ class PartSpace(pruning.Plans, Space):
             raise UserError(f"this supernet can lose only its {', '.join(self.levers)}; change --remove")
         return self.only(levers) if levers else self
 
-    def on(self, supernet: Model) -> "PartSpace":
+    def with_supernet(self, supernet: Model) -> "PartSpace":
         """The other supernet may differ only in its head."""
         space = self.with_head_of(supernet)
         space.supernet = supernet
@@ -99,7 +99,7 @@ class PartSpace(pruning.Plans, Space):
             fingerprint(nn.ParameterList(update.values())) for update in self.updates.values()
         )
 
-    def calibrate(self, task: ScoredTask, images: int) -> None:
+    def draw_calibration_images(self, task: ScoredTask, images: int) -> None:
         self.examples = task.examples(images)
 
     def prepare(self) -> None:
@@ -128,25 +128,27 @@ class PartSpace(pruning.Plans, Space):
 
     def proxy_subnet(self, genes: Genes) -> Model:
         subnet = pruning.Plans.proxy_subnet(self, genes)
-        if self._shares(genes):
+        if self._anchor_weights(genes):
             few = list(islice(rebatch(self.examples.calibration, 64), 2))
             refresh_statistics(subnet, few)
             self._add_updates(subnet, genes, few)
         return subnet
 
-    def fit_to(self, budget: Budget) -> None:
+    def prepare_for_budget(self, budget: Budget) -> None:
         """All candidates spend the budget, so a formula of latency that is a little low would put them all over it."""
         if budget.latency:
             self.prepare()
             budget.latency.aim(lambda: self.greedy(budget))
 
-    def along(self, budget: Budget, start: Genes | None) -> tuple[Allocations, list[Genes]]:
+    def search_space_and_starts(self, budget: Budget, start: Genes | None) -> tuple[Allocations, list[Genes]]:
         self.prepare()
-        wished = [] if start is None else [self.greedy(budget, start)]
-        anchors = [plan for plan in self.updates if NEAR_ANCHOR <= self.use(budget, plan) <= 1 and self.allows(plan)]
+        from_start = [] if start is None else [self.greedy(budget, start)]
+        anchors = [
+            plan for plan in self.updates if MIN_ANCHOR_BUDGET_USE <= self.use(budget, plan) <= 1 and self.allows(plan)
+        ]
         aimed = [budget.latency.aimed] if budget.latency and budget.latency.aimed else []
         aimed = [plan for plan in aimed if self.use(budget, plan) <= 1]
-        return Allocations(self, budget), list(dict.fromkeys([*wished, *anchors, *aimed, *self.mixtures(budget)]))
+        return Allocations(self, budget), list(dict.fromkeys([*from_start, *anchors, *aimed, *self.mixtures(budget)]))
 
     def spending(self, budget: Budget, genes: Genes) -> Genes:
         self.prepare()
@@ -166,7 +168,7 @@ class PartSpace(pruning.Plans, Space):
             found[" ".join(self.parts.kinds)] = pruned.greedy(budget)
         return found
 
-    def _shares(self, genes: Genes) -> dict[Genes, float]:
+    def _anchor_weights(self, genes: Genes) -> dict[Genes, float]:
         """Of the anchors on either side, by nearness in the logarithm of the MACs. The original is one too."""
         if not self.updates:
             return {}
@@ -175,7 +177,7 @@ class PartSpace(pruning.Plans, Space):
         shares = zip(anchors, (float(np.interp(log_macs, places, row)) for row in np.eye(len(anchors))), strict=True)
         return {anchor: share for anchor, share in shares if share and anchor in self.updates}
 
-    def _entries(self, genes: Genes) -> dict[Tensor, dict[int, Tensor]]:
+    def _kept_masks(self, genes: Genes) -> dict[Tensor, dict[int, Tensor]]:
         """By tensor, since two names may share one, and by axis: the mask of the entries that a subnet has."""
         entries: dict[Tensor, dict[int, Tensor]] = defaultdict(dict)
         kept = self.parts.kept(self.split(genes)[0])
@@ -186,15 +188,15 @@ class PartSpace(pruning.Plans, Space):
     @torch.no_grad()
     def _add_updates(self, subnet: Model, genes: Genes, calibration: Sequence[Tensor]) -> None:
         """Add to a refitted subnet the nearest anchors' updates of the weights that it shares with them."""
-        shares = self._shares(genes)
+        shares = self._anchor_weights(genes)
         if not shares:
             return
-        ours, parameters = self._entries(genes), dict(subnet.net.named_parameters())
+        ours, parameters = self._kept_masks(genes), dict(subnet.net.named_parameters())
         for anchor, share in shares.items():
-            theirs = self._entries(anchor)
+            theirs = self._kept_masks(anchor)
             for name in parameters.keys() & self.updates[anchor].keys():
                 whole = self.supernet.net.get_parameter(name)
-                update = _moved(self.updates[anchor][name], theirs[whole], ours[whole])
+                update = _to_target_layout(self.updates[anchor][name], theirs[whole], ours[whole])
                 if update.shape == parameters[name].shape:  # not so for the position embedding of another size
                     parameters[name].add_(update.to(whole.device), alpha=share)
         recalibrate(subnet, calibration)
@@ -203,7 +205,7 @@ class PartSpace(pruning.Plans, Space):
         return {"kind": "parts"} | super().to_json()
 
 
-def _moved(tensor: Tensor, source: Mapping[int, Tensor], target: Mapping[int, Tensor]) -> Tensor:
+def _to_target_layout(tensor: Tensor, source: Mapping[int, Tensor], target: Mapping[int, Tensor]) -> Tensor:
     """A tensor of one subnet in the layout of another. Each is given by the mask of its entries along each cut axis."""
     for axis, stays in source.items():
         shape = (*tensor.shape[:axis], len(stays), *tensor.shape[axis + 1 :])

@@ -36,7 +36,7 @@ FIELDS = len(Block._fields)
 class ResNetSpace(Space):
     """Its supernet is a resnet_nas of these choices' stem and planes. Only their largest gives subnets weights."""
 
-    scored_together = 64
+    candidates_per_save = 64
 
     def __init__(self, supernet: Predictor, choices: ResNetChoices) -> None:
         genes: dict[str, range] = {}
@@ -46,7 +46,7 @@ class ResNetSpace(Space):
                 for name, values in zip(Block._fields, choices.of_block, strict=True):
                     genes[f"layer{stage}.{block}.{name}"] = range(len(values))
         super().__init__(supernet, genes)
-        self.ranges = self.open_ranges = choices  # `sample` draws from the second
+        self.ranges = self.sampled_ranges = choices  # `sample` draws from the second
         self.skips_parameters = any(fewest < most for fewest, most in choices.depths)
 
     def arch_of(self, genes: Sequence[int]) -> Arch:
@@ -83,17 +83,17 @@ class ResNetSpace(Space):
         return [gene for name, gene in zip(self.names, counted_from_one, strict=True) if "." in name]
 
     def sample(self, rng: random.Random) -> Genes:
-        ranges = self.open_ranges
+        ranges = self.sampled_ranges
         depths = (rng.randint(*limits) for limits in ranges.depths)  # each is drawn just before its stage's blocks
         return self.genes_of(
             tuple(tuple(Block(*map(rng.choice, ranges.of_block)) for _ in range(depth)) for depth in depths)
         )
 
-    def opened(self, widths: float, depths: float) -> "ResNetSpace":
+    def restricted_to_largest(self, widths: float, depths: float) -> "ResNetSpace":
         """Kernels always vary."""
         space = copy.copy(self)
         open_depths = tuple((admitted(range(low, high + 1), depths)[0], high) for low, high in self.ranges.depths)
-        space.open_ranges = replace(self.ranges, scales=admitted(self.ranges.scales, widths), depths=open_depths)
+        space.sampled_ranges = replace(self.ranges, scales=admitted(self.ranges.scales, widths), depths=open_depths)
         return space
 
     def _variants(self, arch: Arch) -> Iterator[Arch]:
@@ -182,5 +182,5 @@ class ResNetSpace(Space):
     def scorer(self, task: PictureTask, val: Split) -> Scorer:
         if self.supernet.card.own_task or self.supernet.card.one_output:
             return super().scorer(task, val)
-        together = InheritedAccuracy(self.supernet, self.examples.calibration, val, task.spec.eval_batch_size)
-        return lambda networks: [Score(top1) for top1 in together([*map(self.arch_of, networks)])]
+        inherited_accuracy = InheritedAccuracy(self.supernet, self.examples.calibration, val, task.spec.eval_batch_size)
+        return lambda networks: [Score(top1) for top1 in inherited_accuracy([*map(self.arch_of, networks)])]

@@ -9,7 +9,7 @@ from ..export import ExportSpec
 from ..models import Model
 from ..profiling import Budget
 from ..runs import Result
-from ..shipping import Baseline, Finalist, Shipment, Shipper, ship_search
+from ..shipping import Baseline, FileMeasurement, Finalist, Shipper, ship_search
 from ..utils import log, operation, plots, warn
 from .breeding import GeneticSpec
 from .candidates import Candidate, pareto_front
@@ -19,16 +19,16 @@ from .scoreboard import Scoreboard
 
 AXES = {"macs": (1e6, "MACs (millions)"), "params": (1e3, "parameters (thousands)")}
 AXES |= {"latency_ms": (1, "predicted latency (ms)")}
-FEW_IMAGES = 128  # that a file is calibrated on, if the space has none
+FALLBACK_CALIBRATION_IMAGES = 128  # that a file is calibrated on, if the space has none
 
 
-def _ship(scoreboard: Scoreboard, shipper: Shipper, budget: Budget, model: Model, folder: Path) -> Shipment:
+def _ship(scoreboard: Scoreboard, shipper: Shipper, budget: Budget, model: Model, folder: Path) -> FileMeasurement:
     """A budget of latency was timed with every layer of int8 in integers, so its file has them so."""
     spec = ExportSpec(max_drop=None, float_layers=[]) if budget.latency else ExportSpec()
     examples = scoreboard.space.examples
-    examples = examples if examples.calibration else scoreboard.fitness.task.examples(FEW_IMAGES)
+    examples = examples if examples.calibration else scoreboard.fitness.task.examples(FALLBACK_CALIBRATION_IMAGES)
     has_accuracy = not shipper.start.card.untrained_head
-    shipment = shipper.ship(model, folder, examples, spec, shipper.int8, has_accuracy)
+    shipment = shipper.ship(model, folder, examples, spec, shipper.int8_runtime, has_accuracy)
     if budget.latency and folder != scoreboard.run.folder:  # in the units of the budget, since a machine's speed drifts
         start_ms = budget.latency.start_ms
         shipment.result.update(latency_ms=start_ms * budget.latency.stopwatch.share(model), start_latency_ms=start_ms)
@@ -37,7 +37,7 @@ def _ship(scoreboard: Scoreboard, shipper: Shipper, budget: Budget, model: Model
 
 def _baselines(scoreboard: Scoreboard, finalists: Finalists, shipper: Shipper) -> list[Baseline]:
     """Time each single lever's network in the winner's runtime."""
-    runtime, baselines = shipper.int8 or shipper.stopwatch.runtime, []
+    runtime, baselines = shipper.int8_runtime or shipper.stopwatch.runtime, []
     stopwatch = shipper.stopwatch.timing_in(runtime)
     for lever, candidate in finalists.baselines.items():
         is_winner = candidate.genes == finalists.winner.genes
@@ -57,18 +57,18 @@ def _plot_pareto(
     by_divergence = winner.score.divergence is not None
     generations = [candidate.generation for candidate in candidates]
 
-    def height(candidate: Candidate) -> float:
+    def y_value(candidate: Candidate) -> float:
         return -candidate.score.quality if by_divergence else candidate.fitness
 
     with plots.figure(path, columns=2, size=(10, 4)) as panels:
         for axes, cost in zip(panels, ("latency_ms", "macs") if winner.latency_ms else ("macs", "params"), strict=True):
             front, (unit, label) = pareto_front(candidates, cost), AXES[cost]
             x = {candidate: getattr(candidate, cost) / unit for candidate in candidates}
-            dots = axes.scatter([*map(x.get, candidates)], [*map(height, candidates)], s=14, c=generations, alpha=0.8)
-            axes.step([*map(x.get, front)], [*map(height, front)], "k", where="post", lw=1, label="Pareto front")
-            axes.plot(x[winner], height(winner), "r*", markersize=14, label="winner")
+            dots = axes.scatter([*map(x.get, candidates)], [*map(y_value, candidates)], s=14, c=generations, alpha=0.8)
+            axes.step([*map(x.get, front)], [*map(y_value, front)], "k", where="post", lw=1, label="Pareto front")
+            axes.plot(x[winner], y_value(winner), "r*", markersize=14, label="winner")
             if original:
-                axes.plot(getattr(original, cost) / unit, height(original), "kx", label="the original")
+                axes.plot(getattr(original, cost) / unit, y_value(original), "kx", label="the original")
             axes.set(xlabel=label, ylabel="divergence from the original" if by_divergence else fitness_name)
             axes.yaxis.set_inverted(by_divergence)
         panels[0].legend(loc="lower right")
@@ -78,17 +78,17 @@ def _plot_pareto(
 
 def _write_plot(scoreboard: Scoreboard, winner: Candidate, budget: Budget) -> None:
     space, fitness = scoreboard.space, scoreboard.fitness
-    score, start_ms = fitness.of_original(), budget.latency.start_ms if budget.latency else None
+    score, start_ms = fitness.original_score(), budget.latency.start_ms if budget.latency else None
     original = score and Candidate(space.largest(), 0, score, *space.start_cost(), start_ms)
     plotted, path = [*dict.fromkeys([*scoreboard.candidates, winner])], scoreboard.run.folder / "pareto.png"
     distributed.on_main(lambda: _plot_pareto(plotted, winner, original, fitness.name, path))
 
 
-def _warn_of_needless_members(finalists: Finalists) -> None:
+def _warn_of_dominated_members(finalists: Finalists) -> None:
     qualities = [candidate.score.quality for candidate in finalists.front]  # from the cheapest on
-    needless = [f"front-{n + 1}" for n in range(1, len(qualities)) if qualities[n] <= max(qualities[:n])]
-    if needless:
-        warn(f"on validation data, a cheaper model of the front does as well as {', '.join(needless)}")
+    dominated = [f"front-{n + 1}" for n in range(1, len(qualities)) if qualities[n] <= max(qualities[:n])]
+    if dominated:
+        warn(f"on validation data, a cheaper model of the front does as well as {', '.join(dominated)}")
 
 
 def ship_winners(
@@ -114,13 +114,13 @@ def ship_winners(
     if front and len(members) < front:
         warn(f"the front has {len(members)} models, not {front}: no more candidates were within the budget")
     if front:
-        _warn_of_needless_members(finalists)
+        _warn_of_dominated_members(finalists)
     _write_plot(scoreboard, winner, budget)
     baselines = _baselines(scoreboard, finalists, shipper) if isinstance(space, PartSpace) else None
     _, result = ship_search(run, shipper, members[winner], [*members.values()] if front else (), baselines)
 
     count, start_macs = len(scoreboard.candidates), space.start_cost().macs
-    if count < sum(spec.sizes()):
+    if count < sum(spec.generation_sizes()):
         log(f"stopped early: all {count} architectures within the budget have been scored")
     log(f"the winner has {winner.macs / start_macs:.0%} of the starting model's MACs: {space.to_list(winner.genes)}")
     log(f"arch.json, candidates.csv and pareto.png are in {run.folder}")

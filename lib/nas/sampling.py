@@ -22,7 +22,7 @@ class Subnets(Protocol):
     def sample(self, rng: random.Random) -> Genes:
         """Draw a subnet at random."""
 
-    def opened(self, widths: float, depths: float) -> "Subnets":
+    def restricted_to_largest(self, widths: float, depths: float) -> "Subnets":
         """Return the largest subnets, which have these shares of the smaller widths and depths."""
 
 

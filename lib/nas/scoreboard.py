@@ -58,7 +58,7 @@ class Scoreboard:
         """Each rank computes its share of the scores that are not on record."""
         new = sorted({genes for genes in networks if (genes, effort) not in self._known})  # so a share begins alike
         rank, ranks = distributed.rank(), distributed.world_size()
-        between_saves = self.fitness.scored_together * ranks
+        between_saves = self.fitness.candidates_per_save * ranks
         for first in range(0, len(new), between_saves):
             began, some = time.perf_counter(), new[first : first + between_saves]
             mine = some[len(some) * rank // ranks : len(some) * (rank + 1) // ranks]
@@ -76,7 +76,7 @@ class Scoreboard:
     def as_candidates(self, networks: Sequence[Genes], budget: Budget, generation: int = 0) -> list[Candidate]:
         """Score networks that are compared with each other, and do not keep them among the candidates."""
         candidates = []
-        for genes, score in zip(networks, self.fitness.race(self._scores, networks), strict=True):
+        for genes, score in zip(networks, self.fitness.score_in_rounds(self._scores, networks), strict=True):
             latency_ms = budget.latency.predicted_ms(genes) if budget.latency else None
             candidates.append(Candidate(genes, generation, score, *self.space.cost(genes), latency_ms))
         return candidates

@@ -13,22 +13,22 @@ from ..checkpoint import fingerprint
 from ..genes import Genes
 from ..models import Model
 from ..runs import Result, Run
-from ..tasks import Comparison, OutputComparator, PictureTask, ScoredTask, Task, fitted_starts
+from ..tasks import Comparison, OutputComparator, PictureTask, ScoredTask, Task, models_with_fitted_heads
 from ..utils import expect, log, silence
 from .candidates import Score
 from .distiller import Distiller
-from .fitness import Fitness, Inheritance, SharedScores
+from .fitness import CachedScorer, Fitness, InheritedFitness
 from .parts import PartSpace
 from .space import Scorer, Space
 
 SCORING_MACS = 10**12  # of one pass over the pictures that score a promising candidate: 512 for ResNet-18
 FEWEST_SCORED, MOST_SCORED = 96, 512
-ROUGH_SHARE, FEWEST_ROUGH = 0.25, 32  # of those pictures, for every candidate
+FIRST_ROUND_SHARE, MIN_FIRST_ROUND_IMAGES = 0.25, 32  # of those pictures, for every candidate
 PROMOTED_SHARE = 1 / 3  # of a generation
 BLOCK_CUT_SHARE = 0.8  # of the candidates lose a block, where they can
-FEWEST_JUDGED, MOST_JUDGED, MOST_JUDGED_PIXELS = 512, 4096, 10**8  # of the pictures that judge a finalist
-FEW_IMAGES = 200
-KEPT_BYTES = 2**27  # of refitted models that may yet win
+MIN_FINAL_IMAGES, MAX_FINAL_IMAGES, MAX_FINAL_PIXELS = 512, 4096, 10**8  # of the pictures that judge a finalist
+WARN_BELOW_IMAGES = 200
+MODEL_CACHE_BYTES = 2**27  # of refitted models that may yet win
 
 
 def _score_of(found: Comparison, images: int) -> Score:
@@ -36,7 +36,7 @@ def _score_of(found: Comparison, images: int) -> Score:
     return Score(found.score, divergence=found.divergence, images=images, drop=drop.points if drop else None)
 
 
-class Screening(Fitness):
+class DivergenceFitness(Fitness):
     """Scores a space's subnets against its supernet, and reads no labels to rank them.
 
     A winner is made of `start`, if that is another model: one whose head has learnt from the validation pictures too.
@@ -55,16 +55,18 @@ class Screening(Fitness):
         super().__init__(space, task)
         self.start, self.distiller = start or space.supernet, distiller
         affordable, card = SCORING_MACS // max(1, space.start_cost().macs), space.supernet.card
-        judged = min(MOST_JUDGED, 2 * affordable, MOST_JUDGED_PIXELS // max(1, card.channels * card.image_size**2))
-        self.comparator = task.comparator(space.supernet, max(FEWEST_JUDGED, judged, images or 0))
+        judged = min(MAX_FINAL_IMAGES, 2 * affordable, MAX_FINAL_PIXELS // max(1, card.channels * card.image_size**2))
+        self.comparator = task.comparator(space.supernet, max(MIN_FINAL_IMAGES, judged, images or 0))
         self.images = min(self.comparator.examples, images or min(MOST_SCORED, max(FEWEST_SCORED, affordable)))
-        self.rough_images = min(self.images, max(FEWEST_ROUGH, round(ROUGH_SHARE * self.images)))
+        self.first_round_images = min(self.images, max(MIN_FIRST_ROUND_IMAGES, round(FIRST_ROUND_SHARE * self.images)))
         size = sum(parameter.nbytes for parameter in space.supernet.parameters())
-        self.extract = lru_cache(min(8, max(2, KEPT_BYTES // size)))(space.extract)
-        self._proxy = lru_cache(min(8, KEPT_BYTES // 4 // size))(space.proxy_subnet)  # for the second heat of a race
+        self.extract = lru_cache(min(8, max(2, MODEL_CACHE_BYTES // size)))(space.extract)
+        self._proxy = lru_cache(min(8, MODEL_CACHE_BYTES // 4 // size))(
+            space.proxy_subnet
+        )  # for the second heat of a race
         self._distilled: dict[str, Model] = {}
-        self._judged: dict[Genes, Score] = {}
-        if self.comparator.examples < FEW_IMAGES:
+        self._final_scores: dict[Genes, Score] = {}
+        if self.comparator.examples < WARN_BELOW_IMAGES:
             log(f"{self.comparator.examples} validation images are so few that they may mislead a search; give more")
 
     @distributed.alone()
@@ -81,36 +83,38 @@ class Screening(Fitness):
         if len(networks) == 1:
             return networks[0]
         mine = networks[distributed.rank() :: distributed.world_size()]
-        shares = distributed.gather([(self.compare(genes, self.rough_images).divergence, genes) for genes in mine])
+        shares = distributed.gather(
+            [(self.compare(genes, self.first_round_images).divergence, genes) for genes in mine]
+        )
         return min(pair for share in shares for pair in share)[1]
 
-    def race(self, scores: SharedScores, networks: Sequence[Genes]) -> list[Score]:
-        found = dict(zip(networks, scores(networks, self.rough_images), strict=True))
-        ranked = sorted(networks, key=lambda genes: found[genes].merit, reverse=True)
+    def score_in_rounds(self, scores: CachedScorer, networks: Sequence[Genes]) -> list[Score]:
+        found = dict(zip(networks, scores(networks, self.first_round_images), strict=True))
+        ranked = sorted(networks, key=lambda genes: found[genes].sort_key, reverse=True)
         best = ranked[: max(1, round(PROMOTED_SHARE * len(ranked)))]
         found.update(zip(best, scores(best, self.images), strict=True))
         return [found[genes] for genes in networks]
 
     def cost(self, genes: Genes, effort: int) -> float:
-        return effort + self.space.proxy_cost(genes) * (effort == self.rough_images)
+        return effort + self.space.proxy_cost(genes) * (effort == self.first_round_images)
 
     def cost_of_generations(self, sizes: Sequence[int]) -> float:
         promoted = sum(max(1, round(PROMOTED_SHARE * size)) for size in sizes)
-        rough = self.rough_images + BLOCK_CUT_SHARE * self.space.proxy_cost(self.space.smallest())
-        return sum(sizes) * rough + promoted * self.images * (self.rough_images < self.images)
+        rough = self.first_round_images + BLOCK_CUT_SHARE * self.space.proxy_cost(self.space.smallest())
+        return sum(sizes) * rough + promoted * self.images * (self.first_round_images < self.images)
 
     def finalist_costs(self) -> Counter[str]:
         return self.space.extraction_costs() + Counter(training=self.distiller.cost if self.distiller else 0)
 
-    def of_original(self) -> Score:
+    def original_score(self) -> Score:
         return Score(math.nan, divergence=0.0)
 
     def final_score(self, genes: Genes) -> Score:
-        if genes not in self._judged:
+        if genes not in self._final_scores:
             model = self.extract(genes)
             found = distributed.on_main(lambda: self.comparator(model))
-            self._judged[genes] = _score_of(found, self.comparator.examples)
-        return self._judged[genes]
+            self._final_scores[genes] = _score_of(found, self.comparator.examples)
+        return self._final_scores[genes]
 
     def _distilled_model(self, model: Model, genes: Genes, run: Run, comparator: OutputComparator | None) -> Model:
         """Return a copy of a subnet that has learnt from its original, or with no distiller the subnet itself."""
@@ -132,13 +136,16 @@ class Screening(Fitness):
         if self.start is self.space.supernet:
             model, comparator = self.extract(genes), None
         else:
-            model, comparator = self.space.on(self.start).extract(genes), self.comparator.against(self.start)
+            model, comparator = (
+                self.space.with_supernet(self.start).extract(genes),
+                self.comparator.with_original(self.start),
+            )
         return self._distilled_model(model, genes, run, comparator)
 
     def make(self, genes: Genes, score: Score, run: Run, name: str) -> tuple[Model, Result]:
         model, score = self._final_model(genes, run), self.final_score(genes)
         if self.distiller:
-            found = distributed.on_main(lambda: self.comparator.against(self.start)(model))
+            found = distributed.on_main(lambda: self.comparator.with_original(self.start)(model))
             is_unseen = self.start is self.space.supernet
             score = _score_of(found if is_unseen else found._replace(score=math.nan), 0)
         return model, self.task.result(model, score.fitness) | {
@@ -147,7 +154,7 @@ class Screening(Fitness):
         }
 
     def speed(self, candidates: int, seconds: float) -> Result:
-        return {"train_seconds": 0.0, "images_per_second": candidates * self.rough_images / max(seconds, 1e-9)}
+        return {"train_seconds": 0.0, "images_per_second": candidates * self.first_round_images / max(seconds, 1e-9)}
 
 
 def inherited_fitness(
@@ -165,9 +172,9 @@ def inherited_fitness(
     """
     if isinstance(space, PartSpace):
         expect({})  # the job's bar begins here
-        judged, start = fitted_starts(task, space.supernet, run)
-        space = space.on(judged)
+        judged, start = models_with_fitted_heads(task, space.supernet, run)
+        space = space.with_supernet(judged)
         space.cache = run
-        return Screening(space, task, images, start, distiller)
+        return DivergenceFitness(space, task, images, start, distiller)
     assert isinstance(task, PictureTask)
-    return Inheritance(space, task, images, table)
+    return InheritedFitness(space, task, images, table)

@@ -34,7 +34,7 @@ def validation_score(task: PictureTask, model: Model, val: Split, epochs: int = 
 class Space(GeneSpace):
     """A subclass takes only the supernet, gives this class its `choices`, and has a `build`. All else has a default."""
 
-    scored_together: ClassVar[int] = 1  # candidates, by each rank between two saves
+    candidates_per_save: ClassVar[int] = 1  # candidates, by each rank between two saves
     skips_parameters = True  # whether a subnet may leave some of the supernet's parameters out of a step
 
     def __init__(self, supernet: Any, choices: Mapping[str, Iterable[int]]) -> None:
@@ -52,12 +52,14 @@ class Space(GeneSpace):
         # A built-in network is not initialised only to be overwritten. A user's may keep tensors outside its state.
         with torch.device("cpu" if is_user_code(card.name) else "meta"):
             net = fresh_model(card, self.supernet.reference).net
-        net.load_state_dict({name: part.clone() for name, part in self._shared(net, detach=True).items()}, assign=True)
+        net.load_state_dict(
+            {name: part.clone() for name, part in self._supernet_slices(net, detach=True).items()}, assign=True
+        )
         subnet = predictor_of(net, card).to(self.supernet.mean.device)
         subnet.channels_last = self.supernet.channels_last
         return subnet.eval()
 
-    def _shared(self, net: nn.Module, detach: bool) -> dict[str, Tensor]:
+    def _supernet_slices(self, net: nn.Module, detach: bool) -> dict[str, Tensor]:
         """Return, for each tensor of a subnet's network, the slice of the supernet's tensor of that name."""
         whole, subnet_tensors = self.supernet.net.state_dict(keep_vars=not detach), net.state_dict()
         lacking = [name for name in subnet_tensors if name not in whole]
@@ -83,9 +85,9 @@ class Space(GeneSpace):
     def run(self, model: nn.Module, images: Tensor, genes: Genes) -> Tensor:
         """Return a subnet's outputs in training. `model` is the supernet, which may be wrapped, as by DDP."""
         net = self.build(genes).net.train(self.supernet.training)
-        return model(images, run=partial(torch.func.functional_call, net, self._shared(net, detach=False)))
+        return model(images, run=partial(torch.func.functional_call, net, self._supernet_slices(net, detach=False)))
 
-    def on(self: S, supernet: Any) -> S:
+    def with_supernet(self: S, supernet: Any) -> S:
         """Return the same space on a copy of its supernet, which then runs as the largest subnet."""
         space = copy.copy(self)
         space.supernet = supernet
@@ -106,7 +108,7 @@ class Space(GeneSpace):
 
     # Searching.
 
-    def calibrate(self, task: Any, images: int) -> None:
+    def draw_calibration_images(self, task: Any, images: int) -> None:
         """Draw the training images that `extract` needs."""
         self.examples = Examples(task.data.calibration(images))
 
@@ -120,9 +122,9 @@ class Space(GeneSpace):
         """Return the function that scores subnets with the weights that they inherit."""
         return lambda networks: [validation_score(task, self.extract(genes), val) for genes in networks]
 
-    def fit_to(self, budget: Budget) -> None:
+    def prepare_for_budget(self, budget: Budget) -> None:
         """Get ready for a search under this budget."""
 
-    def along(self, budget: Budget, start: Genes | None) -> tuple[GeneSpace, list[Genes]]:
+    def search_space_and_starts(self, budget: Budget, start: Genes | None) -> tuple[GeneSpace, list[Genes]]:
         """Return the moves of a search under a budget, and its first candidates. `start` is the user's wish, if any."""
         return self, [] if start is None else [start]

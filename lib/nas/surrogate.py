@@ -10,10 +10,10 @@ import numpy as np
 
 from ..models import Cost
 
-REACHES = (0.25, 0.5, 1.0)  # the share of the genes over which the likeness of two architectures falls to 1/e
+LENGTH_SCALES = (0.25, 0.5, 1.0)  # the share of the genes over which the likeness of two architectures falls to 1/e
 NOISES = (0.01, 0.1, 0.5)
 COST_WEIGHT = 0.25
-OPTIMISM = 1.0  # deviations above the mean
+UCB_DEVIATIONS = 1.0  # deviations above the mean
 
 
 def _normal_scores(merits: Sequence[tuple[float, ...]]) -> np.ndarray:
@@ -47,11 +47,11 @@ def upper_confidence_bounds(
         amplitude = max(1e-9, targets @ np.linalg.solve(covariance, targets) / known)
         return known * np.log(amplitude) + np.linalg.slogdet(covariance)[1], amplitude, covariance
 
-    fits = {choice: fit(*choice) for choice in itertools.product(REACHES, NOISES)}
+    fits = {choice: fit(*choice) for choice in itertools.product(LENGTH_SCALES, NOISES)}
     choice = min(fits, key=lambda choice: round(fits[choice][0], 6))  # the highest marginal likelihood
     _, amplitude, covariance = fits[choice]
-    likeness = np.exp(-distances[known:] / choice[0]) + trend[known:]
-    weights = np.linalg.solve(covariance, likeness.T).T
-    variance = 2 + COST_WEIGHT * (sizes[known:] ** 2).sum(1) - (weights * likeness).sum(1)
+    cross_covariance = np.exp(-distances[known:] / choice[0]) + trend[known:]
+    weights = np.linalg.solve(covariance, cross_covariance.T).T
+    variance = 2 + COST_WEIGHT * (sizes[known:] ** 2).sum(1) - (weights * cross_covariance).sum(1)
     # Rounded, so that the last bits of a library's sums cannot make the ranks choose differently.
-    return (weights @ targets + OPTIMISM * np.sqrt(amplitude * variance.clip(0))).round(6).tolist()
+    return (weights @ targets + UCB_DEVIATIONS * np.sqrt(amplitude * variance.clip(0))).round(6).tolist()

@@ -87,8 +87,8 @@ class Table(GeneSpace):
     def encode(self, genes: Genes) -> list[int]:
         return list(genes)
 
-    def beyond(self, seen: Sequence[Genes]) -> Iterable[Genes]:
-        return itertools.chain(super().beyond(seen), self.keys)
+    def unseen_neighbours(self, seen: Sequence[Genes]) -> Iterable[Genes]:
+        return itertools.chain(super().unseen_neighbours(seen), self.keys)
 
 
 class _Record(BaseModel):

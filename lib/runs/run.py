@@ -10,6 +10,7 @@ import filelock
 
 from .. import distributed
 from ..utils import (
+    FailedRunError,
     Figures,
     SavedState,
     UserError,
@@ -273,7 +274,7 @@ class Run:
                 self._conclude(result, is_success=not failure)
         self.close()
         if failure:
-            raise UserError(f"{failure}; the files are in {self.folder}")
+            raise FailedRunError(f"{failure}; the files are in {self.folder}")
         return dict(result)
 
     def _reason_not_to_replace(self, result: Mapping[str, object]) -> str | None:

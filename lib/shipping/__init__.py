@@ -4,4 +4,4 @@ from .cascades import PartFormat, ship_cascade
 from .comparing import report_comparison
 from .pruned import ship_pruned
 from .searches import Baseline, Finalist, ship_search
-from .shipper import Shipment, Shipper, ShippingSpec, int8_calibration, on_main_alone
+from .shipper import FileMeasurement, Shipper, ShippingSpec, int8_calibration, on_main_alone

@@ -17,10 +17,10 @@ from ..pruning import Examples
 from ..runs import Result
 from ..tasks import PictureTask
 from ..utils import UserError, atomic, operation, rebatch
-from .shipper import Shipment, Shipper, delete_exports, int8_calibration, on_main_alone
+from .shipper import FileMeasurement, Shipper, delete_exports, int8_calibration, on_main_alone
 
 DEFERS_ALL = 2.0  # a threshold that no sureness reaches
-TURN = 16  # calls of the cascade, between which the start is timed
+CALLS_PER_TIMING_ROUND = 16  # calls of the cascade, between which the start is timed
 START_CALLS = 3
 CHECK_TOLERANCE = 1e-3  # of the largest logit
 
@@ -55,9 +55,12 @@ def _write(
 
     images = int8_calibration(examples, cascade.net.first)[0]
     first, second = (part(images) for part in parts)
-    is_clear = (sureness(first) - threshold).abs() > CHECK_TOLERANCE
+    is_far_from_threshold = (sureness(first) - threshold).abs() > CHECK_TOLERANCE
     wanted = torch.where((sureness(first) < threshold)[:, None], second, first)
-    for found, expected in ((joined.model(images)[is_clear], wanted[is_clear]), (slowest(images), second)):
+    for found, expected in (
+        (joined.model(images)[is_far_from_threshold], wanted[is_far_from_threshold]),
+        (slowest(images), second),
+    ):
         if not torch.allclose(found, expected, atol=CHECK_TOLERANCE * float(second.abs().max())):
             raise UserError(f"{FILES[runtime]} would differ from the cascade's two networks; leave out --cascade")
     for name, content in joined.files.items():
@@ -76,7 +79,9 @@ def _time_on_test_pictures(shipper: Shipper, cascade: Cascade, files: CascadeFil
     start_batch = shipper.start.example(stopwatch.batch_size).to(device)
     times, start_times, is_deferred = list[float](), list[float](), list[Tensor]()
     with on_threads(stopwatch.threads):
-        for images, _ in task.seen_by(cascade, task.data.test).batches(TURN * stopwatch.batch_size):
+        for images, _ in task.in_view_of(cascade, task.data.test).batches(
+            CALLS_PER_TIMING_ROUND * stopwatch.batch_size
+        ):
             images = cascade.normalise(images).contiguous().to(device)
             is_deferred.append(sureness(files.first(images)) < cascade.net.threshold)
             turn = [time_ms(partial(stopwatch.reference, start_batch), device) for _ in range(START_CALLS)]
@@ -95,12 +100,12 @@ def _time_on_test_pictures(shipper: Shipper, cascade: Cascade, files: CascadeFil
 
 def ship_cascade(
     shipper: Shipper, examples: Examples, formats: Sequence[PartFormat], cascade: Model, folder: Path
-) -> Shipment:
+) -> FileMeasurement:
     """As `Shipper.ship`, for a Cascade. Its times and its MACs are means over the test pictures."""
     assert isinstance(cascade, Cascade)
     runtime = max((part.runtime for part in formats), key=lambda kind: any_int8([kind]))
 
-    def work() -> Shipment:
+    def work() -> FileMeasurement:
         delete_exports(folder)
         with operation("export", 2):
             if runtime == "pytorch":
@@ -111,7 +116,7 @@ def ship_cascade(
                 files = _write(cascade, formats, runtime, folder, examples)
         result: Result = {"file": FILES.get(runtime, "model.pt"), "runtime": runtime}
         result |= shipper.machine() | _time_on_test_pictures(shipper, cascade, files)
-        test = shipper.tested(files.whole)
-        return Shipment(result | {"image_size": cascade.card.image_size} | test.result, test.changes)
+        test = shipper.compare_on_test_set(files.whole)
+        return FileMeasurement(result | {"image_size": cascade.card.image_size} | test.result, test.changes)
 
     return on_main_alone(work)

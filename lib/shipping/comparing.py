@@ -22,8 +22,8 @@ def report_comparison(groups: Sequence[Group], machine: Result, thumbnails: bool
     """
     original, original_entries = max(groups, key=lambda group: group[1][0].row["macs"])
     entries = [entry for _, group in groups for entry in group]
-    rivals = [entry for entry in entries if entry is not original_entries[0]]
-    fastest = min(rivals, key=lambda entry: entry.row["latency_ms"])
+    other_entries = [entry for entry in entries if entry is not original_entries[0]]
+    fastest = min(other_entries, key=lambda entry: entry.row["latency_ms"])
     winner, winner_entries = next(group for group in groups if any(entry is fastest for entry in group[1]))
     runtime = fastest.row["format"]
     float_runtime = RUNTIMES[runtime].floats or runtime
@@ -44,8 +44,8 @@ def report_comparison(groups: Sequence[Group], machine: Result, thumbnails: bool
     }
     evaluator, changes = original.test_evaluator, Changes()
     if evaluator and winner.test_evaluator:
-        before = evaluator.test_answers(original.model)
-        after = winner.test_evaluator.test_answers(fastest.scored or fastest.model)
+        before = evaluator.test_predictions(original.model)
+        after = winner.test_evaluator.test_predictions(fastest.scored or fastest.model)
         figures, changes = compare_test_answers(winner.test_evaluator, before, after, thumbnails)
         result |= figures | {"test_images": fastest.row["test_images"]}
 

@@ -14,7 +14,7 @@ from ..tasks import Task
 from ..utils import log
 from .shipper import INT8_IMAGES, Shipper
 
-FEW_IMAGES = 4  # on which a file in floats is checked
+FLOAT_CHECK_IMAGES = 4  # on which a file in floats is checked
 
 
 def ship_pruned(
@@ -27,7 +27,9 @@ def ship_pruned(
     task, start, runtime = shipper.task, shipper.start, shipper.stopwatch.runtime
     assert isinstance(task, Task)
     result = result | pruning.report_savings(start, model, run.folder, scores)
-    examples = task.examples(INT8_IMAGES) if any_int8([runtime]) else Examples(task.data.calibration(FEW_IMAGES))
+    examples = (
+        task.examples(INT8_IMAGES) if any_int8([runtime]) else Examples(task.data.calibration(FLOAT_CHECK_IMAGES))
+    )
     has_budget = "max_latency_ms" in result  # which was timed with every layer of int8 in integers
     has_accuracy = None not in (result.get(f"start_{task.test_metric}"), result[task.test_metric])
     spec = (

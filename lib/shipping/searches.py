@@ -15,7 +15,7 @@ from ..models import Model
 from ..runs import Result, Run, files_of_run
 from ..utils import Columns, atomic, describe_score, format_count, format_table, log, write_csv, write_json
 from .report import Point
-from .shipper import Shipment, Shipper
+from .shipper import FileMeasurement, Shipper
 from .verdict import describe_verdict, verdict_of
 
 COLUMNS: Columns = {
@@ -41,7 +41,7 @@ class Finalist:
     arch: object  # the content of its arch.json, by which a resumed search knows it again
     space: object  # that of its space.json, or None
     make: Callable[[str], tuple[Model, Result]]  # its model and its keys of result.json; it may train in this subfolder
-    ship: Callable[[Model, Path], Shipment]  # writes the model's file into a folder, and measures that
+    ship: Callable[[Model, Path], FileMeasurement]  # writes the model's file into a folder, and measures that
 
 
 class Baseline(NamedTuple):
@@ -52,7 +52,7 @@ class Baseline(NamedTuple):
     is_winner: bool = False
 
 
-def _write_finalist(finalist: Finalist, name: str, folder: Path) -> tuple[Model, Shipment]:
+def _write_finalist(finalist: Finalist, name: str, folder: Path) -> tuple[Model, FileMeasurement]:
     model, result = finalist.make(name)
 
     def write() -> None:

@@ -30,7 +30,7 @@ class ShippingSpec:
     thumbnails: bool = flag(bool, True, "put the test pictures whose answers changed into report.html")
 
 
-class Shipment(NamedTuple):
+class FileMeasurement(NamedTuple):
     """What was measured of a file."""
 
     result: Result  # its keys of result.json
@@ -57,8 +57,10 @@ def delete_exports(folder: Path) -> None:
             path.unlink()
 
 
-def compare_test_answers(evaluator: TestSetEvaluator, before: object, after: object, thumbnails: bool) -> Shipment:
-    """Return the scores, the drops and the changed pictures between two models' `test_answers`."""
+def compare_test_answers(
+    evaluator: TestSetEvaluator, before: object, after: object, thumbnails: bool
+) -> FileMeasurement:
+    """Return the scores, the drops and the changed pictures between two models' `test_predictions`."""
     metric = evaluator.test_metric
     start_score, score, drop = evaluator.test_drop(before, after)
     result: Result = {}
@@ -68,7 +70,7 @@ def compare_test_answers(evaluator: TestSetEvaluator, before: object, after: obj
         over_classes = evaluator.test_drop_over_classes(before, after)
         result |= {} if over_classes is None else over_classes.result("drop_over_classes")
     changes = evaluator.test_changes(before, after, thumbnails)
-    return Shipment(result | dict(changes.counts or {}), changes)
+    return FileMeasurement(result | dict(changes.counts or {}), changes)
 
 
 class Shipper:
@@ -76,7 +78,9 @@ class Shipper:
 
     def __init__(self, task: ScoredTask, start: Model, spec: ShippingSpec) -> None:
         self.task, self.start, self.spec, self.stopwatch = task, start, spec, Stopwatch(start, spec.timing)
-        self.int8: str | None = None  # the runtime of a search whose files are in int8, and whose start is in floats
+        self.int8_runtime: str | None = (
+            None  # the runtime of a search whose files are in int8, and whose start is in floats
+        )
 
     @staticmethod
     def for_search(task: ScoredTask, start: Model, spec: ShippingSpec) -> "Shipper":
@@ -89,12 +93,12 @@ class Shipper:
             shipper = Shipper(task, start, replace(spec, timing=timing))
         except UserError as error:
             raise UserError(f"{error}; or give --latency-runtime pytorch") from error
-        shipper.int8 = runtime if floats else None
+        shipper.int8_runtime = runtime if floats else None
         return shipper
 
     @cached_property
     def _start_answers(self) -> object:
-        return self.task.test_answers(self.start)
+        return self.task.test_predictions(self.start)
 
     def both_ms(
         self,
@@ -131,21 +135,21 @@ class Shipper:
         """Return the keys of result.json that time a model and its file against the start."""
         in_pytorch = Stopwatch(self.start, replace(self.spec.timing, latency_runtime="pytorch"))
         start_ms, ms = self.both_ms(model, file, in_pytorch if file is model else None)
-        theirs = (start_ms, ms) if file is model else in_pytorch.both_ms(model)
+        pytorch_ms = (start_ms, ms) if file is model else in_pytorch.both_ms(model)
         result: Result = {"speedup": start_ms / ms, "latency_ms": ms, "start_latency_ms": start_ms}
-        result |= {"pytorch_latency_ms": theirs[1], "start_pytorch_latency_ms": theirs[0]}
+        result |= {"pytorch_latency_ms": pytorch_ms[1], "start_pytorch_latency_ms": pytorch_ms[0]}
         return result | self.machine()
 
     def machine(self) -> Result:
         """Return the keys of result.json that say where the times were taken."""
         return {"cpu": cpu_name(), "threads": self.stopwatch.threads}
 
-    def tested(self, model: Model) -> Shipment:
+    def compare_on_test_set(self, model: Model) -> FileMeasurement:
         """Compare a model, or its file, with the start on the test set. Only rank 0 may call it."""
         log("testing the file")
         with operation("test", self.task.shipping_costs()["test"]):
             before = self._start_answers
-            after = before if model is self.start else self.task.test_answers(model)
+            after = before if model is self.start else self.task.test_predictions(model)
         return compare_test_answers(self.task, before, after, self.spec.thumbnails)
 
     def ship(
@@ -156,10 +160,10 @@ class Shipper:
         spec: ExportSpec,
         runtime: str | None = None,
         has_accuracy: bool = True,
-    ) -> Shipment:
+    ) -> FileMeasurement:
         """Write a model's checked file, and time it. If the start `has_accuracy`, compare them on the test set."""
 
-        def work() -> Shipment:
+        def work() -> FileMeasurement:
             with operation("export", 1):
                 file, result = self._write(model, folder, runtime or self.stopwatch.runtime, examples, spec)
                 result |= self._times(model, file) | {"image_size": model.card.image_size}
@@ -167,10 +171,10 @@ class Shipper:
             if model is self.start and not is_int8:  # it is the very file that it was timed against
                 result |= {"speedup": 1.0, "latency_ms": result["start_latency_ms"]}
             if not has_accuracy:
-                return Shipment(result, Changes())
+                return FileMeasurement(result, Changes())
             # A file in floats has just been checked, and the task may know the model's answers already.
-            test = self.tested(model.through(file) if is_int8 else model)
-            return Shipment(result | test.result, test.changes)
+            test = self.compare_on_test_set(model.through(file) if is_int8 else model)
+            return FileMeasurement(result | test.result, test.changes)
 
         return on_main_alone(work)
 
@@ -183,7 +187,7 @@ class Shipper:
         levers: Sequence[Point] = (),
         remarks: Sequence[str] = (),
     ) -> None:
-        """Write report.html for the run's result, which has the keys of a Shipment's."""
+        """Write report.html for the run's result, which has the keys of a FileMeasurement's."""
         runtime = result["runtime"]
         start_runtime = self.stopwatch.runtime if runtime != "pytorch" else runtime
         original = Point("the original", RUNTIMES[start_runtime].describe(), 1.0, 0.0 if "drop" in result else None)

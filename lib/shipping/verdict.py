@@ -5,14 +5,14 @@ import math
 from ..runs import Result
 
 # The keys of result.json that the bound is on, and the words that follow their figures.
-BOUNDED = {"drop": "", "drop_over_classes": " in the mean over the classes"}
+BOUNDED_KEY_PHRASES = {"drop": "", "drop_over_classes": " in the mean over the classes"}
 
 
 def _bounded_keys(result: Result) -> list[str]:
-    return [key for key in BOUNDED if key in result]
+    return [key for key in BOUNDED_KEY_PHRASES if key in result]
 
 
-def _is_exact(result: Result) -> bool:
+def _is_start_itself(result: Result) -> bool:
     """Whether the file is the start itself."""
     return result["speedup"] == 1 and result["drop_low"] == result["drop_high"] == 0
 
@@ -22,16 +22,16 @@ def verdict_of(result: Result) -> str:
     keys, max_drop = _bounded_keys(result), result["max_drop"]
     if any(result[f"{key}_low"] > max_drop for key in keys):
         return "missed"
-    has_test = keys and ("test_images" in result or _is_exact(result))
+    has_test = keys and ("test_images" in result or _is_start_itself(result))
     return "held" if has_test and all(result[f"{key}_high"] <= max_drop for key in keys) else "unconfirmed"
 
 
 def pictures_to_confirm(result: Result, key: str) -> int | None:
     """Return about how many test pictures would bring an interval within the bound, if its drop stayed as it is."""
-    room = result["max_drop"] - result[key]
-    if room <= 0:
+    allowed_extra_drop = result["max_drop"] - result[key]
+    if allowed_extra_drop <= 0:
         return None
-    return math.ceil(result["test_images"] * ((result[f"{key}_high"] - result[key]) / room) ** 2)
+    return math.ceil(result["test_images"] * ((result[f"{key}_high"] - result[key]) / allowed_extra_drop) ** 2)
 
 
 def describe_verdict(result: Result) -> str:
@@ -39,7 +39,7 @@ def describe_verdict(result: Result) -> str:
     bound = f"the bound of {result['max_drop']:g}"
     if "drop" not in result:
         return f"No test picture can confirm {bound}."
-    if _is_exact(result):
+    if _is_start_itself(result):
         return f"Nothing within {bound} is faster than the start, so the answer is the start itself."
     if "test_images" not in result:
         loss = f"It loses {result['drop']:.3g} of your score."
@@ -49,7 +49,8 @@ def describe_verdict(result: Result) -> str:
 
     def loss_in(key: str) -> str:
         interval = f"95% interval {result[f'{key}_low']:.2f} to {result[f'{key}_high']:.2f}"
-        return f"On {result['test_images']:,} test pictures it loses {result[key]:.2f}{BOUNDED[key]} ({interval})."
+        loss = f"{result[key]:.2f}{BOUNDED_KEY_PHRASES[key]}"
+        return f"On {result['test_images']:,} test pictures it loses {loss} ({interval})."
 
     def first_over(end: str) -> str:
         return next(key for key in _bounded_keys(result) if result[f"{key}_{end}"] > result["max_drop"])
@@ -60,5 +61,5 @@ def describe_verdict(result: Result) -> str:
         cause = "The validation pictures may be unlike the test pictures."
         return f"The file has missed {bound}. {loss_in(first_over('low'))} {cause}"
     needed = pictures_to_confirm(result, first_over("high"))
-    outlook = f"About {needed:,} test pictures would confirm it." if needed else "More pictures may show a miss."
-    return f"The test cannot confirm {bound}. {loss_in(first_over('high'))} {outlook}"
+    advice = f"About {needed:,} test pictures would confirm it." if needed else "More pictures may show a miss."
+    return f"The test cannot confirm {bound}. {loss_in(first_over('high'))} {advice}"

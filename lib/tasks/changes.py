@@ -15,7 +15,7 @@ from torch import Tensor
 from ..data import Split, describe_class, open_picture
 from ..detection import sure_faces, unmatched_faces, with_boxes
 
-MOST_CLASSES, MOST_PICTURES, MOST_SCENES = 10, 48, 12
+MOST_CLASSES, MOST_PICTURES, MAX_FACE_PICTURES = 10, 48, 12
 THUMBNAIL_SIDE, SCENE_SIDE = 160, 420
 
 
@@ -160,4 +160,4 @@ def changed_faces(
     total_lost, total_new = (sum(map(len, faces.values())) for faces in (lost, new))
     summary = f"{total_lost:,} faces were lost and {total_new:,} are new, in {len(keys):,} of {len(before):,} pictures."
     counts = {"changed_images": len(keys), "lost_faces": total_lost, "new_faces": total_new}
-    return Changes(summary, counts, pictures=[*map(picture, keys[:MOST_SCENES])])
+    return Changes(summary, counts, pictures=[*map(picture, keys[:MAX_FACE_PICTURES])])

@@ -70,7 +70,7 @@ def check_foreign_start(model: Predictor, start: Start, data: Data, split: Split
             distributed.on_main(distributed.alone()(check))
 
 
-class ClassTask(PictureTask):
+class ClassLabelTask(PictureTask):
     """A task whose labels are classes. Where the labels are another model's answers, its score is the `agreement`."""
 
     defaults: ClassVar[Settings] = {}  # it needs no unseen pictures, since it can validate by agreement
@@ -95,10 +95,10 @@ class ClassTask(PictureTask):
         self._is_start_checked = True
 
     def comparator(self, original: Any, images: int) -> OutputComparator:
-        self.compare_with(original)
+        self.validate_by_agreement_with(original)
         return super().comparator(original, images)
 
-    def compare_with(self, original: Predictor) -> None:
+    def validate_by_agreement_with(self, original: Predictor) -> None:
         if self._labelled_by != fingerprint(original):
             label_by_model(self.data, original, self.spec.eval_batch_size)
             self._labelled_by = "" if original.card.untrained_head else fingerprint(original)
@@ -106,11 +106,11 @@ class ClassTask(PictureTask):
     def fit_head(self, model: Predictor) -> None:
         fit_linear_probe(model, self.data, self.spec.eval_batch_size)
 
-    def fit_heads(self, model: Predictor) -> Predictor:
+    def fit_held_out_and_final_heads(self, model: Predictor) -> Predictor:
         return fit_linear_probes(model, self.data, self.spec.eval_batch_size)
 
 
-class ClassifierTask(ClassTask):
+class ClassifierTask(ClassLabelTask):
     """Each picture has one class, and the score is top-1 accuracy."""
 
     metric = "top1"
@@ -122,7 +122,7 @@ class ClassifierTask(ClassTask):
         return 100.0 * ((outputs.argmax(1) == labels) & ~outputs.isnan().any(1))
 
     def evaluate(self, model: Model, split: Split) -> Accuracy:
-        return evaluate(model.eval(), self.seen_by(model, split), self.spec.eval_batch_size)
+        return evaluate(model.eval(), self.in_view_of(model, split), self.spec.eval_batch_size)
 
     def drops(self, outputs: Tensor, original: Tensor, labels: Tensor, split: Split) -> dict[str, Drop]:
         """A network is too sure of the pictures that it has learnt from, so few of its answers there ever change. Its
@@ -133,7 +133,9 @@ class ClassifierTask(ClassTask):
             expected = expected._replace(points=min(100.0, max(expected.points, softened)))
         if split.metric != "top1":
             return {"expected": expected}
-        measured = Drop.of_hits(self.score(original, labels), self.score(outputs, labels), split.independent_share)
+        measured = Drop.of_correct_answers(
+            self.score(original, labels), self.score(outputs, labels), split.independent_share
+        )
         return {"measured": measured, "expected": expected}
 
     @property
@@ -149,7 +151,7 @@ class ClassifierTask(ClassTask):
         elif self.data.is_unlabelled:
             drop = Drop.of_losses(expected_losses(ours, theirs), 100, share)
         else:
-            drop = Drop.of_hits(first, second, share)
+            drop = Drop.of_correct_answers(first, second, share)
         return float(first.mean()), float(second.mean()), drop
 
     def test_drop_over_classes(self, before: Answers, after: Answers) -> Drop | None:
@@ -167,7 +169,7 @@ class ClassifierTask(ClassTask):
         return replace(super().examples(count, seed, is_packed), labelled=self.data.calibration_split(count))
 
 
-def stand_in_data(spec: DataSpec, start: Start, name: str, class_count: int | None = None) -> Data:
+def noise_data(spec: DataSpec, start: Start, name: str, class_count: int | None = None) -> Data:
     """Return noise in the shape of the data that a model is for: the weights' own, or ImageNet, MNIST or CIFAR-10."""
     imagenet = name.startswith(tuple(PROVIDERS)) or torchvision_name(name) is not None
     channels, size = (3, 224) if imagenet else (1, 28) if name.startswith("lenet") else (3, 32)
@@ -195,7 +197,7 @@ def trained_classifier(
     name = start.spec.model or weights.facts.get("name")
     if name is None:
         raise UserError(f"{weights.source} does not say which network it belongs to; give --model")
-    is_scored, data = data is not None, data or stand_in_data(spec.data, start, name)
+    is_scored, data = data is not None, data or noise_data(spec.data, start, name)
     known = weights.facts.get("classes", data.classes)
     unknown = unmatched(data.classes, known)
     if unknown:

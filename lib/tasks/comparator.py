@@ -35,7 +35,7 @@ class OutputComparator:
 
     def __init__(self, original: Model, examples: int, read: Callable[[], Sequence[object]]) -> None:
         self.original, self.examples, self._read = original, examples, read
-        self._wanted: list[Any] = []
+        self._original_outputs: list[Any] = []
 
     @cached_property
     def batches(self) -> Sequence[Any]:
@@ -46,22 +46,24 @@ class OutputComparator:
             raise UserError("none of the validation pictures could be read; check the files")
         return batches
 
-    def against(self: R, original: Model) -> R:
+    def with_original(self: R, original: Model) -> R:
         """Return the comparator of another original, on the same examples."""
         comparator = copy.copy(self)
-        comparator.original, comparator._wanted, comparator.batches = original, [], self.batches
+        comparator.original, comparator._original_outputs, comparator.batches = original, [], self.batches
         return comparator
 
-    def first(self, examples: int | None) -> Sequence[Any]:
+    def first_batches(self, examples: int | None) -> Sequence[Any]:
         """Return the leading batches that hold so many examples, or all."""
         return leading(self.batches, examples)
 
-    def wanted(self, batches: int) -> list[Any]:
+    def original_outputs(self, batches: int) -> list[Any]:
         """Return the original's raw outputs for so many of the batches."""
-        self._wanted += [self.original.eval()(batch, raw=True) for batch in self.batches[len(self._wanted) : batches]]
-        return self._wanted[:batches]
+        self._original_outputs += [
+            self.original.eval()(batch, raw=True) for batch in self.batches[len(self._original_outputs) : batches]
+        ]
+        return self._original_outputs[:batches]
 
-    def figures(self, outputs: Sequence[Any], runner: Model | None) -> Figures:
+    def task_metrics(self, outputs: Sequence[Any], runner: Model | None) -> Figures:
         """Return the other fields of a Comparison. The `runner` is given if all the examples are compared."""
         return {}
 
@@ -72,8 +74,8 @@ class OutputComparator:
         self, model: Model, examples: int | None = None, file: Model | None = None, refits_head: bool = False
     ) -> Comparison:
         """Compare the model, or a `file` of it. With `refits_head`, it is as if its head had been fitted first."""
-        batches = self.first(examples)
-        wanted = self.wanted(len(batches))
+        batches = self.first_batches(examples)
+        wanted = self.original_outputs(len(batches))
         if file is not None:
             outputs = [model.raw_of(file(model.sized(batch)), batch) for batch in batches]
         elif refits_head:
@@ -86,5 +88,5 @@ class OutputComparator:
             for ours, theirs, batch in zip(outputs, wanted, batches, strict=True)
         )
         divergence = max(0.0, total) / sum(map(batch_length, batches)) / temperature**2
-        figures = self.figures(outputs, None if examples else model.through(file or model))
+        figures = self.task_metrics(outputs, None if examples else model.through(file or model))
         return Comparison(divergence if math.isfinite(total) else math.inf, **figures)

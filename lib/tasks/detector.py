@@ -53,7 +53,7 @@ class FaceComparator(OutputComparator):
         )
         self.pictures, self._curves = pictures, dict[Model, Any]()
 
-    def figures(self, outputs: Sequence[Any], runner: Any) -> Figures:
+    def task_metrics(self, outputs: Sequence[Any], runner: Any) -> Figures:
         if runner is None:
             return {}
         original: Any = self.original
@@ -81,7 +81,7 @@ class FaceEvaluator(TestSetEvaluator):
     def test_size(self) -> int:
         return len(self.test_set.pictures)
 
-    def test_answers(self, model: Any) -> object:
+    def test_predictions(self, model: Any) -> object:
         return self.test_set.predictions(model)
 
     def test_drop(self, before: Any, after: Any) -> tuple[float, float, Drop]:
@@ -98,7 +98,7 @@ class DetectorTask(Task, FaceEvaluator):
     Spec = DetectorSpec
     max_lr = 1e-3
     defaults: ClassVar = {"pretrain_lr": max_lr, "batch_size": 32, "calibration_images": 64, "feature_weight": 0.0}
-    calibration_batch_size, most_held_out = 4, 16
+    calibration_batch_size, max_repair_check_examples = 4, 16
     data: detection.FaceData
     _start_faces: Any = None
 
@@ -159,7 +159,7 @@ class DetectorTask(Task, FaceEvaluator):
             self._start_faces = self.test_set.predictions(model)
         return super().measure(stage, model)
 
-    def compare_with(self, original: Detector) -> None:
+    def validate_by_agreement_with(self, original: Detector) -> None:
         if self.data.seen_val:
             log("validation is by agreement with the starting model's faces")
             self.held_out = detection.TestSet.of(self.data.seen_val, self.test_set.test_scale).answered_by(original)

@@ -38,7 +38,7 @@ class Drop(NamedTuple):
         return Drop(mean, error, largest / examples, examples)
 
     @staticmethod
-    def of_hits(before: Tensor, after: Tensor, independent_share: float = 1.0) -> "Drop":
+    def of_correct_answers(before: Tensor, after: Tensor, independent_share: float = 1.0) -> "Drop":
         """Compare two models' accuracy, from whether each answer is right."""
         before, after = before.bool(), after.bool()
         drop = Drop.of_losses(100 * (before.double() - after.double()), 100, independent_share)

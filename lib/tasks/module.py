@@ -37,9 +37,11 @@ class ModuleComparator(OutputComparator):
         super().__init__(original, sum(map(batch_length, batches)), lambda: batches)
         self.task = task
 
-    def figures(self, outputs: Sequence[Any], runner: Model | None) -> Figures:
+    def task_metrics(self, outputs: Sequence[Any], runner: Model | None) -> Figures:
         if not self.task.scoring:
-            drop = _output_drop(self.original, outputs, self.wanted(len(outputs)), self.batches[: len(outputs)])
+            drop = _output_drop(
+                self.original, outputs, self.original_outputs(len(outputs)), self.batches[: len(outputs)]
+            )
             return {"score": 100 - drop.points, "measured": drop}
         if runner is None:
             return {}
@@ -57,14 +59,14 @@ class ModuleTask(ScoredTask):
         examples = distinct_examples(batches)
         if len(examples) < FEWEST_EXAMPLES:
             raise UserError(f"a search needs at least {FEWEST_EXAMPLES} different examples; give a few hundred")
-        tested = 0 if scoring else math.ceil(TEST_SHARE * len(examples))
-        judged, size = (
-            tested + math.ceil(VALIDATION_SHARE * len(examples)),
+        test_count = 0 if scoring else math.ceil(TEST_SHARE * len(examples))
+        val_end, size = (
+            test_count + math.ceil(VALIDATION_SHARE * len(examples)),
             1 if original.returns_list else COMPARISON_BATCH,
         )
-        self.test = list(rebatch(examples[:tested], size))
-        self.val = list(rebatch(examples[tested:judged], size))
-        self.train = list(rebatch(examples[judged:], COMPARISON_BATCH))
+        self.test = list(rebatch(examples[:test_count], size))
+        self.val = list(rebatch(examples[test_count:val_end], size))
+        self.train = list(rebatch(examples[val_end:], COMPARISON_BATCH))
 
     @property
     def test_metric(self) -> str:
@@ -99,7 +101,7 @@ class ModuleTask(ScoredTask):
 
     @torch.no_grad()
     @true_float32()
-    def test_answers(self, model: Model) -> object:
+    def test_predictions(self, model: Model) -> object:
         return self.score_of(model) if self.scoring else [model.eval()(batch, raw=True) for batch in self.test]
 
     def test_drop(self, before: Any, after: Any) -> tuple[float, float, Drop]:
@@ -109,5 +111,5 @@ class ModuleTask(ScoredTask):
         return 100.0, 100 - drop.points, drop
 
     def result(self, model: Model, val_score: float | None, folder: Path | None = None) -> Result:
-        tested = {"test_images": sum(map(batch_length, self.test))} if self.test else {}
-        return count(model, model.example()) | tested | {self.val_key: val_score}
+        test_count = {"test_images": sum(map(batch_length, self.test))} if self.test else {}
+        return count(model, model.example()) | test_count | {self.val_key: val_score}

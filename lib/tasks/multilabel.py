@@ -10,7 +10,7 @@ from ..data import Split
 from ..models import Model
 from ..utils import mean_average_precision, warn
 from .changes import Answers, Changes, changed_labels
-from .classifier import ClassTask
+from .classifier import ClassLabelTask
 from .drops import Drop
 from .picture_scores import MeanScore
 
@@ -36,7 +36,7 @@ def map_drop(logits: Tensor, original: Tensor, labels: Tensor, independent_share
     return Drop(theirs - ours, error, 100 / examples, examples)
 
 
-class MultiLabelTask(ClassTask):
+class MultiLabelTask(ClassLabelTask):
     """Its loss is each label's binary cross-entropy. A model gives a picture the labels whose logits are positive."""
 
     metric = "map"
@@ -52,7 +52,7 @@ class MultiLabelTask(ClassTask):
         return mean_average_precision(outputs.cpu().numpy(), labels.cpu().numpy())
 
     def evaluate(self, model: Model, split: Split) -> MeanScore:
-        logits, labels, _ = logits_of_split(model, self.seen_by(model, split), self.spec.eval_batch_size)
+        logits, labels, _ = logits_of_split(model, self.in_view_of(model, split), self.spec.eval_batch_size)
         return map_score(model, split, logits, labels)
 
     def drops(self, outputs: Tensor, original: Tensor, labels: Tensor, split: Split) -> dict[str, Drop]:

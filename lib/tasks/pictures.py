@@ -122,7 +122,7 @@ class PictureTask(Task):
             distillation.image_shape = card.view.shape
         return distillation
 
-    def seen_by(self, model: Model, split: Split) -> Split:
+    def in_view_of(self, model: Model, split: Split) -> Split:
         """Return the split in the model's own view, if it takes another size than the data have."""
         return split if model.card.image_size == split.size else split.viewed(model.card.view)
 
@@ -133,8 +133,8 @@ class PictureTask(Task):
     def _drop(self, before: Tensor, after: Tensor, split: Split) -> Drop:
         """Scores in whole numbers, such as right or wrong, change seldom. So a sample may have no change at all."""
         losses = after - before if self.is_error else before - after
-        is_whole = bool((before == before.round()).all())
-        largest = float(before.abs().max()) if is_whole else 0.0
+        has_integer_scores = bool((before == before.round()).all())
+        largest = float(before.abs().max()) if has_integer_scores else 0.0
         return Drop.of_losses(losses, largest, split.independent_share)
 
     def comparator(self, original: Model, images: int) -> OutputComparator:
@@ -144,7 +144,7 @@ class PictureTask(Task):
     @true_float32()
     def answers(self, model: Model, split: Split) -> tuple[Tensor, Tensor]:
         """Return a model's outputs for a split, and the labels. This rank works alone."""
-        batches = self.seen_by(model, split).batches(min(self.spec.eval_batch_size, 2 * COMPARISON_BATCH))
+        batches = self.in_view_of(model, split).batches(min(self.spec.eval_batch_size, 2 * COMPARISON_BATCH))
         outputs, labels = zip(*((model.eval()(images).float(), labels) for images, labels in batches), strict=True)
         return torch.cat(outputs), torch.cat(labels)
 
@@ -152,7 +152,7 @@ class PictureTask(Task):
     def test_size(self) -> int:
         return len(self.data.test)
 
-    def test_answers(self, model: Model) -> Answers:
+    def test_predictions(self, model: Model) -> Answers:
         test, unreadable = self.data.test, self.data.unreadable.reasons
         outputs, labels = self.answers(model, test)
         places = [place for place in range(len(test)) if not (unreadable and test.name(place) in unreadable)]
@@ -175,7 +175,7 @@ class PictureTask(Task):
     def evaluate(self, model: Model, split: Split) -> Scores:
         """Return the model's figures on a split, in which each picture counts once however many ranks share it."""
         batches, criterion = (
-            self.seen_by(model, split).batches(self.spec.eval_batch_size, shard=True),
+            self.in_view_of(model, split).batches(self.spec.eval_batch_size, shard=True),
             self.criterion(model),
         )
         totals = ScoreTotals(self.device)
@@ -234,7 +234,9 @@ class PictureComparator(OutputComparator):
 
         super().__init__(original, len(split), read)
 
-    def figures(self, outputs: Sequence[Tensor], runner: Model | None) -> Figures:
+    def task_metrics(self, outputs: Sequence[Tensor], runner: Model | None) -> Figures:
         count = len(outputs)
-        ours, theirs, labels = (torch.cat(list(parts)) for parts in (outputs, self.wanted(count), self.labels[:count]))
+        ours, theirs, labels = (
+            torch.cat(list(parts)) for parts in (outputs, self.original_outputs(count), self.labels[:count])
+        )
         return {"score": self.task.mean_score(ours, labels)} | self.task.drops(ours, theirs, labels, self.split)

@@ -77,7 +77,7 @@ def pretrain(
     later_epochs: int | None = None,
     **later: float,
 ) -> M:
-    """Return the model with a fitted head and after --pretrain-epochs, and have the task `compare_with` it.
+    """Return the model with a fitted head and after --pretrain-epochs, and call `validate_by_agreement_with` on it.
 
     A random head is no guide to pruning, and cannot teach. The result is kept in the subfolder `pretrain`, which all
     targets of a sweep share. The run's progress begins here: it will `expect` the `later_epochs`, by default --epochs,
@@ -102,23 +102,23 @@ def pretrain(
                 inner.finish(task.validate(model.eval()))
         model, _ = reloaded_model(folder / "model.pt", model)
     if epochs or task.start.weights:
-        task.compare_with(model)
+        task.validate_by_agreement_with(model)
     return model
 
 
-def fitted_starts(task: Task, model: M, run: Run) -> tuple[M, M]:
+def models_with_fitted_heads(task: Task, model: M, run: Run) -> tuple[M, M]:
     """Return the model that a search judges its candidates by, and the one that it makes its winner of: start.pt.
 
     They differ only if the head is new. The first's has then not learnt from the validation pictures.
     """
     paths = run.folder / "held-out.pt", run.folder / "start.pt"
     if not distributed.on_main(lambda: run.resume and paths[1].exists()):
-        whole = task.fit_heads(model) if model.card.untrained_head else model
+        final_start = task.fit_held_out_and_final_heads(model) if model.card.untrained_head else model
         if model.card.untrained_head:
             raise UserError("the model's head is new, and must be trained first; run train_cifar.py")
-        if whole is not model:
+        if final_start is not model:
             distributed.on_main(lambda: save_model(model, paths[0]))
-        distributed.on_main(lambda: save_model(whole, paths[1]))
-    whole = reloaded_model(paths[1], model)[0]
-    judged = reloaded_model(paths[0], model)[0] if distributed.on_main(paths[0].exists) else whole
-    return judged, whole
+        distributed.on_main(lambda: save_model(final_start, paths[1]))
+    final_start = reloaded_model(paths[1], model)[0]
+    judged = reloaded_model(paths[0], model)[0] if distributed.on_main(paths[0].exists) else final_start
+    return judged, final_start

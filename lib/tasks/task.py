@@ -93,8 +93,8 @@ class Start:
     @property
     def is_lenet(self) -> bool:
         """Whether the network is a LeNet, which bears shifted images badly, and is cheap to train."""
-        unnamed = self.weights.facts.get("name", "") if self.weights else self.spec.default_model
-        return (self.spec.model or unnamed).startswith("lenet")
+        fallback_name = self.weights.facts.get("name", "") if self.weights else self.spec.default_model
+        return (self.spec.model or fallback_name).startswith("lenet")
 
     @property
     def split(self) -> Settings:
@@ -154,19 +154,19 @@ class TestSetEvaluator(ABC):
         return Counter(export=1, test=2 * self.test_size)
 
     @abstractmethod
-    def test_answers(self, model: Model) -> object:
+    def test_predictions(self, model: Model) -> object:
         """Return what a model, or its file, makes of the test set."""
 
     @abstractmethod
     def test_drop(self, before: Any, after: Any) -> tuple[float, float, Drop]:
-        """Return the `test_metric` of two models' `test_answers`, and what the second loses."""
+        """Return the `test_metric` of two models' `test_predictions`, and what the second loses."""
 
     def test_drop_over_classes(self, before: Any, after: Any) -> Drop | None:
         """Return what the second model loses in the mean over the classes, if the test pictures have classes."""
         return None
 
     def test_changes(self, before: Any, after: Any, thumbnails: bool) -> Changes:
-        """Return where two models' `test_answers` differ."""
+        """Return where two models' `test_predictions` differ."""
         return Changes()
 
 
@@ -176,7 +176,7 @@ class ScoredTask(TestSetEvaluator):
     @property
     @abstractmethod
     def val_metric(self) -> str:
-        """The name of the validation score: the same, or `agreement` after `compare_with`."""
+        """The name of the validation score: the same, or `agreement` after `validate_by_agreement_with`."""
 
     @abstractmethod
     def examples(self, count: int, seed: int = 0, is_packed: bool = False) -> Examples:
@@ -213,7 +213,7 @@ class Task(ScoredTask):
     defaults: ClassVar[Settings] = {}  # of other flags
     max_lr: ClassVar[float] = math.inf  # of SGD, by default
     calibration_batch_size = 64
-    most_held_out = 64  # examples that judge a repair
+    max_repair_check_examples = 64  # examples that judge a repair
     data: TaskData
 
     def __init__(self, spec: Any, start: Start, device: torch.device) -> None:
@@ -247,13 +247,13 @@ class Task(ScoredTask):
     def held_out_score(self, model: Any) -> float:
         """Return the `val_metric` on the validation set."""
 
-    def compare_with(self, original: Any) -> None:
+    def validate_by_agreement_with(self, original: Any) -> None:
         """If the original has learnt from the validation pictures, validate by agreement with it from now on."""
 
     def fit_head(self, model: Any) -> None:
         """Fit a new head to the backbone's features with no training, if the task has a way."""
 
-    def fit_heads(self, model: Any) -> Model:
+    def fit_held_out_and_final_heads(self, model: Any) -> Model:
         """`fit_head`, and return the model, or else a copy whose head has learnt from the validation pictures too."""
         self.fit_head(model)
         return model
@@ -304,7 +304,9 @@ class Task(ScoredTask):
         total, size = len(self.data.train), self.calibration_batch_size
         count = min(count, total - held_out_count(total))
         require_examples(count)
-        held_out = self.data.calibration(min(held_out_count(total), self.most_held_out), size, seed, skip=count)
+        held_out = self.data.calibration(
+            min(held_out_count(total), self.max_repair_check_examples), size, seed, skip=count
+        )
         return Examples(self.data.calibration(count, size, seed, is_packed=is_packed), held_out)
 
     def measure(self, stage: str, model: Model) -> Result:

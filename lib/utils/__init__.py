@@ -5,7 +5,7 @@ from .checkpoint_files import FORMAT_VERSION, check_checkpoint, is_checkpoint, r
 from .dict_types import CardFields, Edits, Figures, JsonObject, Options, SavedState, Settings
 from .documents import find_recipe, read_document
 from .errors import (
-    DivergedError, UserError, WriteError, cannot_write, first_line, format_list, is_hardware_error, is_out_of_memory,
+    DivergedError, FailedRunError, UserError, WriteError, cannot_write, first_line, format_list, is_hardware_error, is_out_of_memory,
     suggest, suggest_or_list,
 )
 from .files import (

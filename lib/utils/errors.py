@@ -12,6 +12,10 @@ class DivergedError(UserError):
     """Training has left the finite numbers."""
 
 
+class FailedRunError(UserError):
+    """A run has ended and written its files, but has not reached its goal."""
+
+
 class WriteError(UserError):
     """A file could not be written. The run can be resumed once there is room."""
 

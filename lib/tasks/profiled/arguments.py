@@ -38,32 +38,32 @@ from ...utils import (
 from ..task import StartSpec, inherited_split
 from .classifiers import ClassifierLoader
 from .detectors import DetectorLoader, is_detector
-from .settings import ProfiledModel, ProfileSpec, is_file, on_noise
+from .settings import ProfiledModel, ProfileSpec, is_file, profiled_on_noise
 
 MAX_INPUT = 2**30
 
 
-def _short_name(word: str) -> str:
-    if not os.path.isabs(word):
-        return word
-    path = Path(word).parent if Path(word).name == "model.pt" else Path(word)
+def _short_name(model_argument: str) -> str:
+    if not os.path.isabs(model_argument):
+        return model_argument
+    path = Path(model_argument).parent if Path(model_argument).name == "model.pt" else Path(model_argument)
     here = path.is_relative_to(Path.cwd()) and path != Path.cwd()
     return Path(*(path.relative_to(Path.cwd()).parts[-2:] if here else path.parts[-1:])).as_posix()
 
 
-def read_models(words: Sequence[str], spec: StartSpec) -> list[Weights | None]:
+def read_model_weights(model_arguments: Sequence[str], spec: StartSpec) -> list[Weights | None]:
     """Return the weights of each MODEL argument: a model file, a run folder or other weights. A name has none."""
     found: list[Weights | None] = []
-    for word in words:
-        if is_export(word):
+    for model_argument in model_arguments:
+        if is_export(model_argument):
             raise UserError(
-                f"{word} is an export; give the checkpoint that it was exported from, with its --model, or if netcarve "
-                "exported it, its model.pt. --export then times both"
+                f"{model_argument} is an export; give the checkpoint that it was exported from, with its --model, "
+                "or if netcarve exported it, its model.pt. --export then times both"
             )
-        if is_file(word):
-            found.append(starting_weights(word, False, spec.model))
+        if is_file(model_argument):
+            found.append(starting_weights(model_argument, False, spec.model))
         else:
-            found.append(starting_weights(None, True, word) if spec.pretrained else None)
+            found.append(starting_weights(None, True, model_argument) if spec.pretrained else None)
     classes = spec.class_names
     if not classes:
         return found
@@ -101,14 +101,16 @@ class _Loaders:
         self.classifiers = ClassifierLoader(spec, device, earlier_splits)
         self.detectors = DetectorLoader(spec, device, earlier_splits)
 
-    def load(self, word: str, weights: Weights | None) -> ProfiledModel:
-        loader = self.detectors if is_detector(word, weights) else self.classifiers
-        return loader.load(word, weights)
+    def load(self, model_argument: str, weights: Weights | None) -> ProfiledModel:
+        loader = self.detectors if is_detector(model_argument, weights) else self.classifiers
+        return loader.load(model_argument, weights)
 
 
-def _any_network(word: str, weights: Weights | None, spec: ProfileSpec, device: torch.device) -> ProfiledModel:
+def _any_network(
+    model_argument: str, weights: Weights | None, spec: ProfileSpec, device: torch.device
+) -> ProfiledModel:
     """For --input-shape: the network as it is, with no normalisation in front of it."""
-    name = spec.start.model if is_file(word) else word
+    name = spec.start.model if is_file(model_argument) else model_argument
     if any_int8(spec.export or ()):
         raise UserError("int8 needs real inputs to calibrate on; give --dataset, or call lib.api.export on yours")
     shape = [int(size) for size in re.findall(r"\d+", " ".join(spec.input_shape or ()))]
@@ -124,15 +126,15 @@ def _any_network(word: str, weights: Weights | None, spec: ProfileSpec, device: 
             load_into(net, weights)
     else:
         sized = replace(spec.pictures, data=replace(spec.pictures.data, image_size=shape[-1]), mean=[0.0], std=[1.0])
-        net = _Loaders(replace(spec, pictures=sized), device, [weights]).load(word, weights).model.net
-    model = _at_shape(net.to(device), shape, Path(name or word).name)
-    return on_noise(word, model, spec)
+        net = _Loaders(replace(spec, pictures=sized), device, [weights]).load(model_argument, weights).model.net
+    model = _at_shape(net.to(device), shape, Path(name or model_argument).name)
+    return profiled_on_noise(model_argument, model, spec)
 
 
-def _file_bytes(word: str, weights: Weights | None, model: Model) -> int:
+def _file_bytes(model_argument: str, weights: Weights | None, model: Model) -> int:
     """The size of the model's file, which is written for the purpose if the argument is none."""
-    if weights and weights.card and model_file(word).is_file():
-        return model_file(word).stat().st_size
+    if weights and weights.card and model_file(model_argument).is_file():
+        return model_file(model_argument).stat().st_size
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "model.pt")
         save_model(model, file)
@@ -140,23 +142,27 @@ def _file_bytes(word: str, weights: Weights | None, model: Model) -> int:
 
 
 def load_profiled_models(
-    words: Sequence[str], all_weights: Sequence[Weights | None], spec: ProfileSpec, device: torch.device
+    model_arguments: Sequence[str], all_weights: Sequence[Weights | None], spec: ProfileSpec, device: torch.device
 ) -> list[ProfiledModel]:
-    """Build the model of each MODEL argument, with the weights that `read_models` has found for it."""
-    names = spec.names or [*map(_short_name, words)]
-    if len(names) != len(words):
-        raise UserError(f"--names has {len(names)} names for {len(words)} models; give one each")
+    """Build the model of each MODEL argument, with the weights that `read_model_weights` has found for it."""
+    names = spec.names or [*map(_short_name, model_arguments)]
+    if len(names) != len(model_arguments):
+        raise UserError(f"--names has {len(names)} names for {len(model_arguments)} models; give one each")
     names = [f"{name} #{number}" if names.count(name) > 1 else name for number, name in enumerate(names, 1)]
     require(spec.export or ())
     pictures = spec.pictures
-    building = pictures.model_options | {"mean": pictures.mean, "std": pictures.std, "arch": pictures.arch}
+    build_options = pictures.model_options | {"mean": pictures.mean, "std": pictures.std, "arch": pictures.arch}
     if all(weights and weights.card for weights in all_weights) and not spec.input_shape:
-        building |= {"num_classes": spec.num_classes, "pretrained": spec.start.pretrained or None}
-        for name, value in building.items():
+        build_options |= {"num_classes": spec.num_classes, "pretrained": spec.start.pretrained or None}
+        for name, value in build_options.items():
             if value is not None:
                 raise UserError(f"leave out {flag_name(name)}: these models bring their own settings")
     loaders, models = _Loaders(spec, device, all_weights), []
-    for word, name, weights in zip(words, names, all_weights, strict=True):
-        profiled = _any_network(word, weights, spec, device) if spec.input_shape else loaders.load(word, weights)
-        models.append(replace(profiled, name=name, file_bytes=_file_bytes(word, weights, profiled.model)))
+    for model_argument, name, weights in zip(model_arguments, names, all_weights, strict=True):
+        profiled = (
+            _any_network(model_argument, weights, spec, device)
+            if spec.input_shape
+            else loaders.load(model_argument, weights)
+        )
+        models.append(replace(profiled, name=name, file_bytes=_file_bytes(model_argument, weights, profiled.model)))
     return models

@@ -27,14 +27,14 @@ from ...utils import (
     log,
     warn,
 )
-from ..classifier import check_foreign_start, stand_in_data
+from ..classifier import check_foreign_start, noise_data
 from ..picture_specs import data_spec_for, model_spec_for
 from ..pictures import PictureTask
 from ..table import implied_task, picture_tasks
 from ..task import Start
-from .settings import ProfiledModel, ProfileSpec, int8_images, is_file, on_noise
+from .settings import ProfiledModel, ProfileSpec, is_file, profiled_on_noise, split_int8_images
 
-CALIBRATION_IMAGES, SPARE_IMAGES = 512, 512  # the spare ones measure int8's loss with no labels
+CALIBRATION_IMAGES, INT8_CHECK_IMAGES = 512, 512  # the spare ones measure int8's loss with no labels
 ENOUGH_LABELLED = 200  # validation images; on fewer, one image is over half of the usual bound
 
 
@@ -49,18 +49,17 @@ def _test_batches(data: Data, count: int, size: int) -> tuple[list[Tensor], list
     return [images[rows] for rows in batches], [labels[rows] for rows in batches]
 
 
-def _knows_classes(word: str, weights: Weights | None, data: Data) -> bool:
+def _knows_classes(model_argument: str, weights: Weights | None, data: Data) -> bool:
     """Whether the model can be scored on the data. With as many classes under other names, it is still timed."""
     known = weights.facts.get("classes") if weights else None
     if known and not unmatched(data.classes, known):
         return True
     count = len(known) if known else weights.class_count if weights else None
     if count not in (None, len(data.classes)):
-        raise UserError(f"{word} has {count} classes and the data {len(data.classes)}; check --dataset")
+        raise UserError(f"{model_argument} has {count} classes and the data {len(data.classes)}; check --dataset")
     if known:
-        warn(
-            f"{word} is not scored, since it does not know the classes {format_list(unmatched(data.classes, known), 3)}"
-        )
+        unknown = format_list(unmatched(data.classes, known), 3)
+        warn(f"{model_argument} is not scored, since it does not know the classes {unknown}")
     return not known
 
 
@@ -90,27 +89,29 @@ class ClassifierLoader:
             self._tasks[key] = picture_tasks()[start.task_name](pictures, start, self.device, **shared)
         return self._tasks[key]
 
-    def _model(self, word: str, weights: Weights | None) -> tuple[Model, bool]:
+    def _model(self, model_argument: str, weights: Weights | None) -> tuple[Model, bool]:
         """Return the model, and whether its weights may have been trained."""
         spec, dataset, data_spec = self.spec, self.spec.start.dataset, self.spec.pictures.data
         if self.int8 and not dataset and not (weights and weights.card and weights.card["classes"] == FASHION_CLASSES):
-            raise UserError(f"int8 is calibrated on training images; give the --dataset of {word}")
+            raise UserError(f"int8 is calibrated on training images; give the --dataset of {model_argument}")
         if weights and weights.card:
             name = spec.start.model if is_user_code(weights.card["name"]) else weights.card["name"]
             if not (name and is_user_code(name) == is_user_code(weights.card["name"])):
                 raise UserError(
-                    f"{word} is your own {weights.card['name']}, which a file may not run; give --model again"
+                    f"{model_argument} is your own {weights.card['name']}, which a file may not run; give --model again"
                 )
             model_spec = ModelSpec(name, calibration_images=0, own_task=weights.card.get("own_task"))
-            return starting_model(model_spec, stand_in_data(data_spec, self.start(weights), name), weights), True
-        name = (spec.start.model or weights.hints.get("name")) if weights and is_file(word) else word
+            return starting_model(model_spec, noise_data(data_spec, self.start(weights), name), weights), True
+        name = (
+            (spec.start.model or weights.hints.get("name")) if weights and is_file(model_argument) else model_argument
+        )
         if name is None:
-            raise UserError(f"{word} does not say which network it belongs to; give --model")
-        start, is_named = self.start(weights, name), weights and "classes" in weights.facts
+            raise UserError(f"{model_argument} does not say which network it belongs to; give --model")
+        start, has_class_names = self.start(weights, name), weights and "classes" in weights.facts
         data = (
             self.task(weights).data
-            if dataset and not is_named
-            else stand_in_data(data_spec, start, name, spec.num_classes)
+            if dataset and not has_class_names
+            else noise_data(data_spec, start, name, spec.num_classes)
         )
         model_spec = replace(
             model_spec_for(spec.pictures, start, data), calibration_images=spec.calibration_images or 0
@@ -126,7 +127,7 @@ class ClassifierLoader:
     ) -> ProfiledModel:
         spec, data, val = self.spec, task.data, task.data.val
         wanted = spec.calibration_images or CALIBRATION_IMAGES
-        count, rows = int8_images(len(data.train), wanted, spec.faces.limit_eval or SPARE_IMAGES)
+        count, rows = split_int8_images(len(data.train), wanted, spec.faces.limit_eval or INT8_CHECK_IMAGES)
         profiled = replace(profiled, calibration=data.calibration(count))
         if not is_trained:
             return profiled
@@ -134,24 +135,24 @@ class ClassifierLoader:
             profiled = replace(profiled, held_out_accuracy=lambda runner: task.evaluate(runner, val).score)
         return replace(profiled, held_out=[images for images, _ in data.train.subset(rows).batches(64)])
 
-    def load(self, word: str, weights: Weights | None) -> ProfiledModel:
+    def load(self, model_argument: str, weights: Weights | None) -> ProfiledModel:
         """Return the model of a MODEL argument."""
         spec = self.spec
         if spec.faces.labels or spec.faces.evaluate:
             raise UserError(
                 "leave out --labels and --evaluate: they are for a face detector; a classifier takes --dataset"
             )
-        model, is_trained = self._model(word, weights)
+        model, is_trained = self._model(model_argument, weights)
         model = to_device(model, self.device).eval()
         if not spec.start.dataset and not self.int8:
-            return on_noise(word, model, spec)
+            return profiled_on_noise(model_argument, model, spec)
         task = self.task(weights)
         data = task.data
-        is_scored = _knows_classes(word, weights, data)
+        is_scored = _knows_classes(model_argument, weights, data)
         if is_scored and is_trained and isinstance(model, Predictor) and not task.targets:
             check_foreign_start(model, self.start(weights, model.reference), data, data.train, needs_accuracy=False)
         if not is_trained:
-            log(f"{word} has random weights, so its accuracy is chance")
+            log(f"{model_argument} has random weights, so its accuracy is chance")
         batches, labels = _test_batches(data, spec.batches, spec.batch_size)
 
         def score(runner: Model) -> Result:
@@ -160,7 +161,7 @@ class ClassifierLoader:
 
         has_accuracy = is_scored and not (model.card.untrained_head or task.targets)
         has_labels = has_accuracy and model.task == "classifier"
-        profiled = ProfiledModel(word, model, 0, batches, True, labels if has_labels else None, score)
+        profiled = ProfiledModel(model_argument, model, 0, batches, True, labels if has_labels else None, score)
         first_task = next(iter(self._tasks.values()))
         if is_scored and data.test.metric and np.array_equal(data.test.ids, first_task.data.test.ids):
             profiled = replace(profiled, test_evaluator=task)  # its pictures pair up with the first model's

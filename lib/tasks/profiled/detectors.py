@@ -20,15 +20,15 @@ from ...utils import (
 )
 from ..detector import DetectorTask, FaceEvaluator, face_spec_for
 from ..task import Start
-from .settings import ProfiledModel, ProfileSpec, int8_images, on_noise
+from .settings import ProfiledModel, ProfileSpec, profiled_on_noise, split_int8_images
 
 DETECTOR = "retinaface"
-CALIBRATION_PICTURES, SPARE_PICTURES = 64, 100  # the spare ones measure int8's loss with no labels
+CALIBRATION_PICTURES, INT8_CHECK_PICTURES = 64, 100  # the spare ones measure int8's loss with no labels
 
 
-def is_detector(word: str, weights: Weights | None) -> bool:
+def is_detector(model_argument: str, weights: Weights | None) -> bool:
     """Return whether a MODEL argument is a face detector."""
-    return weights.is_detector if weights else word.partition("-")[0] == DETECTOR
+    return weights.is_detector if weights else model_argument.partition("-")[0] == DETECTOR
 
 
 def _held_out_ap(
@@ -54,24 +54,26 @@ class DetectorLoader:
         start = Start(spec.start, "detector", DetectorTask, weights)
         data = detection.load_faces(face_spec_for(faces, start), model.card.image_size, self.device)
         wanted = spec.calibration_images or CALIBRATION_PICTURES
-        count, rows = int8_images(len(data.train), wanted, faces.limit_eval or SPARE_PICTURES)
+        count, rows = split_int8_images(len(data.train), wanted, faces.limit_eval or INT8_CHECK_PICTURES)
         profiled = replace(profiled, calibration=data.calibration(count, DetectorTask.calibration_batch_size))
         if not weights:
             return profiled
         spare = [data.train[row] for row in rows.tolist()]
         return replace(profiled, held_out_accuracy=_held_out_ap(model, data.val, spare, faces.test_scale))
 
-    def load(self, word: str, weights: Weights | None) -> ProfiledModel:
+    def load(self, model_argument: str, weights: Weights | None) -> ProfiledModel:
         """Return the detector of a MODEL argument."""
         spec = self.spec
-        backbone = None if weights else word.partition("-")[2] or None
+        backbone = None if weights else model_argument.partition("-")[2] or None
         if backbone not in (None, *detection.BACKBONES):
-            raise UserError(f"there is no model {word!r}; give {DETECTOR}-mobilenet0.25 or {DETECTOR}-resnet50")
+            raise UserError(
+                f"there is no model {model_argument!r}; give {DETECTOR}-mobilenet0.25 or {DETECTOR}-resnet50"
+            )
         if spec.start.dataset:
             raise UserError("leave out --dataset: a detector is scored by --evaluate, and calibrated on --labels")
         model = to_device(detection.starting_detector(weights, backbone, self.size, seed=spec.start.seed), self.device)
         self.size = size = model.card.image_size
-        profiled = on_noise(word, model, spec)
+        profiled = profiled_on_noise(model_argument, model, spec)
         if any_int8(spec.export or ()):
             profiled = self._ready_for_int8(profiled, model, weights)
         if not spec.faces.evaluate:

@@ -26,7 +26,9 @@ from ...utils import (
 from ..picture_specs import PictureSpec
 from ..task import StartSpec, TestSetEvaluator
 
-ON_NOISE = " and ".join(f"no --{name}" for name in ("dataset", "evaluate", "labels", "image-size", "mean", "std"))
+NO_DATA_FLAGS_CONDITION = " and ".join(
+    f"no --{name}" for name in ("dataset", "evaluate", "labels", "image-size", "mean", "std")
+)
 _common_flag = partial(flag, common=True)
 
 
@@ -43,7 +45,7 @@ class ProfileSpec:
         "shape of one input, such as 3 256 256, to profile and export any network as it is, on noise",
         nargs="+",
         metavar="N",
-        needs=ON_NOISE,
+        needs=NO_DATA_FLAGS_CONDITION,
     )
     num_classes: int | None = _common_flag(
         values.positive_int, None, "classes of a named model (default: 10; torchvision: 1000)", needs="no --dataset"
@@ -80,18 +82,18 @@ class ProfiledModel:
     test_evaluator: TestSetEvaluator | None = None  # if it is scored
 
 
-def is_file(word: str) -> bool:
+def is_file(model_argument: str) -> bool:
     """Return whether a MODEL argument names weights, and not a network."""
-    return not is_user_code(word) and (os.path.isabs(word) or word.startswith("hf:"))
+    return not is_user_code(model_argument) and (os.path.isabs(model_argument) or model_argument.startswith("hf:"))
 
 
-def on_noise(word: str, model: Model, spec: ProfileSpec) -> ProfiledModel:
+def profiled_on_noise(model_argument: str, model: Model, spec: ProfileSpec) -> ProfiledModel:
     """Return a model that is timed on random images, and not scored."""
     noise = torch.rand(model.example(spec.batch_size).shape, generator=generator(spec.start.seed, "noise"))
-    return ProfiledModel(word, model, 0, [noise.to(model.mean.device)] * spec.batches)
+    return ProfiledModel(model_argument, model, 0, [noise.to(model.mean.device)] * spec.batches)
 
 
-def int8_images(total: int, calibration: int, wanted: int) -> tuple[int, Tensor]:
+def split_int8_images(total: int, calibration: int, wanted: int) -> tuple[int, Tensor]:
     """Return how many of the training images calibrate int8, and the places of up to `wanted` others that judge it."""
     if total < 2:
         raise UserError("int8 is judged on images that do not calibrate it; give more training images")
