@@ -5,8 +5,8 @@ from .checkpoint_files import FORMAT_VERSION, check_checkpoint, is_checkpoint, r
 from .dict_types import CardFields, Edits, Figures, JsonObject, Options, SavedState, Settings
 from .documents import find_recipe, read_document
 from .errors import (
-    DivergedError, FailedRunError, UserError, WriteError, cannot_write, first_line, format_list, is_hardware_error, is_out_of_memory,
-    suggest, suggest_or_list,
+    DivergedError, FailedRunError, UserError, WriteError, cannot_write, first_line, format_list, is_hardware_error,
+    is_out_of_memory, suggest, suggest_or_list,
 )
 from .files import (
     atomic, is_export, model_file, read_bytes, read_json, read_text, template, write_json, write_listeners,
