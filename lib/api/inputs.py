@@ -32,10 +32,10 @@ def _as_example(item: object) -> list[object]:
 
 def _as_list(item: Any) -> list[object]:
     """A list of pictures, alone or as the first argument."""
-    names_as_list = item[0] if isinstance(item[0], list | tuple) else item
-    if isinstance(names_as_list, Tensor) or len({picture.ndim for picture in names_as_list}) != 1:
+    pictures = item[0] if isinstance(item[0], list | tuple) else item
+    if isinstance(pictures, Tensor) or len({picture.ndim for picture in pictures}) != 1:
         raise TypeError("no list of pictures")
-    return [picture[None] for picture in names_as_list]
+    return [picture[None] for picture in pictures]
 
 
 class InputFormat(NamedTuple):
@@ -45,7 +45,7 @@ class InputFormat(NamedTuple):
     takes_list: bool = False  # whether the network wants each batch as a list
 
 
-READINGS = (
+INPUT_FORMATS = (
     InputFormat(_as_batch),
     InputFormat(_as_list, takes_list=True),
     InputFormat(_as_list),
@@ -74,13 +74,13 @@ def _working_copy(net: nn.Module) -> tuple[nn.Module, Edits]:
 
 @torch.no_grad()
 def as_model(net: nn.Module, item: object, is_example: bool = False) -> tuple[AnyModule, InputFormat]:
-    """Return a copy of the network as a Model, in float32 and in eval mode, and the first Reading that it can take."""
+    """Return a copy of the network as a Model, in float32 and in eval mode, and the first InputFormat that it can take."""
     if not tensors_in(item):
         raise UserError(f"`batches` has a {type(item).__name__} with no tensor; give inputs as the network takes them")
     (net, edits), errors = _working_copy(net), []
-    for reading in reversed(READINGS) if is_example else READINGS:
+    for input_format in reversed(INPUT_FORMATS) if is_example else INPUT_FORMATS:
         try:
-            model = AnyModule(net, reading.split(item)[0], takes_list=reading.takes_list).eval()
+            model = AnyModule(net, input_format.split(item)[0], takes_list=input_format.takes_list).eval()
             outputs = model(model.example(2))
         except Exception as error:  # a network's own code can fail in any way
             if is_hardware_error(error):
@@ -89,7 +89,7 @@ def as_model(net: nn.Module, item: object, is_example: bool = False) -> tuple[An
             continue
         model.check_output(outputs)
         model.record(**edits)
-        return model, reading
+        return model, input_format
     shapes = ", ".join(f"{list(x.shape)} of {str(x.dtype).removeprefix('torch.')}" for x in tensors_in(item)[:4])
     advice = "give batches as its forward takes them, with any labels last"
     raise UserError(f"the network fails on a batch of {shapes} ({errors[0]}); {advice}")
@@ -104,13 +104,13 @@ def _checked(batches: Iterable[object]) -> Iterator[object]:
 
 def _refuse_other_normalisation(model: AnyModule, batches: list[Any]) -> None:
     """Pictures of low contrast also vary less. So less is enough for a refusal where all values lie in [-1, 1]."""
-    spread = input_spread(model, batches)
+    std_ratio = input_spread(model, batches)
     values = [x for x in tensors_in(batches) if x.is_floating_point() and x.numel()]
     low, high = min((float(x.min()) for x in values), default=0), max((float(x.max()) for x in values), default=0)
     limit = MAX_STD_RATIO_UNIT_RANGE if low >= -1.001 and high <= 1.001 else MAX_STD_RATIO_ANY_RANGE
-    if not 1 / limit < spread < limit:
+    if not 1 / limit < std_ratio < limit:
         raise UserError(
-            f"the inputs, from {low:.3g} to {high:.3g}, vary {spread:.2g} times as much as those that the network's "
+            f"the inputs, from {low:.3g} to {high:.3g}, vary {std_ratio:.2g} times as much as those that the network's "
             "first BatchNorm was trained on; normalise them as in training, or if they are, give check_inputs=False"
         )
 
@@ -124,13 +124,13 @@ def model_and_examples(
     first = next(stream, None)
     if first is None:
         raise UserError("`batches` is empty; give at least one batch of the network's inputs")
-    model, reading = as_model(net, first, is_example=isinstance(batches, Dataset))
+    model, input_format = as_model(net, first, is_example=isinstance(batches, Dataset))
     single_examples = (
-        model.batch_of(inputs) for item in itertools.chain([first], stream) for inputs in reading.split(item)
+        model.batch_of(inputs) for item in itertools.chain([first], stream) for inputs in input_format.split(item)
     )
     count = min(max_examples, MOST_BYTES // sum(x.nbytes for x in tensors_in(model.example())))
     examples = sample_examples(_checked(single_examples), max(1, count), is_stream=not isinstance(source, Sized))
-    if reading.split is not _as_batch:
+    if input_format.split is not _as_batch:
         examples = list(rebatch(examples, REBATCH_SIZE))
     model.get_to_know(examples)
     refuse_random_outputs(model)

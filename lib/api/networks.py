@@ -88,7 +88,7 @@ def copy_in_original_modes(model: Model, original: Net) -> Net:
     """Return a copy of the model's network, in the original's modes and precision, and as frozen as that."""
     net = copy.deepcopy(model.net)
     apply_edits(net, {"rescale": model.card.edits.get("rescale", {})})
-    theirs = dict(_named_inside(original))
+    theirs = dict(_named_unwrapped_modules(original))
     for name, module in net.named_modules():
         module.training = theirs.get(name, original).training
         for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
@@ -101,9 +101,9 @@ def copy_in_original_modes(model: Model, original: Net) -> Net:
     return cast(Net, net)
 
 
-def _named_inside(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+def _named_unwrapped_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     """The modules, by the names that they have in a `plain_copy`."""
     module = _unwrapped(module)
     yield name, module
     for key, child in module.named_children():
-        yield from _named_inside(child, f"{name}.{key}" if name else key)
+        yield from _named_unwrapped_modules(child, f"{name}.{key}" if name else key)

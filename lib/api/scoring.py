@@ -14,7 +14,7 @@ from ..tasks import ModuleTask
 from ..utils import EACH_END, UserError, generator, is_hardware_error, rebatch, refilled, tensors_in
 
 
-class AsNetwork(nn.Module):
+class NetworkInterfaceAdapter(nn.Module):
     """Takes the arguments that the model's network takes, and returns what that returns."""
 
     def __init__(self, model: AnyModule, dtype: torch.dtype) -> None:
@@ -55,7 +55,7 @@ def scoring(score: Callable[[Any], float], net: nn.Module) -> Callable[[AnyModul
 
     @torch.no_grad()
     def score_of(model: AnyModule) -> float:
-        returned = score(AsNetwork(model.eval(), dtype))
+        returned = score(NetworkInterfaceAdapter(model.eval(), dtype))
         try:
             points = float(returned)
         except (TypeError, ValueError, RuntimeError):

@@ -155,6 +155,6 @@ def distill(
         to_device(model, model.mean.device)  # for its faster memory format
     training, held_out = pruning.hold_out_examples(examples)
     comparator = OutputComparator(teacher, sum(map(batch_length, held_out)), lambda: held_out)
-    taught = distiller(training, epochs, lr, batch_size)(student, comparator, comparator.examples, None)
-    set_layout(taught, channels_last=False)
-    return _network_with_output_change(taught, teacher, held_out, small)
+    distilled = distiller(training, epochs, lr, batch_size)(student, comparator, comparator.examples, None)
+    set_layout(distilled, channels_last=False)
+    return _network_with_output_change(distilled, teacher, held_out, small)

@@ -42,7 +42,7 @@ def _best_within(scoreboard: Scoreboard, budget: Budget, start: Genes, settings:
     spec = replace(spec, evaluations=evaluations, population=min(spec.population, max(2, evaluations // 2)))
     moves, starts = space.search_space_and_starts(budget, start)
     starts = [] if spec.algorithm == "random" else starts
-    breeder = Breeder(moves, budget, spec.seed, starts, scoreboard.candidates, keeps_parents=False)
+    breeder = Breeder(moves, budget, spec.seed, starts, scoreboard.candidates, reuse_scored_as_parents=False)
     settings.evolve(breeder, partial(scoreboard.score_generation, budget=budget), spec)
     within = [
         candidate

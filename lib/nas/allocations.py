@@ -14,7 +14,7 @@ from ..pruning import Plans
 
 BLOCK_MUTATION_SHARE = 0.2  # the share of the parts' mutations that remove or restore a block
 GRID_MUTATION_SHARES = {"resolution": 0.3, "tokens": 0.4}  # of all mutations, where the network has these genes
-PRICE_NOISE = 0.3  # of the logarithm
+MARGINAL_ERROR_NOISE = 0.3  # of the logarithm
 CHANGED_GENE_BIAS = 1e4  # the bias of a gene that a mutation has just widened
 BISECTION_STEPS = 12
 
@@ -40,7 +40,7 @@ class Allocations(GeneSpace):
     def _is_over(self, genes: Genes) -> bool:
         return self.plans.use(self.budget, genes) > 1
 
-    def scaled(self, shares: Sequence[float], grid: Genes) -> Genes:
+    def largest_plan_with_proportions(self, shares: Sequence[float], grid: Genes) -> Genes:
         """Return the most expensive plan within the budget whose widths are in these proportions."""
         parts, low, high = self.plans.parts, 0.0, 1 / max(1e-3, min(share for share in shares if share))
         found = over_budget = parts.smallest()
@@ -64,9 +64,11 @@ class Allocations(GeneSpace):
         if not self._is_over(parts.largest() + grid):
             return parts.largest() + grid
         shares = (torch.tensor(parts.sample(rng)) / parts.chooser.full).tolist()
-        return self.scaled(shares, grid) if any(shares) else parts.smallest() + grid
+        return self.largest_plan_with_proportions(shares, grid) if any(shares) else parts.smallest() + grid
 
-    def _rebalanced(self, parent: Genes, genes: Sequence[int], grid: Genes, rng: random.Random, force: bool) -> Genes:
+    def _rebalanced(
+        self, parent: Genes, genes: Sequence[int], grid: Genes, rng: random.Random, keep_mutation: bool
+    ) -> Genes:
         """The widths, narrowed or widened to the budget. The prices are levelled at the parent's widths, or else
         each step would lead back to the greedy allocation."""
         rankings, before, widths = self.plans.parts.rankings, torch.tensor(parent), torch.tensor(genes)
@@ -76,8 +78,8 @@ class Allocations(GeneSpace):
         prices = chooser.next_prices(rankings, limits, before)
         prices = prices.where(~chooser.is_block & (prices > 0), torch.nan)
         bias = (prices.nanmedian() / prices).nan_to_num(1.0).clamp(0.01, 100)
-        bias *= torch.tensor([rng.lognormvariate(0, PRICE_NOISE) for _ in genes])
-        bias *= CHANGED_GENE_BIAS ** (widths - before).sign().double() if force else 1
+        bias *= torch.tensor([rng.lognormvariate(0, MARGINAL_ERROR_NOISE) for _ in genes])
+        bias *= CHANGED_GENE_BIAS ** (widths - before).sign().double() if keep_mutation else 1
         return self.canonical((*chooser.within(rankings, limits, widths, bias).tolist(), *grid))
 
     def mutate(self, plan: Genes, rng: random.Random) -> Genes:
@@ -91,18 +93,20 @@ class Allocations(GeneSpace):
             return self.plans.spending(self.budget, arch + self.plans.grid.mutate(grid, rng))
         if blocks and (not widths or rng.random() < BLOCK_MUTATION_SHARE):
             genes[rng.choice(blocks)] ^= 1
-            return self._rebalanced(arch, genes, grid, rng, force=True)
+            return self._rebalanced(arch, genes, grid, rng, keep_mutation=True)
         kind = kinds[rng.choice(widths)]
-        alike = [place for place in widths if kinds[place] == kind]
-        length = round(max(1, len(alike) / 2) ** rng.random())
-        first, change = rng.randint(1 - length, len(alike) - 1), rng.choice((-1, 1)) * rng.uniform(0.1, 0.5)
-        for place in alike[max(0, first) : first + length]:
-            beyond = [width for width in self.choices[place] if (width - arch[place]) * change > 0] or [arch[place]]
-            genes[place] = min(beyond, key=lambda width: abs(math.log(width / arch[place]) - change))
-        return self._rebalanced(arch, genes, grid, rng, force=True)
+        same_kind_indices = [place for place in widths if kinds[place] == kind]
+        length = round(max(1, len(same_kind_indices) / 2) ** rng.random())
+        first, change = rng.randint(1 - length, len(same_kind_indices) - 1), rng.choice((-1, 1)) * rng.uniform(0.1, 0.5)
+        for place in same_kind_indices[max(0, first) : first + length]:
+            widths_in_direction = [width for width in self.choices[place] if (width - arch[place]) * change > 0] or [
+                arch[place]
+            ]
+            genes[place] = min(widths_in_direction, key=lambda width: abs(math.log(width / arch[place]) - change))
+        return self._rebalanced(arch, genes, grid, rng, keep_mutation=True)
 
     def crossover(self, first: Genes, second: Genes, rng: random.Random) -> Genes:
         """The second parent's genes between two cuts, and the first's elsewhere."""
         start, end = sorted(rng.randint(0, len(first)) for _ in range(2))
         widths, grid = self.plans.split(self.canonical((*first[:start], *second[start:end], *first[end:])))
-        return self._rebalanced(widths, widths, grid, rng, force=False)
+        return self._rebalanced(widths, widths, grid, rng, keep_mutation=False)

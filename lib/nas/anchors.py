@@ -48,7 +48,7 @@ class Anchors(nn.Module):
         super().__init__()
         self.subnets = {plan: space.apply(plan) for plan in plans}
         self.subnet_modules = nn.ModuleList(self.subnets.values())
-        self._refits = {plan: _weights(subnet) for plan, subnet in self.subnets.items()}
+        self._initial_weights = {plan: _weights(subnet) for plan, subnet in self.subnets.items()}
 
     def updates(self, calibration: Sequence[Tensor]) -> dict[Genes, dict[str, Tensor]]:
         """Return how each subnet's parameters have changed since its refit. Those that have not are left out.
@@ -58,11 +58,11 @@ class Anchors(nn.Module):
         """
         updates = {}
         for plan, trained in self.subnets.items():
-            if all(map(torch.equal, _weights(trained).values(), self._refits[plan].values())):
+            if all(map(torch.equal, _weights(trained).values(), self._initial_weights[plan].values())):
                 continue
             subnet = copy.deepcopy(trained).eval()
             refresh_statistics(subnet, calibration)
-            changes = {name: weight - self._refits[plan][name] for name, weight in _weights(subnet).items()}
+            changes = {name: weight - self._initial_weights[plan][name] for name, weight in _weights(subnet).items()}
             updates[plan] = {name: change for name, change in changes.items() if change.any()}
         return updates
 

@@ -15,8 +15,8 @@ from .candidates import Candidate, best
 from .surrogate import upper_confidence_bounds
 
 TRIES_PER_CHILD = 50
-BRED_PER_CHILD = 8  # for the surrogate to choose from
-MAX_FITTED = 512  # the surrogate's fit is cubic in its number of candidates
+PROPOSALS_PER_CHILD = 8  # for the surrogate to choose from
+MAX_SURROGATE_SAMPLES = 512  # the surrogate's fit is cubic in its number of candidates
 SCORED_PER_EXTRA_CHILD = 50  # so one fit picks a further child for each so many candidates that have been scored
 _search_flag = partial(flag, common=True)
 
@@ -63,7 +63,7 @@ class Breeder:
     """Collects networks that are within the budget, and that have not been scored before.
 
     The first population is the `starts` and their mutants, or else random. The `scored` candidates of an earlier search
-    are not proposed again, and with `keeps_parents` they may be parents in this one.
+    are not proposed again, and with `reuse_scored_as_parents` they may be parents in this one.
     """
 
     def __init__(
@@ -73,13 +73,13 @@ class Breeder:
         seed: int,
         starts: Sequence[Genes] = (),
         scored: Sequence[Candidate] = (),
-        keeps_parents: bool = True,
+        reuse_scored_as_parents: bool = True,
     ) -> None:
         budget.require(space.cost(space.smallest()))
         self.space, self.budget, self.starts = space, budget, starts
         first_generation = scored[-1].generation + 1 if scored else 0
         self.rng = random.Random(derive_seed(seed, "search", first_generation))
-        self.earlier_candidates = list(scored) if keeps_parents else []
+        self.earlier_candidates = list(scored) if reuse_scored_as_parents else []
         self._seen = dict.fromkeys(candidate.genes for candidate in scored)  # a set that keeps its order
         self._used_starts: set[Genes] = set()
         self._queued_children: list[Genes] = []  # by the surrogate's last fit, and not scored yet
@@ -140,8 +140,10 @@ class Breeder:
             found.append(genes)
         return found
 
-    def _pick(self, count: int, propose: Callable[[], Genes], fitted: Sequence[Candidate]) -> list[Genes]:
-        bred = dict.fromkeys(propose() for _ in range(max(self.space.min_proposals, BRED_PER_CHILD * count)))
+    def _select_by_surrogate(
+        self, count: int, propose: Callable[[], Genes], fitted: Sequence[Candidate]
+    ) -> list[Genes]:
+        bred = dict.fromkeys(propose() for _ in range(max(self.space.min_proposals, PROPOSALS_PER_CHILD * count)))
         pool = list(filter(self._is_new_and_affordable, bred))
         if len(pool) > count:
             networks = [candidate.genes for candidate in fitted] + pool
@@ -155,7 +157,7 @@ class Breeder:
         """As `new_networks`, but propose many, and return those that a surrogate of the candidates rates highest."""
         if len(self._queued_children) < count:
             wanted = max(count, len(candidates) // SCORED_PER_EXTRA_CHILD)
-            self._queued_children += self._pick(wanted, propose, best(candidates, MAX_FITTED))
+            self._queued_children += self._select_by_surrogate(wanted, propose, best(candidates, MAX_SURROGATE_SAMPLES))
         children, self._queued_children = self._queued_children[:count], self._queued_children[count:]
         return children
 

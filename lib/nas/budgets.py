@@ -18,7 +18,7 @@ from .fitness import Fitness
 from .parts import PartSpace
 from .scoreboard import Scoreboard
 
-MAX_SPAN = 4.0  # the largest ratio of a front's highest budget to its lowest
+MAX_FRONT_BUDGET_RATIO = 4.0  # the largest ratio of a front's highest budget to its lowest
 BUDGET_RATIO = math.sqrt(2)  # the ratio of one budget to the next, while the span allows
 ANCHOR_SNAP_RATIO = 1.15  # a budget within this ratio of a trained subnet's MACs moves there
 
@@ -36,9 +36,9 @@ def front_budgets(budget: Budget, count: int, scoreboard: Scoreboard) -> list[Bu
     if latency:
         low, high = latency.predicted_ms(smallest), latency.allowed_ms
     else:
-        most = getattr(space.cost(space.largest()), cost)
-        low, high = getattr(space.cost(smallest), cost), min(most, getattr(budget, cost) or most)
-    lowest = max(low, high / min(MAX_SPAN, BUDGET_RATIO ** (count - 1)))
+        largest_cost = getattr(space.cost(space.largest()), cost)
+        low, high = getattr(space.cost(smallest), cost), min(largest_cost, getattr(budget, cost) or largest_cost)
+    lowest = max(low, high / min(MAX_FRONT_BUDGET_RATIO, BUDGET_RATIO ** (count - 1)))
     limits = np.geomspace(lowest, high, count)[:-1].clip(low).tolist()
     if latency:
         return [*(replace(budget, latency=latency.lowered(limit)) for limit in limits), budget]
@@ -91,12 +91,14 @@ def search_budgets(
     """
     levers, scored_before = [], len(scoreboard.candidates)
     for number, budget in enumerate(budgets):
-        moves, starts = scoreboard.space.search_space_and_starts(budget, start)
+        gene_space, starts = scoreboard.space.search_space_and_starts(budget, start)
         levers.append(_single_levers(scoreboard, budget))
         if levers[-1]:
             starts.insert(min(len(starts), 1), best_of(list(levers[-1].values())).genes)
         starts = [] if spec.algorithm == "random" else starts
-        breeder = Breeder(moves, budget, spec.seed, starts, scoreboard.candidates, keeps_parents=len(budgets) == 1)
+        breeder = Breeder(
+            gene_space, budget, spec.seed, starts, scoreboard.candidates, reuse_scored_as_parents=len(budgets) == 1
+        )
         share = _spec_for_budget(spec, number, len(budgets), len(scoreboard.candidates) - scored_before)
         evolve(breeder, partial(scoreboard.score_generation, budget=budget), share)
     return choose_finalists(scoreboard, budgets, levers)

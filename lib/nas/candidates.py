@@ -60,13 +60,13 @@ class Candidate:
 
     def row(self, fitness_name: str = "val_top1") -> dict[str, float]:
         """Return its columns of candidates.csv, with its fitness under this name."""
-        tuned = {"val_loss": self.score.loss, "epochs": self.score.epochs} if self.score.epochs else {}
-        tuned |= (
+        score_columns = {"val_loss": self.score.loss, "epochs": self.score.epochs} if self.score.epochs else {}
+        score_columns |= (
             {} if self.score.divergence is None else {"divergence": self.score.divergence, "images": self.score.images}
         )
         cost: dict[str, float] = {"macs": self.macs, "params": self.params}
         cost |= {} if self.latency_ms is None else {"latency_ms": self.latency_ms}
-        return {"generation": self.generation, fitness_name: self.fitness} | tuned | cost
+        return {"generation": self.generation, fitness_name: self.fitness} | score_columns | cost
 
     @property
     def sort_key(self) -> tuple[float, ...]:

@@ -34,7 +34,7 @@ class ChoiceSpace(Space):
             for gene, name in enumerate(self.names)
             for value in self.choices[gene]
         }
-        self._outer = [self._option_of(name) for name in self.names]
+        self._parent_options = [self._option_of(name) for name in self.names]
         self._macs: dict[Option, int] = {}  # of each option, without the Choices inside it
         self._measure(copy.deepcopy(supernet))
         self._parameters: dict[Option, dict[int, int]] = {option: {} for option in (None, *self._paths)}
@@ -57,7 +57,7 @@ class ChoiceSpace(Space):
     def _genes_that_run(self, option: Option, genes: list[int]) -> list[int]:
         """The genes, changed so that this option runs."""
         while option is not None:
-            genes[option[0]], option = option[1], self._outer[option[0]]
+            genes[option[0]], option = option[1], self._parent_options[option[0]]
         return genes
 
     def _cost_with(self, others: Sequence[int], gene: int, value: int) -> Cost:
@@ -113,7 +113,7 @@ class ChoiceSpace(Space):
     def _active_options(self, genes: Sequence[int]) -> list[Option]:
         running: list[Option] = [None]
         for gene, value in enumerate(genes):
-            running += [(gene, value)] if self._outer[gene] in running else []
+            running += [(gene, value)] if self._parent_options[gene] in running else []
         return running
 
     def _uncached_cost(self, arch: Genes) -> Cost:

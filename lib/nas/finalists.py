@@ -34,12 +34,12 @@ def _best_within_latency(candidates: Sequence[Candidate], budget: Budget) -> Can
     return ranked[budget.latency.first_within(list(ranked))]
 
 
-def _best_or_lever(
+def _best_of_leader_and_baselines(
     scoreboard: Scoreboard, leader: Candidate, levers: Sequence[Candidate], budget: Budget, scores: dict[Genes, Score]
 ) -> Candidate:
     """The leader, unless a single lever does better by the final score. Those scores are added to `scores`."""
-    reach = MAX_DIVERGENCE_RATIO * (leader.score.divergence or math.inf)
-    close = {lever.genes: lever for lever in levers if (lever.score.divergence or 0) <= reach}
+    max_divergence = MAX_DIVERGENCE_RATIO * (leader.score.divergence or math.inf)
+    close = {lever.genes: lever for lever in levers if (lever.score.divergence or 0) <= max_divergence}
     close.pop(leader.genes, None)
     close_baselines = [lever for genes, lever in close.items() if not budget.latency or budget.latency.is_within(genes)]
     if not close_baselines:
@@ -55,27 +55,27 @@ def _best_or_lever(
             scores[candidate.genes] = Score(*listed)
         return scores.get(candidate.genes, candidate.score)
 
-    theirs = ", ".join(final_score(rival).describe() for rival in close_baselines)
-    log(f"the best candidate has {final_score(leader).describe()}; simpler ways have {theirs}")
+    baseline_scores_text = ", ".join(final_score(rival).describe() for rival in close_baselines)
+    log(f"the best candidate has {final_score(leader).describe()}; simpler ways have {baseline_scores_text}")
     return max([leader, *reversed(close_baselines)], key=lambda candidate: final_score(candidate).sort_key)
 
 
-def _front(candidates: Sequence[Candidate], bests: Sequence[Candidate], cost: str) -> list[Candidate]:
-    """A candidate for each budget, in rising order of the cost. `bests` has each budget's best.
+def _front(candidates: Sequence[Candidate], best_per_budget: Sequence[Candidate], cost: str) -> list[Candidate]:
+    """A candidate for each budget, in rising order of the cost. `best_per_budget` has each budget's best.
 
     Where one is the best under several, others of the Pareto front, and then those behind it, fill the gaps.
     """
-    winner, chosen = bests[-1], dict.fromkeys(bests)
-    left = [candidate for candidate in candidates if candidate not in chosen]
+    winner, chosen = best_per_budget[-1], dict.fromkeys(best_per_budget)
+    remaining = [candidate for candidate in candidates if candidate not in chosen]
 
     def distance_from_chosen(candidate: Candidate) -> tuple[bool, float]:
         gaps = (abs(math.log(getattr(candidate, cost) / getattr(other, cost))) for other in chosen)
         return getattr(candidate, cost) <= getattr(winner, cost), min(gaps)
 
-    while left and len(chosen) < len(bests):
+    while remaining and len(chosen) < len(best_per_budget):
         on_front = [candidate for candidate in pareto_front(candidates, cost) if candidate not in chosen]
-        filler = max(on_front or pareto_front(left, cost), key=distance_from_chosen)
-        left.remove(filler)
+        filler = max(on_front or pareto_front(remaining, cost), key=distance_from_chosen)
+        remaining.remove(filler)
         chosen[filler] = None
     return sorted(chosen, key=lambda candidate: getattr(candidate, cost))
 
@@ -99,12 +99,12 @@ def choose_finalists(
         ]
         leaders.append(best_of(within or [winner]))
     scores: dict[Genes, Score] = {}
-    bests = [
-        _best_or_lever(scoreboard, leader, [*alone.values()], highest, scores)
+    best_per_budget = [
+        _best_of_leader_and_baselines(scoreboard, leader, [*alone.values()], highest, scores)
         for leader, alone in zip([*leaders, winner], levers, strict=True)
     ]
     baselines = {
         lever: replace(candidate, score=scores.get(candidate.genes, candidate.score))
         for lever, candidate in levers[-1].items()
     }
-    return Finalists(bests[-1], _front(within_latency, bests, highest.own_cost), baselines, scores)
+    return Finalists(best_per_budget[-1], _front(within_latency, best_per_budget, highest.own_cost), baselines, scores)

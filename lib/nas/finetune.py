@@ -91,7 +91,7 @@ class RemappingTuner(FineTuner):
 
     def starting_architecture(self) -> Genes | None:
         assert isinstance(self.space, ResNetSpace)
-        return None if self.weights.is_supernet else self.space.own_genes()
+        return None if self.weights.is_supernet else self.space.supernet_genes()
 
     def finish(self, model: Model) -> None:
         """A few steps do not bring a remapped network's statistics all the way to the new data."""

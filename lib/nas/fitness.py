@@ -110,7 +110,7 @@ class InheritedFitness(Fitness):
 class ModelFitness(Fitness):
     """Scores each candidate by a function of its model, of which higher is better, and records that under its name.
 
-    The winner is still made by the `base_fitness` fitness, which also gives its validation score.
+    The winner is still made by `base_fitness`, which also gives its validation score.
     """
 
     def __init__(self, function: Callable[[Model], float | torch.Tensor], base_fitness: Fitness) -> None:
@@ -140,10 +140,10 @@ class ModelFitness(Fitness):
         return distributed.on_main(lambda: self.scores([self.space.largest()], 0)[0])
 
     def make(self, genes: Genes, score: Score, run: Run, name: str) -> tuple[Model, Result]:
-        usual_score = distributed.on_main(
+        base_score = distributed.on_main(
             lambda: self.base_fitness.score_in_rounds(self.base_fitness.scores, [genes])[0]
         )
-        model, result = self.base_fitness.make(genes, usual_score, run, name)
+        model, result = self.base_fitness.make(genes, base_score, run, name)
         return model, result | {"fitness": self.name, self.name: score.fitness}
 
     def finalist_costs(self) -> Counter[str]:

@@ -61,7 +61,7 @@ class _Node:
     forks: dict[nn.Module, _Fork] = field(default_factory=dict)
     finished_arch: Arch | None = None
 
-    def grow(self, module: Any, block: Block) -> "_Node":
+    def add_block(self, module: Any, block: Block) -> "_Node":
         inputs, width, outputs = module.conv1.in_channels, block.width(module.planes), EXPANSION * module.planes
         if module not in self.forks:
             projection = module.downsample
@@ -82,10 +82,10 @@ class _Node:
         for fork in self.forks.values():
             shortcut = fork.shortcut(x, statistics) if fork.shortcut else x
             for entry in fork.first_convs.values():
-                entered = entry(x, statistics).relu_()
+                first_output = entry(x, statistics).relu_()
                 for first, middle, last, node in fork.branches.values():
                     if first is entry:
-                        y = last(middle(entered, statistics).relu_(), statistics)
+                        y = last(middle(first_output, statistics).relu_(), statistics)
                         yield from node.walk(y.add_(shortcut).relu_(), statistics)
 
 
@@ -124,7 +124,7 @@ class InheritedAccuracy:
             node = root
             for modules, blocks in zip(net.stages(), arch, strict=True):
                 for index, block in enumerate(blocks):
-                    node = node.grow(modules[index], block)
+                    node = node.add_block(modules[index], block)
             node.finished_arch = arch
 
         def walk(images: Tensor, statistics: dict[_ConvNormSlice, Tensor] | None) -> Iterator[tuple[Arch, Tensor]]:
@@ -161,8 +161,8 @@ class InheritedAccuracy:
         torch.set_num_threads(1)
         try:
             with ThreadPoolExecutor(min(threads, MAX_THREADS)) as pool:
-                while some := list(itertools.islice(remaining, 4 * min(threads, MAX_THREADS))):
-                    results += pool.map(function, some)
+                while chunk := list(itertools.islice(remaining, 4 * min(threads, MAX_THREADS))):
+                    results += pool.map(function, chunk)
         finally:
             torch.set_num_threads(threads)
         return results

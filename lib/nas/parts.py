@@ -57,11 +57,13 @@ class PartSpace(pruning.Plans, Space):
         A large network is ranked, and has its layers refitted, on fewer examples than its head.
         """
         space = cls(*pruning.Plans.find(model, spec, may_be_empty))
-        affordable = max(FEWEST_IMAGES, CALIBRATION_MACS // max(1, space.start_cost().macs))
-        usual = min(task.calibration_count(model), affordable)
-        space.calibration_images = images = images or usual
-        space.refit_images = min(images, max(FEWEST_IMAGES, images * min(usual, affordable // 8) // usual))
-        space.ranking_images = min(space.refit_images, affordable // 2)
+        max_images = max(FEWEST_IMAGES, CALIBRATION_MACS // max(1, space.start_cost().macs))
+        default_images = min(task.calibration_count(model), max_images)
+        space.calibration_images = images = images or default_images
+        space.refit_images = min(
+            images, max(FEWEST_IMAGES, images * min(default_images, max_images // 8) // default_images)
+        )
+        space.ranking_images = min(space.refit_images, max_images // 2)
         space.examples = task.examples(images, is_packed=True)
         return space
 
@@ -129,9 +131,9 @@ class PartSpace(pruning.Plans, Space):
     def proxy_subnet(self, genes: Genes) -> Model:
         subnet = pruning.Plans.proxy_subnet(self, genes)
         if self._anchor_weights(genes):
-            few = list(islice(rebatch(self.examples.calibration, 64), 2))
-            refresh_statistics(subnet, few)
-            self._add_updates(subnet, genes, few)
+            calibration_batches = list(islice(rebatch(self.examples.calibration, 64), 2))
+            refresh_statistics(subnet, calibration_batches)
+            self._add_updates(subnet, genes, calibration_batches)
         return subnet
 
     def prepare_for_budget(self, budget: Budget) -> None:
@@ -146,9 +148,11 @@ class PartSpace(pruning.Plans, Space):
         anchors = [
             plan for plan in self.updates if MIN_ANCHOR_BUDGET_USE <= self.use(budget, plan) <= 1 and self.allows(plan)
         ]
-        aimed = [budget.latency.aimed] if budget.latency and budget.latency.aimed else []
-        aimed = [plan for plan in aimed if self.use(budget, plan) <= 1]
-        return Allocations(self, budget), list(dict.fromkeys([*from_start, *anchors, *aimed, *self.mixtures(budget)]))
+        latency_calibration_plans = [budget.latency.aimed] if budget.latency and budget.latency.aimed else []
+        latency_calibration_plans = [plan for plan in latency_calibration_plans if self.use(budget, plan) <= 1]
+        return Allocations(self, budget), list(
+            dict.fromkeys([*from_start, *anchors, *latency_calibration_plans, *self.mixtures(budget)])
+        )
 
     def spending(self, budget: Budget, genes: Genes) -> Genes:
         self.prepare()
@@ -181,8 +185,8 @@ class PartSpace(pruning.Plans, Space):
         """By tensor, since two names may share one, and by axis: the mask of the entries that a subnet has."""
         entries: dict[Tensor, dict[int, Tensor]] = defaultdict(dict)
         kept = self.parts.kept(self.split(genes)[0])
-        for (name, axis), stays in pruning.surviving_entries(self.supernet.net, self.parts.groups, kept).items():
-            entries[tensor_named(self.supernet.net, name)][axis] = stays.cpu()
+        for (name, axis), kept_mask in pruning.surviving_entries(self.supernet.net, self.parts.groups, kept).items():
+            entries[tensor_named(self.supernet.net, name)][axis] = kept_mask.cpu()
         return entries
 
     @torch.no_grad()
@@ -207,9 +211,9 @@ class PartSpace(pruning.Plans, Space):
 
 def _to_target_layout(tensor: Tensor, source: Mapping[int, Tensor], target: Mapping[int, Tensor]) -> Tensor:
     """A tensor of one subnet in the layout of another. Each is given by the mask of its entries along each cut axis."""
-    for axis, stays in source.items():
-        shape = (*tensor.shape[:axis], len(stays), *tensor.shape[axis + 1 :])
-        tensor = tensor.new_zeros(shape).index_copy(axis, stays.nonzero()[:, 0], tensor)
-    for axis, stays in target.items():
-        tensor = tensor.index_select(axis, stays.nonzero()[:, 0])
+    for axis, kept_mask in source.items():
+        shape = (*tensor.shape[:axis], len(kept_mask), *tensor.shape[axis + 1 :])
+        tensor = tensor.new_zeros(shape).index_copy(axis, kept_mask.nonzero()[:, 0], tensor)
+    for axis, kept_mask in target.items():
+        tensor = tensor.index_select(axis, kept_mask.nonzero()[:, 0])
     return tensor

@@ -30,7 +30,7 @@ from .candidates import Score
 from .inherit import InheritedAccuracy
 from .space import Scorer, Space
 
-FIELDS = len(Block._fields)
+GENES_PER_BLOCK = len(Block._fields)
 
 
 class ResNetSpace(Space):
@@ -53,25 +53,28 @@ class ResNetSpace(Space):
         """Return the architecture of these genes."""
         stages, start = [], 0
         for _, most in self.ranges.depths:
-            firsts = range(start + 1, start + 1 + FIELDS * genes[start], FIELDS)
-            places = (zip(self.ranges.of_block, genes[first : first + FIELDS], strict=True) for first in firsts)
+            block_offsets = range(start + 1, start + 1 + GENES_PER_BLOCK * genes[start], GENES_PER_BLOCK)
+            places = (
+                zip(self.ranges.of_block, genes[first : first + GENES_PER_BLOCK], strict=True)
+                for first in block_offsets
+            )
             stages.append(tuple(Block(*(values[place] for values, place in block_places)) for block_places in places))
-            start += 1 + FIELDS * most
+            start += 1 + GENES_PER_BLOCK * most
         return tuple(stages)
 
-    def genes_of(self, arch: Arch, first_place: int = 0) -> Genes:
-        """Undo `arch_of`. The genes of absent blocks are 0, and those of the others count from `first_place`."""
+    def genes_of(self, arch: Arch, index_base: int = 0) -> Genes:
+        """Undo `arch_of`. The genes of absent blocks are 0, and those of the others count from `index_base`."""
         genes: list[int] = []
         for blocks, (_, most) in zip(arch, self.ranges.depths, strict=True):
             genes.append(len(blocks))
             for block in blocks:
                 genes += [
-                    first_place + values.index(value) for value, values in zip(block, self.ranges.of_block, strict=True)
+                    index_base + values.index(value) for value, values in zip(block, self.ranges.of_block, strict=True)
                 ]
-            genes += [0] * FIELDS * (most - len(blocks))
+            genes += [0] * GENES_PER_BLOCK * (most - len(blocks))
         return tuple(genes)
 
-    def own_genes(self) -> Genes | None:
+    def supernet_genes(self) -> Genes | None:
         """Return the genes of the supernet's own architecture, if that is in the space."""
         return self.genes_of(self._net.arch) if self._net.arch in self.ranges else None
 
@@ -79,7 +82,7 @@ class ResNetSpace(Space):
         return self.genes_of(self.arch_of(genes))
 
     def encode(self, genes: Genes) -> list[int]:
-        counted_from_one = self.genes_of(self.arch_of(genes), first_place=1)
+        counted_from_one = self.genes_of(self.arch_of(genes), index_base=1)
         return [gene for name, gene in zip(self.names, counted_from_one, strict=True) if "." in name]
 
     def sample(self, rng: random.Random) -> Genes:
@@ -165,8 +168,8 @@ class ResNetSpace(Space):
         """Return a constant, the MACs, each stage's depth, and the number of values inside the blocks."""
         arch, skeleton = self.arch_of(genes), self.ranges.skeleton
         stages = enumerate(zip(arch, skeleton.planes, strict=True))
-        inside = (block.width(planes) / 4**stage for stage, (blocks, planes) in stages for block in blocks)
-        return [1, cost(arch, skeleton, 1, 256, 1).macs, *map(len, arch), sum(inside)]
+        activation_sizes = (block.width(planes) / 4**stage for stage, (blocks, planes) in stages for block in blocks)
+        return [1, cost(arch, skeleton, 1, 256, 1).macs, *map(len, arch), sum(activation_sizes)]
 
     def build(self, genes: Genes) -> Predictor:
         if self._net.arch == self.ranges.largest():

@@ -28,11 +28,13 @@ def _ship(scoreboard: Scoreboard, shipper: Shipper, budget: Budget, model: Model
     examples = scoreboard.space.examples
     examples = examples if examples.calibration else scoreboard.fitness.task.examples(FALLBACK_CALIBRATION_IMAGES)
     has_accuracy = not shipper.start.card.untrained_head
-    shipment = shipper.ship(model, folder, examples, spec, shipper.int8_runtime, has_accuracy)
+    measurement = shipper.ship(model, folder, examples, spec, shipper.int8_runtime, has_accuracy)
     if budget.latency and folder != scoreboard.run.folder:  # in the units of the budget, since a machine's speed drifts
         start_ms = budget.latency.start_ms
-        shipment.result.update(latency_ms=start_ms * budget.latency.stopwatch.share(model), start_latency_ms=start_ms)
-    return shipment
+        measurement.result.update(
+            latency_ms=start_ms * budget.latency.stopwatch.share(model), start_latency_ms=start_ms
+        )
+    return measurement
 
 
 def _baselines(scoreboard: Scoreboard, finalists: Finalists, shipper: Shipper) -> list[Baseline]:

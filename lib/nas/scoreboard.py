@@ -49,7 +49,7 @@ class Scoreboard:
     def __init__(self, fitness: Fitness, run: Run, record: SearchRecord | None = None) -> None:
         self.fitness, self.space, self.run = fitness, fitness.space, run
         self.record = record or SearchRecord(run, self.space.digest())
-        scores = ((self.space.from_list(listed), Score(*score)) for listed, *score in self.record.scores)
+        scores = ((self.space.from_list(gene_list), Score(*score)) for gene_list, *score in self.record.scores)
         self._known = {(genes, score.effort): score for genes, score in scores}
         self.candidates: list[Candidate] = []
         self._history: list[dict[str, float]] = []
@@ -60,11 +60,13 @@ class Scoreboard:
         rank, ranks = distributed.rank(), distributed.world_size()
         between_saves = self.fitness.candidates_per_save * ranks
         for first in range(0, len(new), between_saves):
-            began, some = time.perf_counter(), new[first : first + between_saves]
-            mine = some[len(some) * rank // ranks : len(some) * (rank + 1) // ranks]
-            with operation("score", sum(self.fitness.cost(genes, effort) for genes in some)):
-                scores = [score for share in distributed.gather(self.fitness.scores(mine, effort)) for score in share]
-            for genes, score in zip(some, scores, strict=True):
+            began, chunk = time.perf_counter(), new[first : first + between_saves]
+            rank_networks = chunk[len(chunk) * rank // ranks : len(chunk) * (rank + 1) // ranks]
+            with operation("score", sum(self.fitness.cost(genes, effort) for genes in chunk)):
+                scores = [
+                    score for share in distributed.gather(self.fitness.scores(rank_networks, effort)) for score in share
+                ]
+            for genes, score in zip(chunk, scores, strict=True):
                 self._known[genes, effort] = score
                 self.record.scores.append([self.space.to_list(genes), *score])
             self.record.seconds += time.perf_counter() - began

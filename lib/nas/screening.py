@@ -22,7 +22,7 @@ from .parts import PartSpace
 from .space import Scorer, Space
 
 SCORING_MACS = 10**12  # of one pass over the pictures that score a promising candidate: 512 for ResNet-18
-FEWEST_SCORED, MOST_SCORED = 96, 512
+MIN_SCORING_IMAGES, MAX_SCORING_IMAGES = 96, 512
 FIRST_ROUND_SHARE, MIN_FIRST_ROUND_IMAGES = 0.25, 32  # of those pictures, for every candidate
 PROMOTED_SHARE = 1 / 3  # of a generation
 BLOCK_CUT_SHARE = 0.8  # of the candidates lose a block, where they can
@@ -57,7 +57,9 @@ class DivergenceFitness(Fitness):
         affordable, card = SCORING_MACS // max(1, space.start_cost().macs), space.supernet.card
         judged = min(MAX_FINAL_IMAGES, 2 * affordable, MAX_FINAL_PIXELS // max(1, card.channels * card.image_size**2))
         self.comparator = task.comparator(space.supernet, max(MIN_FINAL_IMAGES, judged, images or 0))
-        self.images = min(self.comparator.examples, images or min(MOST_SCORED, max(FEWEST_SCORED, affordable)))
+        self.images = min(
+            self.comparator.examples, images or min(MAX_SCORING_IMAGES, max(MIN_SCORING_IMAGES, affordable))
+        )
         self.first_round_images = min(self.images, max(MIN_FIRST_ROUND_IMAGES, round(FIRST_ROUND_SHARE * self.images)))
         size = sum(parameter.nbytes for parameter in space.supernet.parameters())
         self.extract = lru_cache(min(8, max(2, MODEL_CACHE_BYTES // size)))(space.extract)
@@ -82,9 +84,9 @@ class DivergenceFitness(Fitness):
         """Return the network whose proxy diverges least on a few pictures. All ranks must call it."""
         if len(networks) == 1:
             return networks[0]
-        mine = networks[distributed.rank() :: distributed.world_size()]
+        rank_networks = networks[distributed.rank() :: distributed.world_size()]
         shares = distributed.gather(
-            [(self.compare(genes, self.first_round_images).divergence, genes) for genes in mine]
+            [(self.compare(genes, self.first_round_images).divergence, genes) for genes in rank_networks]
         )
         return min(pair for share in shares for pair in share)[1]
 
@@ -100,8 +102,8 @@ class DivergenceFitness(Fitness):
 
     def cost_of_generations(self, sizes: Sequence[int]) -> float:
         promoted = sum(max(1, round(PROMOTED_SHARE * size)) for size in sizes)
-        rough = self.first_round_images + BLOCK_CUT_SHARE * self.space.proxy_cost(self.space.smallest())
-        return sum(sizes) * rough + promoted * self.images * (self.first_round_images < self.images)
+        first_round_cost = self.first_round_images + BLOCK_CUT_SHARE * self.space.proxy_cost(self.space.smallest())
+        return sum(sizes) * first_round_cost + promoted * self.images * (self.first_round_images < self.images)
 
     def finalist_costs(self) -> Counter[str]:
         return self.space.extraction_costs() + Counter(training=self.distiller.cost if self.distiller else 0)

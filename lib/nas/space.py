@@ -61,11 +61,13 @@ class Space(GeneSpace):
 
     def _supernet_slices(self, net: nn.Module, detach: bool) -> dict[str, Tensor]:
         """Return, for each tensor of a subnet's network, the slice of the supernet's tensor of that name."""
-        whole, subnet_tensors = self.supernet.net.state_dict(keep_vars=not detach), net.state_dict()
-        lacking = [name for name in subnet_tensors if name not in whole]
+        supernet_state, subnet_tensors = self.supernet.net.state_dict(keep_vars=not detach), net.state_dict()
+        lacking = [name for name in subnet_tensors if name not in supernet_state]
         if lacking:
             raise UserError(f"a subnet of {type(self).__name__} has {format_list(lacking)}, which the supernet lacks")
-        return {name: subnet_slice(whole[name], tuple(tensor.shape)) for name, tensor in subnet_tensors.items()}
+        return {
+            name: subnet_slice(supernet_state[name], tuple(tensor.shape)) for name, tensor in subnet_tensors.items()
+        }
 
     def cost(self, genes: Genes) -> Cost:
         if genes not in self._costs:

@@ -9,7 +9,7 @@ from ..pruning import layer_rows, layer_widths
 from ..runs import Result
 from ..utils import format_count
 
-MOST_LAYERS = 500
+MAX_LAYERS = 500
 
 
 class Cuts(NamedTuple):
@@ -55,4 +55,4 @@ def cuts_between(start: Model, model: Model, result: Result) -> Cuts:
     layers = [(row["layer"], "weights", row["params"], row["kept"]) for row in layer_rows(model)]
     if start.card.name == model.card.name:
         layers = [(name, "channels", old, new) for name, old, new in layer_widths(start, model).to_numpy()] + layers
-    return Cuts(totals, [layer for layer in layers if layer[2] != layer[3]][:MOST_LAYERS])
+    return Cuts(totals, [layer for layer in layers if layer[2] != layer[3]][:MAX_LAYERS])

@@ -62,8 +62,8 @@ def _write_finalist(finalist: Finalist, name: str, folder: Path) -> tuple[Model,
             write_json(folder / "space.json", finalist.space, indent=None)
 
     distributed.on_main(write)
-    shipment = finalist.ship(model, folder)
-    return model, shipment._replace(result=result | shipment.result | {"arch": finalist.arch})
+    measurement = finalist.ship(model, folder)
+    return model, measurement._replace(result=result | measurement.result | {"arch": finalist.arch})
 
 
 def _copy_model_files(source: Path, target: Path) -> None:
@@ -73,16 +73,16 @@ def _copy_model_files(source: Path, target: Path) -> None:
                 copy.write(path.read_bytes())
 
 
-def _front_member(run: Run, number: int, finalist: Finalist, winners_result: Result | None) -> Result:
+def _front_member(run: Run, number: int, finalist: Finalist, result_if_winner: Result | None) -> Result:
     """Return the result of a member of the front. One that a resumed search has written already is kept."""
     name = f"front-{number}"
     earlier = run.finished(name)
-    if not winners_result and earlier and json.dumps(earlier.get("arch")) == json.dumps(finalist.arch):
+    if not result_if_winner and earlier and json.dumps(earlier.get("arch")) == json.dumps(finalist.arch):
         return earlier
     member = run.fresh_inner(name)
-    if winners_result:
+    if result_if_winner:
         distributed.on_main(lambda: _copy_model_files(run.folder, member.folder))
-        return member.finish(winners_result)
+        return member.finish(result_if_winner)
     return member.finish(_write_finalist(finalist, f"tuned-{number}", member.folder)[1].result)
 
 

@@ -52,14 +52,14 @@ def describe_verdict(result: Result) -> str:
         loss = f"{result[key]:.2f}{BOUNDED_KEY_PHRASES[key]}"
         return f"On {result['test_images']:,} test pictures it loses {loss} ({interval})."
 
-    def first_over(end: str) -> str:
+    def first_key_over_bound(end: str) -> str:
         return next(key for key in _bounded_keys(result) if result[f"{key}_{end}"] > result["max_drop"])
 
     if result["verdict"] == "held":
         return f"The test confirms {bound}. {loss_in('drop')}"
     if result["verdict"] == "missed":
         cause = "The validation pictures may be unlike the test pictures."
-        return f"The file has missed {bound}. {loss_in(first_over('low'))} {cause}"
-    needed = pictures_to_confirm(result, first_over("high"))
+        return f"The file has missed {bound}. {loss_in(first_key_over_bound('low'))} {cause}"
+    needed = pictures_to_confirm(result, first_key_over_bound("high"))
     advice = f"About {needed:,} test pictures would confirm it." if needed else "More pictures may show a miss."
-    return f"The test cannot confirm {bound}. {loss_in(first_over('high'))} {advice}"
+    return f"The test cannot confirm {bound}. {loss_in(first_key_over_bound('high'))} {advice}"

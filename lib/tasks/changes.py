@@ -15,8 +15,8 @@ from torch import Tensor
 from ..data import Split, describe_class, open_picture
 from ..detection import sure_faces, unmatched_faces, with_boxes
 
-MOST_CLASSES, MOST_PICTURES, MAX_FACE_PICTURES = 10, 48, 12
-THUMBNAIL_SIDE, SCENE_SIDE = 160, 420
+MAX_CLASSES, MAX_PICTURES, MAX_FACE_PICTURES = 10, 48, 12
+THUMBNAIL_SIDE, FACE_THUMBNAIL_SIDE = 160, 420
 
 
 class ChangedPicture(NamedTuple):
@@ -61,7 +61,7 @@ def _pictures(
     thumbnails: bool,
     describe: Callable[[int], tuple[str, dict[str, str]]],
 ) -> Iterator[ChangedPicture]:
-    chosen = {row: places[row] for row in rows[:MOST_PICTURES]} if places else {}
+    chosen = {row: places[row] for row in rows[:MAX_PICTURES]} if places else {}
     views = split.views([torch.tensor([place]) for place in chosen.values()])
     for row, place in chosen.items():
         name = "/".join(Path(split.name(place)).parts[-2:])
@@ -92,7 +92,7 @@ def changed_classes(before: Answers, after: Answers, split: Split, thumbnails: b
 
     by_class = table.groupby("label", sort=False)
     sums = by_class[["right_before", "right_after", "loss"]].sum().assign(pictures=by_class.size())
-    worst = sums[sums["loss"] > 0].sort_values(["loss", "pictures"], ascending=[False, True])[:MOST_CLASSES]
+    worst = sums[sums["loss"] > 0].sort_values(["loss", "pictures"], ascending=[False, True])[:MAX_CLASSES]
     figures = worst[["pictures", "right_before", "right_after"]].itertuples()
     classes = [(_plain_name(name), total, first, second) for name, total, first, second in figures]
 
@@ -102,20 +102,22 @@ def changed_classes(before: Answers, after: Answers, split: Split, thumbnails: b
 
     # The verdicts take turns for the room on the page, and are then shown together. The worst classes come first.
     changed = changed.assign(rank=-changed["label"].map(sums["loss"])).sort_values(["rank", "label"])
-    shown = changed.loc[changed.groupby("order").cumcount().sort_values(kind="stable").index[:MOST_PICTURES]]
+    shown = changed.loc[changed.groupby("order").cumcount().sort_values(kind="stable").index[:MAX_PICTURES]]
     rows = shown.sort_values(["order", "rank", "label"]).index.tolist()
     return Changes(f"{summary}.", counts, classes, [*_pictures(split, after.places, rows, thumbnails, describe)])
 
 
 def changed_labels(before: Answers, after: Answers, split: Split, thumbnails: bool) -> Changes:
     """Compare two multi-label models, by the labels that each gives a picture."""
-    marks = {"label": after.labels > 0, "before": before.outputs > 0, "after": after.outputs > 0}
-    mistakes = {key: (marks[key] != marks["label"]).sum(1) for key in ("before", "after")}
-    losses, is_changed = mistakes["after"] - mistakes["before"], (marks["before"] != marks["after"]).any(1)
+    label_masks = {"label": after.labels > 0, "before": before.outputs > 0, "after": after.outputs > 0}
+    mistakes = {key: (label_masks[key] != label_masks["label"]).sum(1) for key in ("before", "after")}
+    losses, is_changed = mistakes["after"] - mistakes["before"], (label_masks["before"] != label_masks["after"]).any(1)
 
     def describe(row: int) -> tuple[str, dict[str, str]]:
         verdict = "worse" if losses[row] > 0 else "better" if losses[row] < 0 else "changed"
-        return verdict, {key: ", ".join(compress(after.columns, has[row])) or "none" for key, has in marks.items()}
+        return verdict, {
+            key: ", ".join(compress(after.columns, has[row])) or "none" for key, has in label_masks.items()
+        }
 
     rows = [row for row in losses.argsort(descending=True, stable=True).tolist() if is_changed[row]]
     summary = f"{len(rows):,} of {len(losses):,} pictures get other labels."
@@ -123,7 +125,9 @@ def changed_labels(before: Answers, after: Answers, split: Split, thumbnails: bo
     return Changes(summary, {"changed_images": len(rows)}, pictures=pictures)
 
 
-def changed_numbers(before: Answers, after: Answers, losses: Tensor, split: Split, thumbnails: bool) -> Changes:
+def changed_regression_outputs(
+    before: Answers, after: Answers, losses: Tensor, split: Split, thumbnails: bool
+) -> Changes:
     """Compare two models of a user's own task, which lose so much on each picture."""
 
     def describe(row: int) -> tuple[str, dict[str, str]]:
@@ -150,7 +154,7 @@ def changed_faces(
     def picture(key: str) -> ChangedPicture:
         faces = {"before": sure_faces(before[key]), "after": sure_faces(after[key])}
         drawn = [
-            with_boxes(open_picture(paths[key]), rows, marked[key], SCENE_SIDE)
+            with_boxes(open_picture(paths[key]), rows, marked[key], FACE_THUMBNAIL_SIDE)
             for rows, marked in zip(faces.values(), (lost, new), strict=True)
             if thumbnails
         ]

@@ -51,7 +51,7 @@ from .pictures import PictureTask
 from .task import Start
 
 
-def check_foreign_start(model: Predictor, start: Start, data: Data, split: Split, needs_accuracy: bool) -> None:
+def check_external_weights(model: Predictor, start: Start, data: Data, split: Split, needs_accuracy: bool) -> None:
     """Try weights that netcarve did not write on the labels of one of the data's splits. All ranks must call it."""
     weights = start.weights
     if not start.spec.check_start or data.is_unlabelled or model.card.untrained_head or (weights and weights.card):
@@ -91,7 +91,7 @@ class ClassLabelTask(PictureTask):
     def check_start(self, model: Predictor, needs_accuracy: bool) -> None:
         if self._is_start_checked or self.spec.data.resumed:
             return
-        check_foreign_start(model, self.start, self.data, self.data.train, needs_accuracy)
+        check_external_weights(model, self.start, self.data, self.data.train, needs_accuracy)
         self._is_start_checked = True
 
     def comparator(self, original: Any, images: int) -> OutputComparator:
@@ -144,12 +144,16 @@ class ClassifierTask(ClassLabelTask):
 
     def test_drop(self, before: Answers, after: Answers) -> tuple[float, float, Drop]:
         """With no labels it is the expected drop. A backbone's columns may be others than the start's."""
-        (first, second), ours, theirs = self._test_scores(before, after), after.outputs, before.outputs
+        (first, second), outputs_after, outputs_before = self._test_scores(before, after), after.outputs, before.outputs
         share = self.data.test.independent_share
-        if ours.shape == theirs.shape and torch.allclose(theirs, ours, rtol=1e-3, atol=1e-3) and first.equal(second):
+        if (
+            outputs_after.shape == outputs_before.shape
+            and torch.allclose(outputs_before, outputs_after, rtol=1e-3, atol=1e-3)
+            and first.equal(second)
+        ):
             drop = Drop(0.0)
         elif self.data.is_unlabelled:
-            drop = Drop.of_losses(expected_losses(ours, theirs), 100, share)
+            drop = Drop.of_losses(expected_losses(outputs_after, outputs_before), 100, share)
         else:
             drop = Drop.of_correct_answers(first, second, share)
         return float(first.mean()), float(second.mean()), drop
@@ -217,5 +221,5 @@ def trained_classifier(
         raise UserError(f"{weights.source} has no trained head for these {len(data.classes)} classes; train one first")
     to_device(model, device).eval()
     if is_scored:
-        check_foreign_start(model, start, data, data.test, needs_accuracy=False)
+        check_external_weights(model, start, data, data.test, needs_accuracy=False)
     return model

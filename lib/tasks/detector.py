@@ -19,7 +19,7 @@ from .comparator import OutputComparator
 from .drops import Drop
 from .task import Start, Task, TestSetEvaluator
 
-MOST_COMPARED_VIEWS, COMPARISON_BATCH = 48, 4
+MAX_COMPARED_VIEWS, COMPARISON_BATCH = 48, 4
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class FaceComparator(OutputComparator):
     """The divergence is on the pictures' central squares, and the AP on the whole pictures."""
 
     def __init__(self, original: Detector, pictures: detection.TestSet, size: int) -> None:
-        count = min(MOST_COMPARED_VIEWS, len(pictures.pictures))
+        count = min(MAX_COMPARED_VIEWS, len(pictures.pictures))
         super().__init__(
             original, count, lambda: pictures.views(count, size).to(original.mean.device).split(COMPARISON_BATCH)
         )
@@ -100,7 +100,7 @@ class DetectorTask(Task, FaceEvaluator):
     defaults: ClassVar = {"pretrain_lr": max_lr, "batch_size": 32, "calibration_images": 64, "feature_weight": 0.0}
     calibration_batch_size, max_repair_check_examples = 4, 16
     data: detection.FaceData
-    _start_faces: Any = None
+    _start_predictions: Any = None
 
     def __init__(self, spec: DetectorSpec, start: Start, device: torch.device) -> None:
         super().__init__(spec, start, device)
@@ -156,7 +156,7 @@ class DetectorTask(Task, FaceEvaluator):
 
     def measure(self, stage: str, model: Any) -> Result:
         if stage == "start":
-            self._start_faces = self.test_set.predictions(model)
+            self._start_predictions = self.test_set.predictions(model)
         return super().measure(stage, model)
 
     def validate_by_agreement_with(self, original: Detector) -> None:
@@ -165,6 +165,6 @@ class DetectorTask(Task, FaceEvaluator):
             self.held_out = detection.TestSet.of(self.data.seen_val, self.test_set.test_scale).answered_by(original)
 
     def result(self, model: Detector, val_score: float | None, folder: Path | None = None) -> Result:
-        result = self.test_set.score(model, folder, self._start_faces) | count(model, model.example())
+        result = self.test_set.score(model, folder, self._start_predictions) | count(model, model.example())
         log(f"{detection.describe_scores(result)}; {describe_cost(result)}")
         return result | {"val_ap": None} | {self.val_key: val_score if self.held_out.pictures else None}

@@ -117,8 +117,8 @@ def model_spec_for(spec: PictureSpec, start: Start, data: Data) -> ModelSpec:
     if weights and weights.card and not spec.data.resumed:
         if start.spec.dataset is None and data.split and unmatched(data.classes, weights.card["classes"]):
             raise UserError(f"{weights.source} was not trained on the bundled sample; give its --dataset")
-        for key, typed in (("mean", mean), ("std", std)):
-            if typed and abs(fmean(typed) - fmean(weights.card[key])) > 1e-3:
+        for key, flag_value in (("mean", mean), ("std", std)):
+            if flag_value and abs(fmean(flag_value) - fmean(weights.card[key])) > 1e-3:
                 raise UserError(f"leave out --{key}: {weights.source} was trained with its own, {weights.card[key]}")
         if spec.bgr not in (None, weights.card.get("bgr", False)):
             raise UserError(f"leave out --bgr and --no-bgr: {weights.source} knows the order of its colours")

@@ -36,7 +36,7 @@ from ..utils import (
     log,
     true_float32,
 )
-from .changes import Answers, Changes, changed_numbers
+from .changes import Answers, Changes, changed_regression_outputs
 from .comparator import OutputComparator
 from .drops import Drop
 from .picture_scores import Scores, ScoreTotals, picture_result
@@ -168,7 +168,7 @@ class PictureTask(Task):
     def test_changes(self, before: Answers, after: Answers, thumbnails: bool) -> Changes:
         first, second = self._test_scores(before, after)
         losses = second - first if self.is_error else first - second
-        return changed_numbers(before, after, losses, self.data.test, thumbnails)
+        return changed_regression_outputs(before, after, losses, self.data.test, thumbnails)
 
     @torch.no_grad()
     @true_float32()
@@ -183,8 +183,8 @@ class PictureTask(Task):
             outputs = model.eval()(images).float()
             scores = self.score(outputs, labels).double()
             if scores.shape != (len(labels),):
-                wanted = f"{type(self).__name__}.score must return one number for each picture"
-                raise UserError(f"{wanted}, not {list(scores.shape)}")
+                message = f"{type(self).__name__}.score must return one number for each picture"
+                raise UserError(f"{message}, not {list(scores.shape)}")
             totals.add(scores, criterion(outputs, labels))
         return totals.mean_over_ranks(self.metric, split)
 

@@ -75,19 +75,19 @@ def pretrain(
     batches: Batches,
     run: Run,
     later_epochs: int | None = None,
-    **later: float,
+    **later_costs: float,
 ) -> M:
     """Return the model with a fitted head and after --pretrain-epochs, and call `validate_by_agreement_with` on it.
 
     A random head is no guide to pruning, and cannot teach. The result is kept in the subfolder `pretrain`, which all
     targets of a sweep share. The run's progress begins here: it will `expect` the `later_epochs`, by default --epochs,
-    and the `later` operations.
+    and the `later_costs` operations.
     """
     epochs, folder = spec.epochs(task.start), run.shared_folder("pretrain")
     is_done = distributed.on_main((folder / "result.json").exists)
     all_epochs = epochs * (not is_done) + (spec.loop.epochs if later_epochs is None else later_epochs)
     most_epochs = all_epochs if spec.loop.max_steps is None else spec.loop.max_steps / len(batches)
-    expect({"training": training_cost(batches, min(all_epochs, most_epochs))} | task.shipping_costs() | later)
+    expect({"training": training_cost(batches, min(all_epochs, most_epochs))} | task.shipping_costs() | later_costs)
     if epochs or model.card.untrained_head:
         if not is_done:
             if model.card.untrained_head:
@@ -120,5 +120,5 @@ def models_with_fitted_heads(task: Task, model: M, run: Run) -> tuple[M, M]:
             distributed.on_main(lambda: save_model(model, paths[0]))
         distributed.on_main(lambda: save_model(final_start, paths[1]))
     final_start = reloaded_model(paths[1], model)[0]
-    judged = reloaded_model(paths[0], model)[0] if distributed.on_main(paths[0].exists) else final_start
-    return judged, final_start
+    validation_model = reloaded_model(paths[0], model)[0] if distributed.on_main(paths[0].exists) else final_start
+    return validation_model, final_start

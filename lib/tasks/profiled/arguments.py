@@ -78,7 +78,7 @@ def shared_split(all_weights: Sequence[Weights | None], dataset: str | None) -> 
 
 
 @torch.no_grad()
-def _at_shape(net: nn.Module, shape: list[int], name: str) -> Model:
+def _wrap_for_input_shape(net: nn.Module, shape: list[int], name: str) -> Model:
     """If the network cannot take a batch of this shape, and its first size is 1, that is taken for the batch."""
     errors = []
     for tried_shape in (shape, shape[1:]) if shape[0] == 1 and len(shape) > 1 else (shape,):
@@ -127,7 +127,7 @@ def _any_network(
     else:
         sized = replace(spec.pictures, data=replace(spec.pictures.data, image_size=shape[-1]), mean=[0.0], std=[1.0])
         net = _Loaders(replace(spec, pictures=sized), device, [weights]).load(model_argument, weights).model.net
-    model = _at_shape(net.to(device), shape, Path(name or model_argument).name)
+    model = _wrap_for_input_shape(net.to(device), shape, Path(name or model_argument).name)
     return profiled_on_noise(model_argument, model, spec)
 
 

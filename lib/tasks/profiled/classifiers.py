@@ -27,7 +27,7 @@ from ...utils import (
     log,
     warn,
 )
-from ..classifier import check_foreign_start, noise_data
+from ..classifier import check_external_weights, noise_data
 from ..picture_specs import data_spec_for, model_spec_for
 from ..pictures import PictureTask
 from ..table import implied_task, picture_tasks
@@ -35,7 +35,7 @@ from ..task import Start
 from .settings import ProfiledModel, ProfileSpec, is_file, profiled_on_noise, split_int8_images
 
 CALIBRATION_IMAGES, INT8_CHECK_IMAGES = 512, 512  # the spare ones measure int8's loss with no labels
-ENOUGH_LABELLED = 200  # validation images; on fewer, one image is over half of the usual bound
+MIN_LABELLED_VAL_IMAGES = 200  # validation images; on fewer, one image is over half of the usual bound
 
 
 def _test_batches(data: Data, count: int, size: int) -> tuple[list[Tensor], list[Tensor]]:
@@ -131,7 +131,7 @@ class ClassifierLoader:
         profiled = replace(profiled, calibration=data.calibration(count))
         if not is_trained:
             return profiled
-        if has_accuracy and val and len(val) >= ENOUGH_LABELLED:
+        if has_accuracy and val and len(val) >= MIN_LABELLED_VAL_IMAGES:
             profiled = replace(profiled, held_out_accuracy=lambda runner: task.evaluate(runner, val).score)
         return replace(profiled, held_out=[images for images, _ in data.train.subset(rows).batches(64)])
 
@@ -150,7 +150,7 @@ class ClassifierLoader:
         data = task.data
         is_scored = _knows_classes(model_argument, weights, data)
         if is_scored and is_trained and isinstance(model, Predictor) and not task.targets:
-            check_foreign_start(model, self.start(weights, model.reference), data, data.train, needs_accuracy=False)
+            check_external_weights(model, self.start(weights, model.reference), data, data.train, needs_accuracy=False)
         if not is_trained:
             log(f"{model_argument} has random weights, so its accuracy is chance")
         batches, labels = _test_batches(data, spec.batches, spec.batch_size)

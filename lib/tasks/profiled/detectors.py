@@ -32,13 +32,16 @@ def is_detector(model_argument: str, weights: Weights | None) -> bool:
 
 
 def _held_out_ap(
-    model: Detector, val: Sequence[detection.LabelledPicture], spare: Sequence[detection.LabelledPicture], scale: str
+    model: Detector,
+    val: Sequence[detection.LabelledPicture],
+    int8_check_pictures: Sequence[detection.LabelledPicture],
+    scale: str,
 ) -> Callable[[Any], float]:
     """The AP on the validation pictures or, with fewer of those, against the model's own faces on the spare ones."""
-    if len(val) >= len(spare):
+    if len(val) >= len(int8_check_pictures):
         pictures = detection.TestSet.of(val, scale)
     else:
-        pictures = detection.TestSet.of(spare, scale).answered_by(model)
+        pictures = detection.TestSet.of(int8_check_pictures, scale).answered_by(model)
     return lambda runner: float(np.nan_to_num(pictures.score(runner)[pictures.metric]))  # NaN where there is no face
 
 
@@ -58,8 +61,8 @@ class DetectorLoader:
         profiled = replace(profiled, calibration=data.calibration(count, DetectorTask.calibration_batch_size))
         if not weights:
             return profiled
-        spare = [data.train[row] for row in rows.tolist()]
-        return replace(profiled, held_out_accuracy=_held_out_ap(model, data.val, spare, faces.test_scale))
+        int8_check_pictures = [data.train[row] for row in rows.tolist()]
+        return replace(profiled, held_out_accuracy=_held_out_ap(model, data.val, int8_check_pictures, faces.test_scale))
 
     def load(self, model_argument: str, weights: Weights | None) -> ProfiledModel:
         """Return the detector of a MODEL argument."""
