@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lib import api
-from lib.api.inputs import prepare
+from lib.api.inputs import model_and_examples
 from lib.checkpoint import load_model, save_model
 from lib.data import sampling
 from lib.layers import apply_masks
@@ -35,7 +35,7 @@ def examples(count=128):
 def test_a_sorted_loader_is_sampled_evenly(wrap):
     classes = torch.arange(4000) // 400
     loader = DataLoader(TensorDataset(classes[:, None].float().expand(-1, 8), classes), batch_size=50)
-    _, batches = prepare(mlp(), wrap(loader), 500)
+    _, batches = model_and_examples(mlp(), wrap(loader), 500)
     counts = torch.cat(batches)[:, 0].long().bincount()
     assert counts.sum() == 500
     assert len(counts) == 10
@@ -45,7 +45,7 @@ def test_a_sorted_loader_is_sampled_evenly(wrap):
 
 def test_an_endless_iterator_ends(monkeypatch):
     monkeypatch.setattr(sampling, "MOST_STREAMED", 1000)
-    assert len(torch.cat(prepare(mlp(), itertools.repeat(examples()), 64)[1])) == 64
+    assert len(torch.cat(model_and_examples(mlp(), itertools.repeat(examples()), 64)[1])) == 64
 
 
 class WithLoss(nn.Module):

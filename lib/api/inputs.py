@@ -74,7 +74,7 @@ def _working_copy(net: nn.Module) -> tuple[nn.Module, Edits]:
 
 @torch.no_grad()
 def as_model(net: nn.Module, item: object, is_example: bool = False) -> tuple[AnyModule, InputFormat]:
-    """Return a copy of the network as a Model, in float32 and in eval mode, and the first InputFormat that it can take."""
+    """Return a copy of the network as a Model, in float32 and in eval mode, and the first InputFormat that fits."""
     if not tensors_in(item):
         raise UserError(f"`batches` has a {type(item).__name__} with no tensor; give inputs as the network takes them")
     (net, edits), errors = _working_copy(net), []
