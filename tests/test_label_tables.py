@@ -94,6 +94,15 @@ def test_the_hubs_tables_lie_in_each_split(name):
     assert in_process("train_cifar.py", "--init", "model", "--evaluate", "data/test")["top1"] == 100
 
 
+@pytest.mark.parametrize("odd", ["trian", ""])
+def test_a_column_of_splits_with_an_unknown_value_is_refused(odd):
+    write_pictures("data/images/{0}.png")
+    splits = [odd, *["train"] * 44, *["test"] * 15]
+    write_table("data/labels.csv", "file,label,split", lambda n: f"{n}.png,{colour(n)},{splits[n]}")
+    with pytest.raises(UserError, match=f"also has '{odd}'"):
+        loaded()
+
+
 def test_a_column_of_splits_is_followed_and_a_patient_on_both_sides_is_not_scored():
     write_pictures("data/images/{0}.png")
     row = lambda n: f"images\\{n}.png,{colour(n)},{'train' if n < 45 else 'Test'},p{n // 2}"  # noqa: E731

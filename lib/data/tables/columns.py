@@ -68,8 +68,15 @@ def file_column(table: pd.DataFrame, is_a_picture: Callable[[str], bool], source
 
 def split_column(table: pd.DataFrame) -> str | None:
     """Return the column that says `train`, `val` or `test` in each row, if there is one."""
-    names = named_like(table, SPLIT_NAME)
-    return next((name for name in names if all(map(split_named, table[name].unique()))), None)
+    for name in named_like(table, SPLIT_NAME):
+        values = table[name].unique()
+        unknown = [repr(value) for value in values if not split_named(value)]
+        if not unknown:
+            return name
+        if len(unknown) < len(values):  # to ignore the column would put the user's test pictures into training
+            advice = "write train, val or test in each row, or rename the column"
+            raise UserError(f"the column {name} names splits, but also has {format_list(unknown, 3)}; {advice}")
+    return None
 
 
 def group_columns(table: pd.DataFrame, given: Sequence[str] | None, source: str) -> list[str]:
