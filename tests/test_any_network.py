@@ -376,7 +376,12 @@ def test_the_librarys_page_runs():
     example = code_blocks("docs/library.md", "python")[0]
     exec(example.replace("128, 128", "32, 32"), names := {})
     assert names["after"] <= names["before"] / 2
-    assert {path.name for path in Path("out").iterdir()} == {"model.onnx", "model.int8.onnx", "predict.py"}
+    assert {path.name for path in Path("out").iterdir()} == {
+        "model.onnx",
+        "model.int8.onnx",
+        "predict.py",
+        "exports.json",
+    }
 
 
 @pytest.mark.parametrize("name", ["Recurrent", "transposed", "Attention"])

@@ -98,7 +98,7 @@ net = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.ReLU(), torch.nn.Line
 for owner, value in ((b.cudnn.conv, "ieee"), (b.cuda.matmul, "tf32"), (b.mkldnn.matmul, "bf16"), (b, "tf32")):
     owner.fp32_precision = value
     before = [own.fp32_precision for own in owners]
-    api.export(api.prune_channels(net, [torch.randn(64, 8)]), [torch.randn(4, 8)], "OUT", "pt2")
+    api.export(api.prune_channels(net, [torch.randn(64, 8)]), [torch.randn(4, 8)], "OUT", "pt2", overwrite=True)
     assert [own.fp32_precision for own in owners] == before, (owner, before)
 """
     program = f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{program}"

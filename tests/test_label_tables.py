@@ -65,7 +65,7 @@ def test_a_medical_table_labels_pictures_in_parts_and_keeps_each_patient_on_one_
     assert {n // 3 for n in numbers_in(divided.train)} & {n // 3 for n in numbers_in(divided.test)}
     found = in_process("train_cifar.py", "--dataset", "data/metadata.csv", *FRESH)
     assert (found["top1"], found["test_images"]) == (100, 3 * found["test_groups"])
-    assert found["top1_low"] == pytest.approx(100 * found["test_groups"] / (found["test_groups"] + 1.96**2))
+    assert found["top1_low"] == pytest.approx(100 * 0.3554 / 2, abs=0.01)  # the Poisson limit for two groups
 
 
 @pytest.mark.parametrize("folders", [("train_images", "test_images"), ("train", "test")])

@@ -139,11 +139,10 @@ def test_an_int8_file_that_loses_over_a_point_is_mended_by_default(sample_model,
     rounded = Writer.rounded
     monkeypatch.setattr(Writer, "rounded", lambda own, name, low, high: rounded(own, name, 400 * low, 400 * high))
     monkeypatch.setattr(float_layers, "HARMFUL_ERROR", 10)
-    monkeypatch.setattr("lib.export.checked.INT8_TOLERANCE", 10)
     model, data = load_model(sample_model), sample_data()
     calibration, before = data.calibration(1024), evaluate(model, data.test).top1
     losses = {}
-    for name, spec in (("unbounded", ExportSpec(max_drop=None)), ("default", ExportSpec())):
+    for name, spec in (("unbounded", ExportSpec(max_drop=None, int8_tolerance=10)), ("default", ExportSpec())):
         _, int8 = export_model(model, ["int8"], Path(), calibration, calibration, spec)
         losses[name] = before - evaluate(int8.model, data.test).top1
     assert losses["unbounded"] > 3

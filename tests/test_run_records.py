@@ -132,6 +132,6 @@ def test_the_docs_adamw_line_trains_the_pruned_model_and_is_recorded(sample_mode
 
 
 def test_the_requirements_ask_for_an_onnx_runtime_that_knows_opset_20():
-    assert "onnxruntime>=1.18" in (ROOT / "requirements.txt").read_text().split()
+    assert "onnxruntime>=1.19" in (ROOT / "requirements.txt").read_text().split()
     in_process("profile_model.py", "lenet300", "--export", "onnx", "--seconds", 0.01, "--batches", 1)
     assert pytest.importorskip("onnx").load("run/model.onnx").opset_import[0].version == 20

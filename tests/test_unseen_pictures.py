@@ -132,7 +132,7 @@ def test_more_than_a_stray_unreadable_picture_stops_the_run(broken, message):
 def test_a_printed_accuracy_has_its_count_and_interval():
     make_folder("photos", {"train/red": 3, "train/blue": 3, "test/red": 1})
     last = run_here("train_cifar.py", "--dataset", "photos", *SMALL, "--epochs", 9).stdout.splitlines()[-1]
-    assert last == "result: top1 100.00 (20.7 to 100.0 on 1)"
+    assert last == "result: top1 100.00 (5.1 to 100.0 on 1)"  # -ln(0.95), the Poisson limit for one hit
 
 
 @given(st.integers(1, 5000), st.floats(0, 1))

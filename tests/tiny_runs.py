@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import sys
 from pathlib import Path
 
 DATA = "--limit-train 64 --limit-eval 32 --batch-size 16 --epochs 1"
@@ -79,5 +80,6 @@ def run(name, scripts, runs=RUNS, device="cpu"):
     script, *words = runs[name].split()
     script = f"prune_commands/{words.pop(0)}.py" if script == "prune.py" else script
     module = runpy.run_path(str(scripts / script))
+    sys.argv = [script, *words]  # under torchrun, a command line that has run before counts as a restart
     parser, main = module["load"](words) if script == "search_ga.py" else (module["flags"](), module["main"])
     main(parser.read([*words, "--out", name, "--device", device]))

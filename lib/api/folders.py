@@ -58,7 +58,8 @@ def files_of_other_models(folder: Path, model: Model) -> list[Path]:
 def record_exports(folder: Path, model: Model) -> None:
     """Note that the folder's exports are of this model."""
     exports = [path for path in model_files_in(folder) if path.name not in ("model.pt", "report.html")]
-    write_json(folder / EXPORTS_RECORD_FILE, {fingerprint(model): {path.name: _digest(path) for path in exports}})
+    if exports:
+        write_json(folder / EXPORTS_RECORD_FILE, {fingerprint(model): {path.name: _digest(path) for path in exports}})
 
 
 def refuse_unless_overwrite(folder: Path, files: Sequence[Path], overwrite: bool) -> None:

@@ -47,7 +47,7 @@ class Anchors(nn.Module):
     def __init__(self, space: PartSpace, plans: Sequence[Genes]) -> None:
         super().__init__()
         self.subnets = {plan: space.apply(plan) for plan in plans}
-        self.subnet_modules = nn.ModuleList(self.subnets.values())
+        self.registered = nn.ModuleList(self.subnets.values())  # saved runs have their weights under this name
         self._initial_weights = {plan: _weights(subnet) for plan, subnet in self.subnets.items()}
 
     def updates(self, calibration: Sequence[Tensor]) -> dict[Genes, dict[str, Tensor]]:
@@ -68,9 +68,7 @@ class Anchors(nn.Module):
 
     def forward(self, images: Tensor, genes: Genes | None = None) -> Tensor:
         """With no `genes` all of them run, as when the loop renews BatchNorm statistics."""
-        return (
-            self.subnets[genes](images) if genes else torch.stack([net(images) for net in self.subnet_modules]).mean(0)
-        )
+        return self.subnets[genes](images) if genes else torch.stack([net(images) for net in self.registered]).mean(0)
 
 
 def _weights(model: Model) -> dict[str, Tensor]:
