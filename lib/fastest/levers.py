@@ -19,7 +19,6 @@ from ..shipping import int8_calibration, on_main_alone
 from ..tasks import OutputComparator, PictureTask
 from ..utils import batch_length, leading, log, rebatch, silence
 from .ladders import bisect_sizes, drop_similar_sizes, log_skipped
-from .measuring import MIN_INT8_SPEEDUP_RATIO
 from .proposals import START, MeasuredFile, Proposal
 from .state import SearchState
 
@@ -27,6 +26,7 @@ KEPT_MAC_SHARES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)  # of the MACs o
 MAX_EXPECTED_PRUNING_SPEEDUP = (
     2.0  # the speed-up that cuts are given credit for before any is tried, since the first takes minutes
 )
+MIN_INT8_SPEEDUP_RATIO = 1.15  # over the best file, below which int8 is not worth a choice of layers
 MOST_DISTILLED = 3
 DIVERGENCE_IMAGES = 128  # of the training pictures, on which a choice of float layers or an epoch is judged
 

@@ -16,9 +16,8 @@ from .proposals import START, Proposal
 from .validation import Validation, ValidationResult
 
 MAX_INT8_RELATIVE_ERROR = 0.2  # of int8, as a share of the outputs' norm
-MIN_INT8_SPEEDUP_RATIO = 1.15  # over another file, below which int8 is not worth a choice of layers
 CHECKED_IMAGES = 8
-TIMING_SECONDS = 0.6  # at least; the turns go on until the ratio is steady
+TIMING_SECONDS, MAX_TIMING_SECONDS = 0.6, 3.0  # between the two, the turns end when the ratio is steady
 Record = dict[str, Any]  # a measured file as plain values and tensors, which last.pt keeps
 
 
@@ -43,27 +42,19 @@ def _relative_error(file: Model, floats: Model, batch: object) -> float:
     return float(torch.stack(errors).nan_to_num(torch.inf).max()) if errors else 0.0
 
 
-def _int8_file(
-    exporter: Exporter, shipper: Shipper, floats: Model, float_layers: Sequence[str]
-) -> tuple[Model, list[str]]:
+def _int8_file(exporter: Exporter, runtime: str, floats: Model, float_layers: Sequence[str]) -> tuple[Model, list[str]]:
     """A file in int8, and its layers in floats. A few layers can ruin all outputs, and those are found and added."""
-    model, runtime = exporter.model, shipper.int8_runtime or ""
+    model = exporter.model
     batch = next(rebatch(exporter.calibration, 1 if model.returns_list else CHECKED_IMAGES))
 
     def error(integer_layers: Sequence[str]) -> float:
         return _relative_error(exporter.convert(runtime, integer_layers).model, floats, batch)
-
-    def share_of_starts_time(file: Model) -> float:
-        start_ms, ms = shipper.both_ms(model, file, seconds=TIMING_SECONDS)
-        return ms / start_ms
 
     with silence():
         integer_layers = [name for name in exporter.quantiser.layers if name not in float_layers]
     file = exporter.convert(runtime, integer_layers).model
     if model.selects or _relative_error(file, floats, batch) <= MAX_INT8_RELATIVE_ERROR:
         return file, [*float_layers]
-    if share_of_starts_time(floats) < MIN_INT8_SPEEDUP_RATIO * share_of_starts_time(file):
-        raise UserError("it is hardly faster than in floats, and far less exact")
     harmful = harmful_layers(integer_layers, error)
     file = exporter.convert(runtime, [name for name in integer_layers if name not in harmful]).model
     if not _relative_error(file, floats, batch) <= INT8_TOLERANCE:
@@ -81,9 +72,9 @@ def _converted(
     exporter = Exporter(runner, calibration)
     try:
         files[runtime] = exporter.convert(runtime).model
-        if shipper.int8_runtime:
+        if shipper.int8_runtime and not proposal.only_floats:
             files[shipper.int8_runtime], float_layers = _int8_file(
-                exporter, shipper, files[runtime], proposal.float_layers
+                exporter, shipper.int8_runtime, files[runtime], proposal.float_layers
             )
     except UserError as error:
         log(f"{proposal.description} has no file in {shipper.int8_runtime if files else runtime}: {error}")
@@ -115,7 +106,7 @@ def measure_files(
     files, float_layers = _converted(runner.eval(), proposal, shipper, int8_calibration(examples, model))
     speedups = {}
     for runtime, file in files.items():
-        start_ms, ms = shipper.both_ms(model, file, seconds=TIMING_SECONDS)
+        start_ms, ms = shipper.stopwatch.both_ms(model, TIMING_SECONDS, True, file, MAX_TIMING_SECONDS)
         speedups[runtime] = start_ms / ms
     records: list[Record] = []
     for runtime in sorted(speedups, key=speedups.__getitem__, reverse=True):

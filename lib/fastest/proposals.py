@@ -25,6 +25,7 @@ class Proposal:
     plan: Genes | None = None  # in the start's space, if it is one of that space's networks
     float_layers: tuple[str, ...] = ()  # that its int8 file keeps in floats
     only_int8: bool = False
+    only_floats: bool = field(default=False, compare=False, repr=False)
     # The ids of pictures that `make` fits it to. Those cannot judge it.
     fitted_picture_ids: np.ndarray | None = field(default=None, compare=False, repr=False)
     shrinks_from: int | None = None  # as the first network of a cascade, it takes pictures of this size

@@ -170,6 +170,14 @@ class SearchState:
             if not self._has_time_left():
                 return
 
+    def _with_known_formats(self, proposal: Proposal) -> Proposal:
+        """Reuse what a network's earlier files have shown: its layers that int8 harms, or that int8 does not pay."""
+        earlier = [file for file in self.files if file.proposal.network == proposal.network]
+        float_layers = proposal.float_layers or next((file.float_layers for file in earlier if file.float_layers), ())
+        has_int8 = any(file.runtime == self.shipper.int8_runtime for file in earlier)
+        only_floats = proposal.network != START and bool(earlier) and not has_int8
+        return replace(proposal, float_layers=float_layers, only_floats=only_floats)
+
     def measure(self, proposal: Proposal) -> None:
         """Make a proposal's files, time and judge them, and add them to `files` under the name of the running lever."""
         self.untried.pop(proposal, None)
@@ -178,9 +186,7 @@ class SearchState:
 
         def work() -> list[Record]:
             model = self._models[proposal] = proposal.make()
-            same_network = (file for file in self.files if file.proposal.network == proposal.network)
-            float_layers = proposal.float_layers or next((f.float_layers for f in same_network if f.float_layers), ())
-            converted = replace(proposal, float_layers=float_layers)  # harmful layers are searched for only once
+            converted = self._with_known_formats(proposal)
             arguments = self.shipper, self.validation, self.space.examples, self.bound, self.speedup_to_beat
             return on_main_alone(lambda: measure_files(converted, model, *arguments))
 

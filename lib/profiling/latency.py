@@ -80,15 +80,18 @@ def time_in_turns(
     seconds: float = 0.5,
     bursts: bool = False,
     steady: bool = False,
+    max_seconds: float = math.inf,
 ) -> list[list[float]]:
     """Return each work's times in milliseconds, after a warm-up. Turns go on for about `seconds`.
 
-    With `steady`, each turn gives one time, and turns go on until the last work's share of the first's time is known.
+    With `steady`, each turn gives one time, and turns go on until the last work's share of the first's time is known,
+    or until `max_seconds` are over.
     """
     for work in [*works] * WARMUP:
         work()
     times: list[list[float]] = [[] for _ in works]
-    deadline = time.perf_counter() + seconds
+    began = time.perf_counter()
+    deadline = began + seconds
     for turn in itertools.count(1):
         for work, work_times in zip(works, times, strict=True):
             burst = _burst(work, device) if bursts else [time_ms(work, device)]
@@ -96,7 +99,10 @@ def time_in_turns(
         enough = time.perf_counter() > deadline or min(map(len, times)) >= MAX_TIMES_A_SECOND * seconds
         if turn < MIN_TURNS or not enough:
             continue
-        if not steady or (reach := _uncertainty(_ratios(times[-1], times[0]))) <= STEADY:
+        if not steady or time.perf_counter() > began + max_seconds:
+            break
+        reach = _uncertainty(_ratios(times[-1], times[0]))
+        if reach <= STEADY:
             break
         if turn >= PATIENCE_TURNS and time.perf_counter() > deadline + PATIENCE_SECONDS:
             raise UserError(f"timings are unsteady (±{reach:.0%}); stop other work on this machine, or give --max-macs")
@@ -105,7 +111,11 @@ def time_in_turns(
 
 @torch.no_grad()
 def time_models(
-    models: Sequence[nn.Module], batches: Sequence[Sequence[Tensor]], seconds: float, steady: bool = False
+    models: Sequence[nn.Module],
+    batches: Sequence[Sequence[Tensor]],
+    seconds: float,
+    steady: bool = False,
+    max_seconds: float = math.inf,
 ) -> list[list[float]]:
     """Return the milliseconds of each model's forward passes in eval mode. Each goes round its own batches."""
 
@@ -117,11 +127,15 @@ def time_models(
     device = max(
         (tensors_in(model_batches[0])[0].device for model_batches in batches), key=lambda device: device.type != "cpu"
     )
-    return time_in_turns(works, device, seconds, bursts=True, steady=steady)
+    return time_in_turns(works, device, seconds, bursts=True, steady=steady, max_seconds=max_seconds)
 
 
 def latencies_ms(
-    models: Sequence[nn.Module], batches: Sequence[Any], seconds: float = 0.5, steady: bool = False
+    models: Sequence[nn.Module],
+    batches: Sequence[Any],
+    seconds: float = 0.5,
+    steady: bool = False,
+    max_seconds: float = math.inf,
 ) -> list[float]:
     """Return each model's median forward pass on its batch. All ranks must call it, and get rank 0's times.
 
@@ -129,7 +143,7 @@ def latencies_ms(
     """
 
     def measure() -> list[float]:
-        times = time_models(models, [[batch] for batch in batches], seconds, steady)
+        times = time_models(models, [[batch] for batch in batches], seconds, steady, max_seconds)
         if not steady:
             return [*map(statistics.median, times)]
         return [
@@ -196,12 +210,17 @@ class Stopwatch:
             return latencies_ms([self.reference], [self._batch(self.original)], seconds=2)[0]
 
     def both_ms(
-        self, model: Model, seconds: float = 0.5, steady: bool = False, file: Model | None = None
+        self,
+        model: Model,
+        seconds: float = 0.5,
+        steady: bool = False,
+        file: Model | None = None,
+        max_seconds: float = math.inf,
     ) -> list[float]:
         """Return the reference's latency and the model's, or that of this `file` of it."""
         runners = self.reference, file or self._in_runtime(model)
         with on_threads(self.threads):
-            return latencies_ms(runners, [self._batch(self.original), self._batch(model)], seconds, steady)
+            return latencies_ms(runners, [self._batch(self.original), self._batch(model)], seconds, steady, max_seconds)
 
     def share(self, model: Model, seconds: float = 0.5, steady: bool = False) -> float:
         """Return the model's latency as a share of the reference's. One that decides on a budget must be `steady`."""

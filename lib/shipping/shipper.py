@@ -100,20 +100,14 @@ class Shipper:
     def _start_answers(self) -> object:
         return self.task.test_predictions(self.start)
 
-    def both_ms(
-        self,
-        model: Model,
-        file: Model | None = None,
-        stopwatch: Stopwatch | None = None,
-        seconds: float = TIMING_SECONDS,
-    ) -> list[float]:
+    def both_ms(self, model: Model, file: Model | None = None, stopwatch: Stopwatch | None = None) -> list[float]:
         """Return the start's latency, and that of a model or of this `file` of it."""
         stopwatch = stopwatch or self.stopwatch
         try:
-            return stopwatch.both_ms(model, seconds, steady=True, file=file)
+            return stopwatch.both_ms(model, TIMING_SECONDS, steady=True, file=file)
         except UserError:
             warn("timings are unsteady, so the speed-ups are rough; stop other work on this machine")
-            return stopwatch.both_ms(model, seconds, file=file)
+            return stopwatch.both_ms(model, TIMING_SECONDS, file=file)
 
     def _write(
         self, model: Model, folder: Path, runtime: str, examples: Examples, spec: ExportSpec
