@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 import typer
-from common import DATA_DIR, MEAN, PUBLISHED, RESNET56, ROOT, STD, benchmark, fashion_folder, run_script
+from common import DATA_DIR, MEAN, PUBLISHED, ROOT, STD, benchmark, fashion_folder, run_script
 from peers import time_files
 from torch.utils.data import DataLoader
 
@@ -39,8 +39,8 @@ SEARCHES: dict[str, tuple[object, ...]] = {
     "mobilenetv3-cascade": (*MOBILENET, "--max-drop", 1, "--cascade"),
     "dinov2-cascade": (*DINOV2, "--max-drop", 1, "--cascade"),
     **SAME_NETWORK,
-    **{f"resnet20-{bound}": (*PUBLISHED, "--max-drop", bound) for bound in (0.5, 1, 1.5, 2, 3, 4)},
-    **{f"resnet56-{bound}": (*RESNET56, "--max-drop", bound) for bound in (1, 2)},
+    **{f"resnet20-{bound}": (*PUBLISHED, "--max-drop", bound) for bound in (0.5, 1, 2, 4)},
+    **{f"resnet20-{bound}-cascade": (*PUBLISHED, "--max-drop", bound, "--cascade") for bound in (0.5, 1, 2)},
 }
 TUNED = {"caltech": (128, 4), "fashion": (64, 2)}  # the pixels and the epochs of a plain loop's fine-tuning
 FASHION_PICTURES = 10_000

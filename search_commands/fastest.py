@@ -40,6 +40,7 @@ def flags() -> cli.Parser:
     add("--fitness-images", values.positive_int, None, "validation images that score a candidate", common=False)
     add("--fitness", ("inherit",), None, None)
     cli.add_search_flags(parser, trains_with="--epochs")
+    parser.set_defaults(eval_batch_size=64)  # the test would otherwise set the peak of memory
     return parser
 
 

@@ -47,6 +47,10 @@ class Validation(ABC):
         """Run the start, and return the plain values and tensors that become `start_state`."""
         return {}
 
+    def forget_pictures(self) -> None:
+        """Free the memory of the decoded pictures, once no more files will be measured."""
+        return
+
     def start_result(self) -> ValidationResult:
         """Return the judgement of the start's own file in floats."""
         return ValidationResult(Drops([Drop(0.0)]))
@@ -99,6 +103,9 @@ class ClassValidation(Validation):
 
     def fits_head(self, model: Model) -> bool:
         return self.has_new_head or model.card.untrained_head
+
+    def forget_pictures(self) -> None:
+        self.pictures = replace(self.pictures)
 
     def card_after_fitting(self, card: Card) -> Card:
         """Return a card that lists the pictures which a head is fitted to. All ranks may call it."""
