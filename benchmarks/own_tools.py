@@ -129,7 +129,7 @@ def write_table(path: Path) -> Path:
 
 
 @benchmark
-def main(folder: Path, tools: Annotated[list[str] | None, typer.Argument()] = None) -> None:
+def main(folder: Path, tools: Annotated[list[str] | None, typer.Argument()] = None, max_minutes: float = 1) -> None:
     for tool in tools or TOOLS:
         (place := folder / tool).mkdir(parents=True)
         torch.manual_seed(0)
@@ -141,7 +141,7 @@ def main(folder: Path, tools: Annotated[list[str] | None, typer.Argument()] = No
             theirs = [own_probabilities(Image.open(path).convert("RGB")) for path, _, _ in lines]
         same = sum(name == CLASSES[shares.argmax()] for (_, name, _), shares in zip(lines, theirs, strict=True))
         gap = max(abs(float(line[2]) - float(shares.max())) for line, shares in zip(lines, theirs, strict=True))
-        data = ("--dataset", write_table(place / "labels.csv"), "--max-drop", 1)
+        data = ("--dataset", write_table(place / "labels.csv"), "--max-drop", 1, "--max-minutes", max_minutes)
         found = run_script("search_ga.py", "--init", weights, *flags, *data, keep=place / "search")
         print(f"{tool}: predict.py gives the tool's class for {same} of {len(lines)}, probabilities within {gap:.1e};")
         print(
