@@ -24,11 +24,11 @@ LEVERS: list[fastest.Lever] = [
     fastest.float_layers,
     fastest.resolution,
     fastest.tokens,
+    fastest.cascade_parts,  # under --cascade
     fastest.blocks,
     fastest.channels,
     fastest.genetic,  # under --evaluations, or for a supernet of shared weights
     fastest.distillation,  # under --epochs
-    fastest.cascade_parts,  # under --cascade
 ]
 
 
@@ -81,7 +81,7 @@ def main(args: cli.Args, evolve: nas.Evolve | None = None) -> Result:
     for lever in LEVERS:
         for proposal in search.proposals_of(lever):
             search.measure(proposal)
-    if args.cascade:
+    if args.cascade:  # the later levers may have given a cascade a faster part
         search.files += fastest.cascades(search)
     _, result = fastest.ship_fastest(search, args.front)
     return result

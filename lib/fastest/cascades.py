@@ -160,6 +160,7 @@ def cascade_parts(search: SearchState) -> Iterator[Proposal]:
         if first.image_size != second.image_size:
             description = f"{first.proposal.description}, shrunk from {second.image_size}"
             yield replace(first.proposal, description=description, shrinks_from=second.image_size)
+    search.files += cascades(search)  # so that the slow levers are skipped if they cannot beat a cascade
 
 
 def cascades(search: SearchState) -> list[MeasuredFile]:
