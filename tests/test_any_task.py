@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lib import api
-from lib.api.inputs import prepare
+from lib.api.inputs import model_and_examples
 from lib.export import Exporter
 from lib.layers import Selections
 from lib.profiling import count, latency
@@ -330,7 +330,7 @@ class Joined(nn.Conv2d):
 
 def test_probabilities_that_are_joined_to_boxes_count_on_their_own():
     pictures = torch.randn(8, 3, 8, 8)
-    model, _ = prepare(Joined(3, 8, 1), [pictures], 8)
+    model, _ = model_and_examples(Joined(3, 8, 1), [pictures], 8)
     outputs = model(pictures).detach()
     confused = torch.cat([outputs[:, :5], outputs[:, 5:].roll(1, 1)], 1)
     assert model.divergence(confused, outputs) > 0.5

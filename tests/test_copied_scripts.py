@@ -82,7 +82,8 @@ def test_a_script_that_is_handed_over_to_also_runs_alone_as_a_copy(name, superne
     }[Path(name).stem]
     run_here(Path("mine.py").absolute(), *flags, "--out", "run")
     assert result("run")["script"] == "mine.py"
-    assert "unknown argument --max-drop" in refused(Path("mine.py").absolute(), *flags, "--max-drop", 1)
+    refusal = "leave out --max-drop" if Path(name).stem == "transfer" else "unknown argument --max-drop"
+    assert refusal in refused(Path("mine.py").absolute(), *flags, "--max-drop", 1)
 
 
 @pytest.mark.parametrize("name", ["budget", "parts", "tuned"])
