@@ -26,8 +26,9 @@ from helpers import (
 from lib.checkpoint import load_model
 from lib.data import open_picture
 from lib.export import Exporter
+from lib.fastest.timing import SpeedupTimer
 from lib.models import sureness
-from lib.profiling import cost_of
+from lib.profiling import Stopwatch, TimingSpec, cost_of
 from lib.tasks import Drop
 
 FEW = ("--limit-train", 256, "--limit-eval", 320)
@@ -62,6 +63,17 @@ def clock(monkeypatch):
     monkeypatch.setattr(
         "lib.profiling.latency.latencies_ms", lambda models, *_, **__: [0.01 + cost_of(m).macs / 1e6 for m in models]
     )
+
+
+def test_a_change_of_load_between_two_timings_does_not_put_the_slower_file_first(lenet_run, monkeypatch):
+    start, faster, slower = (load_model(lenet_run) for _ in range(3))
+    busy, quiet = {start: 9.0, faster: 6.0, slower: 6.6}, {start: 9.0, faster: 4.5, slower: 4.95}
+    loads = iter([busy, quiet])
+    monkeypatch.setattr("lib.profiling.latency.latencies_ms", lambda models, *_: [*map(next(loads).get, models)])
+    timer = SpeedupTimer(Stopwatch(start, TimingSpec(latency_runtime="pytorch")))
+    first_speedup = timer.speedup(faster, faster)
+    timer.keep_if_fastest(faster, faster, first_speedup)
+    assert (first_speedup, timer.speedup(slower, slower)) == pytest.approx((1.5, 1.5 / 1.1))
 
 
 def own_model(path):

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from ..data import calibration_order
-from ..export import Exporter, costliest_layers, ranking_effort
+from ..export import costliest_layers, ranking_effort
 from ..genes import Genes
 from ..models import Model, equivalent_images
 from ..nas import PartSpace
 from ..profiling import Budget
-from ..shipping import int8_calibration, on_main_alone
+from ..shipping import on_main_alone
 from ..tasks import OutputComparator, PictureTask
 from ..utils import batch_length, leading, log, rebatch, silence
 from .ladders import bisect_sizes, drop_similar_sizes, log_skipped
@@ -69,7 +69,7 @@ def int8(search: SearchState) -> Iterator[Proposal]:
 def _most_sensitive_layers(search: SearchState, floats: Sequence[str], share: float) -> list[str]:
     """The layers that must stay in floats to bring int8's divergence from the start down to this share."""
     model, runtime = search.start.eval(), search.shipper.int8_runtime or ""
-    exporter = Exporter(model, int8_calibration(search.space.examples, model))
+    exporter = search.measurer.exporter_of(model)
     examples = leading(search.space.examples.calibration, equivalent_images(model, DIVERGENCE_IMAGES))
     batches = list(rebatch(examples, 1 if model.returns_list else 4))
     wanted = [model(batch, raw=True) for batch in batches]
@@ -110,8 +110,9 @@ def _grid_ladder(search: SearchState, kind: str) -> list[Proposal]:
 
 
 def resolution(search: SearchState) -> Iterator[Proposal]:
-    """Propose the start at smaller input sizes."""
-    yield from bisect_sizes(search, _grid_ladder(search, "resolution"))
+    """Propose the start at smaller input sizes. Where int8 has used up half of the bound, the largest comes first."""
+    is_little_left = search.fastest_from_start_network().estimate.at_most > search.spec.max_drop / 2
+    yield from bisect_sizes(search, _grid_ladder(search, "resolution"), largest_first=is_little_left)
 
 
 def tail(search: SearchState) -> Iterator[Proposal]:

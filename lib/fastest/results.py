@@ -149,7 +149,7 @@ def ship_fastest(search: SearchState, front: int | None = None) -> tuple[Model, 
     _write_table_and_plot(search, None)
     winner = _winner(search)
     members = _front(search, winner, front) if front else [winner]
-    search.validation.forget_pictures()
+    search.measurer.free_memory()
     distributed.return_freed_memory()
     finalists = {file: _finalist(search, file) for file in members}
     seconds = time.monotonic() - search.began

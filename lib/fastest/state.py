@@ -18,7 +18,7 @@ from ..shipping import Shipper, on_main_alone
 from ..tasks import ClassLabelTask, ScoredTask
 from ..utils import expect, format_count, log, operation, report_progress
 from .bound import Bound, Drops
-from .measuring import Record, answers_in, as_record, measure_files
+from .measuring import FileMeasurer, Record, answers_in, as_record
 from .proposals import START, MeasuredFile, Proposal, Student
 from .settings import FastestSpec, GeneticSettings
 from .validation import ClassValidation, ComparatorValidation, Validation
@@ -56,6 +56,7 @@ class SearchState:
     def begin(self, run: Run) -> None:
         """Choose the validation pictures, fit any new head, write start.pt, and add the start's own file."""
         self.run, self.validation = run, self._validation()
+        self.measurer = FileMeasurer(self.shipper, self.validation, self.space.examples, self.bound)
         if isinstance(self.space, PartSpace):
             self.space.cache = run
         self.record = SearchRecord(run, f"{self.space.digest()} on {self.validation.count} pictures")
@@ -193,8 +194,7 @@ class SearchState:
         def work() -> list[Record]:
             model = self._models[proposal] = proposal.make()
             converted = self._with_known_formats(proposal)
-            arguments = self.shipper, self.validation, self.space.examples, self.bound, self.speedup_to_beat
-            return on_main_alone(lambda: measure_files(converted, model, *arguments))
+            return on_main_alone(lambda: self.measurer.measure(converted, model, self.speedup_to_beat))
 
         began = time.monotonic()
         with operation("file", self.validation.count):

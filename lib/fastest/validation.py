@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..classification import HeadWeights
+from ..classification import HeadWeights, logits_under
 from ..data import is_among, listed_ids, pack_ids
 from ..models import Card, Model, Predictor
 from ..tasks import (
@@ -135,8 +135,10 @@ class ClassValidation(Validation):
             return self._outputs(model, file, only_judging=True), None
         assert isinstance(model, Predictor)
         features, judges = self._outputs(model, file, only_judging=False), self.pictures.where("judges")
-        logits, heads = self.pictures.logits_under_new_head(model, features, is_cross_fitted=self.has_new_head)
-        return logits[judges], heads
+        heads = self.pictures.fit_heads(model, features)
+        if self.has_new_head:
+            return self.pictures.held_out_logits(model, features, heads)[judges], heads
+        return logits_under(model, heads, features)[judges], heads
 
     def run_start(self) -> dict[str, object]:
         logits, heads = self._logits(self.start, self.start.as_backbone() if self.has_new_head else self.start)

@@ -19,9 +19,7 @@ from ..models import (
     ResNetNAS,
     arch_from_json,
     arch_to_json,
-    build,
     cost,
-    set_layout,
     space_from_json,
 )
 from ..tasks import PictureTask
@@ -153,31 +151,33 @@ class ResNetSpace(Space):
         assert isinstance(self.supernet.net, ResNetNAS)
         return self.supernet.net
 
-    def _arch_cost(self, arch: Arch) -> Cost:
-        card = self.supernet.card
-        shape = card.channels, card.image_size, card.output_count, card.options.get("emb_size", 0)
-        return cost(arch, self._net.skeleton, *shape, head_bias=self._net.fc.bias is not None)
+    def arch_cost(self, arch: Arch, image_size: int) -> Cost:
+        """Return the cost of any architecture. One that lacks the last stages has the plain head of a cut tail."""
+        card, skeleton = self.supernet.card, self._net.skeleton
+        if len(arch) < len(skeleton.planes):
+            shorter = replace(skeleton, planes=skeleton.planes[: len(arch)])
+            return cost(arch, shorter, card.channels, image_size, len(card.classes))
+        head = card.output_count, card.options.get("emb_size", 0), self._net.fc.bias is not None
+        return cost(arch, skeleton, card.channels, image_size, *head)
 
     def cost(self, genes: Genes) -> Cost:
-        return self._arch_cost(self.arch_of(genes))
+        return self.arch_cost(self.arch_of(genes), self.supernet.card.image_size)
 
     def start_cost(self) -> Cost:
-        return self._arch_cost(self._net.arch)
+        return self.arch_cost(self._net.arch, self.supernet.card.image_size)
+
+    def inner_values(self, arch: Arch) -> float:
+        """Return a number that is proportional to the count of the values inside the blocks."""
+        planes = self.ranges.skeleton.planes
+        return sum(block.width(planes[stage]) / 4**stage for stage, blocks in enumerate(arch) for block in blocks)
 
     def latency_features(self, genes: Genes) -> list[float]:
         """Return a constant, the MACs, each stage's depth, and the number of values inside the blocks."""
-        arch, skeleton = self.arch_of(genes), self.ranges.skeleton
-        stages = enumerate(zip(arch, skeleton.planes, strict=True))
-        activation_sizes = (block.width(planes) / 4**stage for stage, (blocks, planes) in stages for block in blocks)
-        return [1, cost(arch, skeleton, 1, 256, 1).macs, *map(len, arch), sum(activation_sizes)]
+        arch = self.arch_of(genes)
+        return [1, cost(arch, self.ranges.skeleton, 1, 256, 1).macs, *map(len, arch), self.inner_values(arch)]
 
     def build(self, genes: Genes) -> Predictor:
-        if self._net.arch == self.ranges.largest():
-            return self.sliced(arch=self.to_list(genes))
-        card = self.supernet.card  # of an ordinary network, which cannot give every subnet its weights
-        model = build(replace(card, options=card.options | {"arch": self.to_list(genes)})).to(self.supernet.mean.device)
-        set_layout(model, self.supernet.channels_last)
-        return model.eval()
+        return self.sliced(arch=self.to_list(genes))
 
     def run(self, model: nn.Module, images: Tensor, genes: Genes) -> Tensor:
         return model(images, arch=self.arch_of(genes))

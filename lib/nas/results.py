@@ -1,11 +1,12 @@
 """The results of a search within a budget: what it gives to `ship_search`, and its plot."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from .. import distributed
 from ..export import ExportSpec
+from ..genes import Genes
 from ..models import Model
 from ..profiling import Budget
 from ..runs import Result
@@ -43,11 +44,16 @@ def _baselines(scoreboard: Scoreboard, finalists: Finalists, shipper: Shipper) -
     runtime, baselines = shipper.int8_runtime or shipper.stopwatch.runtime, []
     stopwatch = shipper.stopwatch.timing_in(runtime)
     start = finalists.baselines.get(NO_LEVER)
+
+    @cache  # two levers may reach the same network
+    def speedup_of(genes: Genes) -> float:
+        return 1 / stopwatch.share(scoreboard.space.build(genes), 1)
+
     for lever, candidate in finalists.baselines.items():
         is_winner = candidate.genes == finalists.winner.genes
         needs_no_timing = is_winner or (lever == NO_LEVER and not shipper.int8_runtime)
         with operation("export", 1):
-            speedup = 1.0 if needs_no_timing else 1 / stopwatch.share(scoreboard.space.build(candidate.genes), 1)
+            speedup = 1.0 if needs_no_timing else speedup_of(candidate.genes)
         row: Result = {"lever": lever, "runtime": runtime} | candidate.row(scoreboard.fitness.name)
         del row["generation"]
         row |= {"refitted": int(candidate.genes in finalists.final_scores)}

@@ -204,6 +204,12 @@ class Stopwatch:
         stopwatch.runtime, stopwatch._last = runtime, ("", self.original)
         return stopwatch
 
+    def with_reference(self, model: Model, file: Model) -> "Stopwatch":
+        """Return a stopwatch whose reference is this file of another model."""
+        stopwatch = copy.copy(self)
+        stopwatch.original, stopwatch.reference = model, file
+        return stopwatch
+
     def start_ms(self) -> float:
         """Return the reference's latency."""
         with on_threads(self.threads):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from .. import distributed
 from ..export import FILES, RUNTIMES, ExportSpec, any_int8, export_model, require
-from ..models import Model
+from ..models import Model, equivalent_images
 from ..profiling import Stopwatch, TimingSpec, cpu_name
 from ..pruning import Examples
 from ..runs import Result, Run, files_of_run
@@ -19,7 +19,8 @@ from .cuts import cuts_between, describe_model
 from .report import Control, Point, Report, write_report
 
 T = TypeVar("T")
-TIMING_SECONDS, INT8_IMAGES = 1.5, 128
+TIMING_SECONDS = 1.5
+INT8_IMAGES, FEWEST_INT8_IMAGES = 128, 32  # that calibrate a file. The second is for large pictures
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,9 @@ def on_main_alone(work: Callable[[], T]) -> T:
 
 def int8_calibration(examples: Examples, model: Model) -> list[Any]:
     """Return the batches that a model's file is calibrated and checked on."""
+    images = max(FEWEST_INT8_IMAGES, equivalent_images(model, INT8_IMAGES))
     batches = list(rebatch(leading(examples.calibration, 2 * INT8_IMAGES), 16))
-    return [model.sized(batch) for batch in leading(batches, INT8_IMAGES - 8)]
+    return [model.sized(batch) for batch in leading(batches, images - 8)]
 
 
 def delete_exports(folder: Path) -> None:

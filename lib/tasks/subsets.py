@@ -171,17 +171,20 @@ class Pictures:
         """Return, for each picture, one of the true or false fields of its PictureSubset."""
         return torch.cat([torch.full((len(places),), getattr(part, field)) for part, places in self._by_part()])
 
-    def logits_under_new_head(
-        self, model: Predictor, features: Tensor, is_cross_fitted: bool
-    ) -> tuple[Tensor, HeadWeights]:
-        """Fit a model's head to the features of the pictures that teach, and return all pictures' logits, and the head.
+    def fit_heads(self, model: Predictor, features: Tensor) -> HeadWeights:
+        """Return the heads that a model learns from the features of the pictures that teach."""
+        teaches = self.where("teaches")
+        return fitted_heads(model, features[teaches], self.labels[teaches])
 
-        If they are cross-fitted, a picture that teaches gets its logits from a head that has not learnt from it.
+    def held_out_logits(self, model: Predictor, features: Tensor, heads: HeadWeights | None = None) -> Tensor:
+        """Return each picture's logits under a new head that has not learnt from it.
+
+        `heads` are those of `fit_heads`, if the caller has them. They are used for the pictures that do not teach.
         """
-        teaches, labels = self.where("teaches"), self.labels
-        heads = fitted_heads(model, features[teaches], labels[teaches])
-        logits = logits_under(model, heads, features)
-        if is_cross_fitted:
-            groups = self.groups[teaches.numpy()]
-            logits[teaches] = cross_fitted_logits(model, features[teaches], labels[teaches], groups)
-        return logits, heads
+        teaches = self.where("teaches")
+        logits = features.new_zeros(len(features), len(model.card.classes))
+        groups = self.groups[teaches.numpy()]
+        logits[teaches] = cross_fitted_logits(model, features[teaches], self.labels[teaches], groups)
+        if not teaches.all():
+            logits[~teaches] = logits_under(model, heads or self.fit_heads(model, features), features[~teaches])
+        return logits

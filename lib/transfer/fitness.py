@@ -109,7 +109,7 @@ class HeadFitness(TransferFitness):
         if not features.isfinite().all():
             return Score(0.0, math.inf)
         rows = pictures.where("is_unseen")
-        logits = pictures.logits_under_new_head(model, features, is_cross_fitted=True)[0][rows]
+        logits = pictures.held_out_logits(model, features)[rows]
         loss = (task.criterion(model) or F.cross_entropy)(logits, pictures.labels[rows])
         return Score(task.mean_score(logits, pictures.labels[rows]), float(loss))
 

@@ -22,7 +22,6 @@ from ..models import (
     ResNetNAS,
     arch_to_json,
     build,
-    cost,
     load_tensors,
     remap,
     resized,
@@ -143,22 +142,17 @@ class RemappedSpace(Space):
     # Costs and controls.
 
     def cost(self, genes: Genes) -> Cost:
-        (stages, size), card, skeleton = genes[-2:], self.supernet.card, _net_of(self.supernet).skeleton
-        arch, skeleton = self.resnets.arch_of(genes)[:stages], replace(skeleton, planes=skeleton.planes[:stages])
-        if stages < self._whole_grid[0]:
-            return cost(arch, skeleton, card.channels, size, len(card.classes))
-        has_bias = _net_of(self.supernet).fc.bias is not None
-        return cost(arch, skeleton, card.channels, size, card.output_count, card.options.get("emb_size", 0), has_bias)
+        stages, size = genes[-2:]
+        return self.resnets.arch_cost(self.resnets.arch_of(genes)[:stages], size)
 
     def start_cost(self) -> Cost:
         return self.resnets.start_cost()
 
     def latency_features(self, genes: Genes) -> list[float]:
         """Return a constant, the MACs, the number of blocks, and the number of values inside the blocks."""
-        (stages, size), planes = genes[-2:], _net_of(self.supernet).skeleton.planes
+        stages, size = genes[-2:]
         arch = self.resnets.arch_of(genes)[:stages]
-        widths = (block.width(planes[stage]) / 4**stage for stage, blocks in enumerate(arch) for block in blocks)
-        return [1, self.cost(genes).macs, sum(map(len, arch)), size**2 * sum(widths)]
+        return [1, self.cost(genes).macs, sum(map(len, arch)), size**2 * self.resnets.inner_values(arch)]
 
     def _ladder(self, lever: str) -> Iterator[Genes]:
         """Ever cheaper networks that differ from the start in one lever."""

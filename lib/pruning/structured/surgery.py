@@ -15,10 +15,10 @@ from ...layers import (
     BatchNorm,
     Selections,
     apply_edits,
+    edits_outside,
     evaluating,
     follow_weights,
     groups_of,
-    is_inside,
     kind_of,
     masks_of,
     mixes_channels,
@@ -113,11 +113,11 @@ def _new_widths(net: nn.Module, groups: Sequence[ChannelGroup], kept: Kept) -> d
 def _drop_blocks(model: Model, groups: Sequence[ChannelGroup], kept: Kept) -> None:
     blocks = {group.name: group.returns for group in _narrowed(groups, kept) if group.kind == "blocks"}
     if blocks:
-        apply_edits(model.net, {"blocks": blocks, "tokens": model.card.edits.get("tokens", {})})
-        for key in {"widths", "shapes", "quantisers", "free_reshapes"} & model.card.edits.keys():
-            entries = model.card.edits[key].items()
-            model.record(**{key: {name: e for name, e in entries if not any(is_inside(name, b) for b in blocks)}})
-        model.record(blocks=model.card.edits.get("blocks", {}) | blocks)
+        # A block that no longer runs still merges its tokens.
+        tokens = {key: entries for key, entries in model.card.edits.items() if key == "tokens"}
+        apply_edits(model.net, {"blocks": blocks} | tokens)
+        kept_edits = edits_outside(model.card.edits, [*blocks]) | tokens
+        model.record(**kept_edits | {"blocks": kept_edits.get("blocks", {}) | blocks})
 
 
 def _norm_of_some(places: Tensor, norm: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
