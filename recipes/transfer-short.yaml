@@ -2,7 +2,7 @@
 init: hf:timm/resnet50.a1_in1k
 fitness: head
 max-macs: 60%
-evaluations: 20
+evaluations: 16
 val-fraction: 0.1
 calibration-images: 128
 image-size: 128

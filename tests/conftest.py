@@ -19,6 +19,7 @@ settings.load_profile("seeded")
 shortcuts.take()
 LONGEST_FILES = ("test_cuda.py", "test_any_network.py", "test_export.py", "test_part_search.py", "test_cluster.py")
 LONGEST_FILES += ("test_any_task.py", "test_docs.py", "test_train_retinaface.py", "test_resume.py")
+LONGEST_FILES += ("test_own_model.py", "test_fastest.py", "test_package.py", "test_transfer.py", "test_precision.py")
 
 
 def pytest_collection_modifyitems(items):

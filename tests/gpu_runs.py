@@ -9,7 +9,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import tiny_runs
 
 from lib import distributed
+from lib.classification import probe
 
+probe.ITERATIONS = 3  # each further one does the same work
 runs = json.loads(Path("runs.json").read_text())
 for name in runs:
     tiny_runs.run(name, Path(__file__).resolve().parents[1], runs, "cuda")

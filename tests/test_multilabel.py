@@ -63,7 +63,8 @@ def test_a_table_of_several_labels_trains_prunes_searches_exports_and_predicts(t
     pruned = in_process("prune.py", "channels", "--init", "model", *data, "--epochs", 1, *IN_PYTORCH, "--out", "pruned")
     assert pruned["macs"] <= trained["macs"] / 2
     assert pruned["map"] > trained["map"] - 3
-    found = in_process("search_ga.py", "--init", "model", *data, "--max-drop", 3, "--out", "fast", "--evaluations", 2)
+    search = ("--max-drop", 3, "--evaluations", 2, *IN_PYTORCH)
+    found = in_process("search_ga.py", "--init", "model", *data, *search, "--out", "fast")
     assert found["file_map"] == pytest.approx(found["start_map"] - found["drop"])
     assert "mAP" in Path("fast/report.html").read_text()
 

@@ -1,13 +1,14 @@
 """Installing with pip, and the launcher."""
 
 import email
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SMALL_CLASSIFIER, environment, result
+from helpers import ROOT, SMALL_CLASSIFIER, THIN_SPACE, environment, result
 from packaging.requirements import Requirement
 
 PIP = (sys.executable, "-m", "pip", "-q", "--disable-pip-version-check")
@@ -69,8 +70,9 @@ def test_a_git_url_installs_the_same(site):
 
 def test_each_script_runs_by_name_from_another_folder(site, stored, discs):
     few = ("--limit-train", 64, "--limit-eval", 32, "--batch-size", 32, "--epochs", 1, "--calibration-images", 32)
+    Path("space.json").write_text(json.dumps(THIN_SPACE))
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=1")
-    run(site, *torchrun, "-m", "netcarve", "train_supernet", *few)
+    run(site, *torchrun, "-m", "netcarve", "train_supernet", *few, "--space", "space.json", "--image-size", 16)
     later = [
         ("search_ga", "--population", 2, "--generations", 0, "--latency-runtime", "pt2"),
         ("prune", "compress", "--init", "runs/search_ga/latest", *few, "--epochs", 0, "--latency-runtime", "pytorch"),

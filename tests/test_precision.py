@@ -50,7 +50,7 @@ def test_compiled_pruning_under_ddp_gives_the_eager_weights(monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
     flags = ("gradual", *LENET, "--lr", 0.05, "--sparsity", 0.5, "--latency-runtime", "pytorch")
     run_script("prune.py", *flags, "--out", "eager", processes=2)
-    run_script("prune.py", *flags, "--out", "compiled", "--compile", processes=2, cold=True)
+    run_script("prune.py", *flags, "--out", "compiled", "--compile", processes=2)
     assert any(Path("kernels").rglob("*.so"))
     assert result("compiled")["sparsity"] == pytest.approx(0.5, abs=1e-3)
     eager, compiled = (

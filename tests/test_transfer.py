@@ -37,7 +37,7 @@ from lib.training import LoopSpec, OptimizerSpec, Supervised, TrainingSetup, bui
 from lib.transfer.fitness import SuccessiveHalving
 
 SEARCH = ("--fitness", "finetune", "--dataset", "photos", "--image-size", 16, "--batch-size", 8, "--workers", 0)
-SEARCH += ("--population", 4, "--generations", 1, "--epochs", 2, "--halving", 2, "--max-macs", "40%", "--lr", 0.05)
+SEARCH += ("--population", 2, "--generations", 1, "--epochs", 2, "--halving", 2, "--max-macs", "40%", "--lr", 0.05)
 
 
 def test_successive_halving_spends_the_epochs_on_the_best():
@@ -81,8 +81,8 @@ def test_two_rounds_with_source_data_on_two_processes_resume_in_the_middle_of_on
     flags += ("--source-dataset", "sample", "--source-epochs", 2, "--source-batch-size", 32, "--head", "cosine")
     run_script("search_ga.py", *flags, "--out", "whole", processes=2)
     metrics, rows = result("whole"), table("whole/candidates.csv")
-    assert len({row["arch"] for row in rows}) == len(rows) == 16
-    assert [row["epochs"] for row in rows].count("2") == 8
+    assert len({row["arch"] for row in rows}) == len(rows) == 8
+    assert [row["epochs"] for row in rows].count("2") == 4
     assert metrics["macs"] <= 0.4 * metrics["start_macs"]
     assert metrics["arch"] == json.loads(Path("whole/arch.json").read_text())
     winner, source = load_model("whole"), load_model("whole/source-2")

@@ -24,7 +24,7 @@ MOST_IMAGES, MOST_PER_CLASS = 10_000, 20  # the head is fitted to the larger of 
 MIRRORED_BELOW = 2000  # pictures, whose mirror images then count too
 RIDGE = 0.002  # against the summed loss, for features whose mean square norm is 1
 ITERATIONS = 200
-TOLERANCE_PER_CLASS = 1e-5  # the fit ends when a step lowers the summed loss by less
+TOLERANCE_PER_CLASS = 1e-4  # the fit ends when a step lowers the summed loss by less
 FOLDS = 5
 HeadWeights = list[list[Tensor]]  # for each of a model's heads: its weight [output, feature], and its bias
 
