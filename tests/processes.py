@@ -45,8 +45,11 @@ class Forked:
 
     def __init__(self, *arguments):
         self.process = SERVER.Process(target=_run, args=arguments)
-        with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(map(str, (TESTS, TESTS.parent)))):
-            self.process.start()  # the first start is the server's too, which must find what it preloads
+        # The first start is the server's too. It must find what it preloads, and it loads OpenMP. Each of several nodes
+        # takes all the cores for its own, so idle threads must not spin.
+        paths = os.pathsep.join(map(str, (TESTS, TESTS.parent)))
+        with mock.patch.dict(os.environ, PYTHONPATH=paths, OMP_WAIT_POLICY="passive"):
+            self.process.start()
         self.pid, self.terminate = self.process.pid, self.process.terminate
 
     def poll(self):

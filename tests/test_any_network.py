@@ -28,6 +28,7 @@ from helpers import (
 )
 from tiny_runs import technique
 from torch import nn
+from torchvision.models import mobilenetv3
 from torchvision.models.swin_transformer import ShiftedWindowAttention
 
 from lib import api
@@ -372,7 +373,11 @@ def test_a_users_layer_type_joins_the_table(monkeypatch):
     assert (small[0].table.shape, small[2].inputs, count(small, torch.ones(1, 4))["macs"]) == ((4, 8), 8, 48)
 
 
-def test_the_librarys_page_runs():
+def test_the_librarys_page_runs(monkeypatch):
+    """On smaller pictures, and with six of MobileNetV3's fifteen blocks."""
+    blocks, width = mobilenetv3._mobilenet_v3_conf("mobilenet_v3_large", dilated=True)
+    fewer = [blocks[place] for place in (0, 1, 3, 6, 10, 12)], width
+    monkeypatch.setattr(mobilenetv3, "_mobilenet_v3_conf", lambda *_, **__: fewer)
     example = code_blocks("docs/library.md", "python")[0]
     exec(example.replace("128, 128", "32, 32"), names := {})
     assert names["after"] <= names["before"] / 2

@@ -88,10 +88,11 @@ def test_the_callers_modes_change_nothing_and_its_random_state_stays(call):
         assert_identical(results[-1], results[0])
 
 
-def test_the_callers_float32_precision_is_left_as_it_was():
+def test_a_new_program_imports_no_extra_and_its_float32_precision_is_left_as_it_was():
     program = """
 import torch
-from lib import api
+from lib import api, cli
+assert "pillow_heif" not in sys.modules
 b = torch.backends
 owners = b, b.cudnn, b.cudnn.conv, b.cudnn.rnn, b.cuda.matmul, b.mkldnn, b.mkldnn.matmul, b.mkldnn.conv
 net = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.ReLU(), torch.nn.Linear(32, 4))

@@ -34,12 +34,11 @@ def nodes(script, *flags, restarts=0):
     """Each agent has one worker, and writes to node-N.txt."""
     launcher = ["--nnodes=2", f"--max-restarts={restarts}", "--local-addr=127.0.0.1"]
     launcher += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
-    # Each node takes all the cores for its own, so its idle threads must not spin.
-    agents, env = [], environment() | {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
+    agents, env = [], environment()
     try:
         for node in (0, 1):
             output, own = f"node-{node}.txt", [*launcher, f"--rdzv-conf=is_host={1 - node}"]
-            agents.append(start([ROOT / script, *flags], env, output, output, own, cold=bool(restarts)))
+            agents.append(start([ROOT / script, *flags], env, output, output, own))
         yield agents
     finally:
         for agent in agents:

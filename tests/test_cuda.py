@@ -26,7 +26,7 @@ TINY_RUNS = {name: line for name, line in tiny_runs.RUNS.items() if name != "pro
     "photos": f"train_cifar.py --dataset pictures --model wrn-10-0.25 --image-size 12 --augment hard {DATA} --sync-bn",
     "evaluate": "train_cifar.py --init photos --evaluate pictures",
     "half": f"train_cifar.py {FROM} --precision fp16 --accumulate 2 --clip-grad 1 --optimizer lamb",
-    "parts": f"train_supernet.py --space model {FROM} {FEW}",
+    "parts": f"train_supernet.py --space model {FROM} {FEW} --train-macs 50%",
     "front": f"{PARTS} --front 2",
     "choices": f"train_supernet.py --config nas-bench-macro-short --dataset sample --image-size 8 {DATA} {FEW}",
     "vit": f"train_cifar.py --model timm:test_vit --image-size 32 {DATA}",
@@ -40,7 +40,7 @@ TINY_RUNS = {name: line for name, line in tiny_runs.RUNS.items() if name != "pro
 }
 # These add no collective to the others, so one simulated GPU will do.
 VARIANTS = ("student", "table", "redrawn", "sweep", "gates", "compare", "half", "choices", "vit", "heads", "swept")
-VARIANTS += ("tied", "oneshot", "scan", "timed", "front")
+VARIANTS += ("tied", "oneshot", "scan", "timed", "front", "narrow")
 VARIANTS += ("bounded", "gathered", "shipped", "faces")
 
 

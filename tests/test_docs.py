@@ -70,7 +70,7 @@ def test_the_readmes_steps_are_the_demo_and_they_run():
     assert re.search(r"(?m)^pruned +int8 ", printed)
     assert result("runs/search_ga/latest")["val_drop"] <= 2
     for block in code_blocks("README.md", "python"):
-        subprocess.run([sys.executable, "-c", block], env=environment() | {"PYTHONPATH": str(ROOT)}, check=True)
+        exec(block, {})
 
 
 def test_the_readmes_first_command_names_a_file(lenet_run):
@@ -127,9 +127,9 @@ def test_a_copy_prunes_a_network_of_ones_own_by_a_score_of_ones_own():
     make_folder("photos", {"red": 20, "blue": 20})
     Path("mine.py").write_text(code_blocks("docs/extending.md", "python")[0])
     Path("prune_commands").symlink_to(ROOT / "prune_commands")
-    env = environment() | {"PYTHONPATH": str(ROOT)}
-    for line in code_blocks("docs/extending.md", "sh")[0].splitlines():
-        subprocess.run([sys.executable if word == "python" else word for word in line.split()], env=env, check=True)
+    copying, (_, script, *flags) = map(str.split, code_blocks("docs/extending.md", "sh")[0].splitlines())
+    subprocess.run(copying, check=True)
+    run_script(Path(script).absolute(), *flags)
     found = result("runs/my_pruning/latest")
     assert (found["top1"], found["sparsity"]) == (100, pytest.approx(0.8, abs=0.01))
 

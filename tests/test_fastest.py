@@ -152,7 +152,7 @@ def test_a_front_marks_its_winner_and_the_test_set_steers_nothing(start, clock, 
         raise AssertionError("finished work was done again")
 
     Path("run/result.json").unlink()
-    monkeypatch.setattr("lib.fastest.state.measure_files", fail)
+    monkeypatch.setattr("lib.fastest.measuring.FileMeasurer.measure", fail)
     others = [Path("run", row["file"]) for row in front if row["winner"] == "0"]
     written = [path.stat().st_mtime_ns for path in others]
     monkeypatch.setattr("lib.tasks.ClassifierTask.test_drop", lambda *_: (90.0, 40.0, Drop(50.0, 1.0)))

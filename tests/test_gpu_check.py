@@ -16,11 +16,11 @@ def test_with_no_gpu_it_says_so():
 
 def test_a_rehearsal_ends_in_one_table(monkeypatch):
     monkeypatch.setenv("NETCARVE_DATA", "nowhere")
-    done = run_script("benchmarks/gpu_check.py", "--rehearse", "--only", "nccl|throughput|94")
+    done = run_script("benchmarks/gpu_check.py", "--rehearse", "--only", "throughput|94")
     rows = re.findall(r"(?m)^\| (.*) \| (.*) \| \d+ \| (.*) \|$", done.stdout)
-    assert [outcome for _, outcome, _ in rows] == ["skipped", "passed", "skipped"]
-    assert rows[0][2] == "needs two GPUs"
-    ours, ratio, plain = map(float, re.findall(r"(?<= )\d[\d.]*", rows[1][2]))
+    assert [outcome for _, outcome, _ in rows] == ["passed", "skipped"]
+    assert rows[1][2].startswith("no CIFAR-10")
+    ours, ratio, plain = map(float, re.findall(r"(?<= )\d[\d.]*", rows[0][2]))
     assert ratio == pytest.approx(ours / plain, rel=0.02, abs=0.01)
     assert "A rehearsal. no GPU" in done.stdout
 

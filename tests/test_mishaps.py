@@ -1,10 +1,7 @@
 """The real scripts meet a full disk, divergence, too little memory and bad input."""
 
-import resource
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +10,6 @@ from helpers import (
     ROOT,
     TINY,
     Trap,
-    environment,
     last_state,
     logged,
     make_folder,
@@ -48,14 +44,9 @@ def trained(stored):
 
 def test_a_write_that_fails_midway_leaves_the_checkpoint_whole(trained):
     most = (len(trained["last.pt"]) + len(trained["model.pt"])) // 2
-    done = subprocess.run(
-        [sys.executable, ROOT / "train_cifar.py", "--resume", "--out", "run", "--epochs", "2"],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (most, most)),
-        env=environment(),
-        capture_output=True,
-        text=True,
-    )
-    assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
+    resume = (ROOT / "train_cifar.py", "--resume", "--out", "run", "--epochs", 2)
+    done = run_script("tests/with_file_limit.py", most, *resume, status=2)
+    assert done.stderr.count("\n") == 1, done.stderr
     assert "free some disk space" in done.stderr
     assert Path("run/last.pt").read_bytes() == trained["last.pt"]
     assert not list(Path("run").glob(".*.partial"))

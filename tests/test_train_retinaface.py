@@ -100,7 +100,7 @@ def test_a_killed_training_resumes_bit_for_bit(discs, other_discs):
     "words",
     [
         ("gradual", "--sparsity", 0.2),
-        ("oneshot", "--sparsity", 0.2),
+        ("oneshot", "--sparsity", 0.2, "--calibration-images", 8),
         ("channels", "--max-macs", "80%", "--importance", "l2"),
     ],
     ids=lambda words: words[0],

@@ -93,6 +93,9 @@ class HeadFitness(TransferFitness):
         parts = [train, *(part._replace(is_unseen=True) for part in val)]
         self.pictures = Pictures(parts, tuner.task.data, tuner.task.data.size)
         self.unit_cost = sum(len(part.split) for part in parts)
+        # The winner's proxy may be shipped, and making it again would mean measuring its layers' inputs again.
+        self._best_proxy: dict[tuple[Space, Genes], Model] = {}
+        self._best_score: Score | None = None
         judging = sum(len(part.split) for part in parts if part.is_unseen)
         log(f"each candidate is scored under a cross-validated head, on {judging} pictures")
 
@@ -114,7 +117,11 @@ class HeadFitness(TransferFitness):
         return Score(task.mean_score(logits, pictures.labels[rows]), float(loss))
 
     def score_network(self, genes: Genes, effort: int) -> Score:
-        return self.score_model(self.space.proxy_subnet(genes))
+        proxy = self.space.proxy_subnet(genes)
+        score = self.score_model(proxy)
+        if self._best_score is None or score.sort_key > self._best_score.sort_key:
+            self._best_score, self._best_proxy = score, {(self.space, genes): proxy}
+        return score
 
     def best_network(self, genes: Genes, score: Score) -> tuple[Model, Score]:
         """Return a finalist after the full refit, unless its proxy has the better score. All ranks must call it."""
@@ -127,7 +134,8 @@ class HeadFitness(TransferFitness):
         if refitted_score.sort_key >= score.sort_key:
             return refitted, refitted_score
         with distributed.alone():
-            repaired = space.proxy_subnet(genes)
+            repaired = self._best_proxy.pop((space, genes), None) or space.proxy_subnet(genes)
+        space.forget_moments()
         distributed.copy_from_main(repaired.state_dict().values())
         return repaired, score
 
