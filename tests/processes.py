@@ -21,7 +21,7 @@ SERVER.set_forkserver_preload([*SLOW_IMPORTS, "lib.cli", "lib.nas", "shortcuts"]
 TESTS = Path(__file__).resolve().parent
 
 
-def _run(torchrun, words, cwd, env, outputs):
+def _run(launcher, torchrun, words, cwd, env, outputs):
     gc.freeze()  # or each collection would copy the server's pages
     os.setsid()  # a signal to its process group must not reach the tests
     shortcuts.draws = "TEST_RENDERS" in env
@@ -35,7 +35,7 @@ def _run(torchrun, words, cwd, env, outputs):
     sys.path.insert(0, str(Path(words[0]).parent))
     sys.argv = ["torchrun", *torchrun, "--run-path", "--start-method=fork", *words] if torchrun else words
     if torchrun:
-        runpy.run_module("torch.distributed.run", run_name="__main__")
+        runpy.run_module(launcher, run_name="__main__")
     else:
         runpy.run_path(words[0], run_name="__main__")
 
@@ -65,13 +65,13 @@ class Forked:
         return self.process.exitcode
 
 
-def start(words, env, stdout, stderr, torchrun=(), cwd=".", cold=False):
+def start(words, env, stdout, stderr, torchrun=(), cwd=".", cold=False, launcher="torch.distributed.run"):
     """Start `python WORDS`, or `torchrun TORCHRUN WORDS`. `stdout` and `stderr` are the paths of new files."""
     words, outputs = [*map(str, words)], [Path(path).resolve() for path in (stdout, stderr)]
     for path in outputs:
         path.write_text("")
     if not cold:
-        return Forked(torchrun, words, Path(cwd).resolve(), env, outputs)
+        return Forked(launcher, torchrun, words, Path(cwd).resolve(), env, outputs)
     with open(outputs[0], "a") as out, open(outputs[1], "a") as err:
-        launcher = ["-m", "torch.distributed.run", *torchrun] if torchrun else []
-        return subprocess.Popen([sys.executable, *launcher, *words], cwd=cwd, env=env, stdout=out, stderr=err)
+        launching = ["-m", launcher, *torchrun] if torchrun else []
+        return subprocess.Popen([sys.executable, *launching, *words], cwd=cwd, env=env, stdout=out, stderr=err)

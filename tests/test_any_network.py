@@ -23,7 +23,6 @@ from helpers import (
     prune,
     refused,
     run_here,
-    run_script,
     table,
 )
 from tiny_runs import technique
@@ -270,7 +269,7 @@ def test_a_transformers_classifier_answers_as_at_home_and_reloads_alone_once_pru
         "--out",
         "run",
     )
-    run_script("prune.py", "channels", *flags, processes=2)
+    prune("channels", *flags)
     Path("published/config.json").unlink()
     model, found = load_model("run"), json.loads(Path("run/result.json").read_text())
     assert count(model, model.example())["macs"] == found["macs"] <= found["start_macs"] / 2

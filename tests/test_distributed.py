@@ -1,12 +1,12 @@
 """What must hold whatever the number of processes, under real torchrun."""
 
 import json
-import subprocess
-import sys
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import ROOT, SMALL_CLASSIFIER, environment, free_port, result, run_script, sample_data
+from processes import start
 
 from lib.models import ModelSpec, starting_model
 
@@ -48,15 +48,12 @@ def test_evaluation_counts_each_image_once(reports):
 
 
 def test_the_old_launcher_works_and_one_rank_speaks():
-    port = free_port()
-    launcher = [sys.executable, "-m", "torch.distributed.launch", "--nproc_per_node=2", f"--master_port={port}"]
-    flags = [*map(str, SMALL_CLASSIFIER), "--batch_size=65", "--sync-bn", "--out", "run"]
-    done = subprocess.run(
-        [*launcher, ROOT / "train_cifar.py", *flags], env=environment(), capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 0, done.stderr
+    words = [ROOT / "train_cifar.py", *SMALL_CLASSIFIER, "--batch_size=65", "--sync-bn", "--out", "run"]
+    ranks = ["--nproc_per_node=2", f"--master_port={free_port()}"]
+    process = start(words, environment(), "out.txt", "err.txt", ranks, launcher="torch.distributed.launch")
+    assert process.wait(300) == 0, Path("err.txt").read_text()
     for notice in ("using 64", "--sync-bn needs CUDA", "epoch 1/1"):
-        assert done.stdout.count(notice) == 1
+        assert Path("out.txt").read_text().count(notice) == 1
     assert result("run")["test_images"] == 200
 
 

@@ -2,10 +2,7 @@
 
 import io
 import json
-import resource
 import shutil
-import subprocess
-import sys
 import tarfile
 from functools import partial
 from pathlib import Path
@@ -15,7 +12,6 @@ import torch
 from helpers import (
     ROOT,
     SMALL_CLASSIFIER,
-    environment,
     evolved,
     in_process,
     picture,
@@ -23,6 +19,7 @@ from helpers import (
     refused,
     result,
     run_here,
+    run_script,
     sample_data,
     table,
 )
@@ -149,14 +146,8 @@ def test_a_legacy_tar_checkpoint_is_named_with_its_mend():
 )
 def test_a_limit_on_file_size_ends_in_one_line(blocks, words, sample_model):
     Path("m").symlink_to(sample_model)
-    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (1024 * blocks,) * 2)
-    command, env = (
-        [sys.executable, ROOT / words[0], *map(str, words[1:])],
-        environment() | {"PYTHONDONTWRITEBYTECODE": "1"},
-    )
-    env = {name: value for name, value in env.items() if "COVERAGE" not in name}  # its file is over the limit too
-    done = subprocess.run(command, env=env, capture_output=True, text=True, preexec_fn=limit)
-    assert (done.returncode, len(done.stderr.splitlines()), "ulimit" in done.stderr) == (2, 1, True), done.stderr
+    done = run_script("tests/with_file_limit.py", 1024 * blocks, ROOT / words[0], *words[1:], status=2)
+    assert (len(done.stderr.splitlines()), "ulimit" in done.stderr) == (1, True), done.stderr
 
 
 def test_a_huge_picture_is_searched_at_a_bounded_size_and_its_faces_keep_their_place(stored, discs, monkeypatch):

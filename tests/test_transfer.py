@@ -79,6 +79,7 @@ def test_two_rounds_with_source_data_on_two_processes_resume_in_the_middle_of_on
     make_folder("photos", {"dark": 20, "light": 20}, colours=((60,) * 3, (200,) * 3))
     flags = (*SEARCH, "--supernet", supernet_run, "--rounds", 2, "--limit-train", 128, "--limit-eval", 64)
     flags += ("--source-dataset", "sample", "--source-epochs", 2, "--source-batch-size", 32, "--head", "cosine")
+    flags += ("--calibration-images", 32)
     run_script("search_ga.py", *flags, "--out", "whole", processes=2)
     metrics, rows = result("whole"), table("whole/candidates.csv")
     assert len({row["arch"] for row in rows}) == len(rows) == 8
