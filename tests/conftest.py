@@ -6,7 +6,7 @@ LONGEST_FILES += ("test_precision.py", "test_any_task.py", "test_prune_resume.py
 def pytest_configure(config):
     """The process that only hands tests to its workers does not import PyTorch."""
     if hasattr(config, "workerinput") or not config.getoption("numprocesses", None):
-        config.pluginmanager.import_plugin("fixtures")
+        config.pluginmanager.import_plugin("shared_fixtures")
 
 
 def pytest_collection_modifyitems(items):
