@@ -9,7 +9,7 @@ import torch
 from helpers import CPU, assert_identical, sample_data
 
 from lib.data import BatchSpec, DataSpec, TrainingBatches, load_data
-from lib.utils import UserError
+from lib.utils import Rows, UserError
 
 
 def pictures(split):
@@ -124,3 +124,10 @@ def test_wrong_data_of_ones_own_is_explained(name, message):
 def test_a_batch_above_the_number_of_images_is_cut_to_that():
     ((images, _),) = TrainingBatches(sample_data(limit_train=40), BatchSpec(6001)).epoch(0)
     assert len(images) == 40
+
+
+def test_rows_of_unequal_batches_join_as_in_torch_cat_though_some_are_missing():
+    batches, rows = torch.arange(42.0).view(7, 3, 2).split(3), Rows(most=9)
+    for batch in batches:
+        rows.append(batch)
+    assert rows.joined().equal(torch.cat(batches))

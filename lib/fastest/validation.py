@@ -24,7 +24,7 @@ from ..tasks import (
     map_drop,
     most_compared_pictures,
 )
-from ..utils import Progress, UserError, first_line, is_hardware_error, log, true_float32
+from ..utils import Progress, Rows, UserError, first_line, is_hardware_error, log, true_float32
 from .answers import Answers, Reference
 from .bound import Drops
 from .proposals import Proposal
@@ -121,13 +121,13 @@ class ClassValidation(Validation):
     @torch.no_grad()
     @true_float32()
     def _outputs(self, model: Model, file: Model, only_judging: bool) -> Tensor:
-        batches, outputs = self.pictures.batches(model.card.image_size, only_judging), []
-        progress = Progress(len(batches), unit="batch")
+        batches = self.pictures.batches(model.card.image_size, only_judging)
+        outputs, progress = Rows(sum(map(len, batches))), Progress(len(batches), unit="batch")
         for images in batches:
             outputs.append(file.eval()(model.sized(images.to(model.mean.device))).float().cpu())
             progress.tick(f"running {model.card.name}")
         progress.close()
-        return torch.cat(outputs)
+        return outputs.joined()
 
     def _logits(self, model: Model, file: Model) -> tuple[Tensor, HeadWeights | None]:
         """The logits for the pictures that judge, and any heads that were fitted. None has learnt from its picture."""

@@ -29,6 +29,7 @@ from ..runs import Result
 from ..training import LOWER_IS_BETTER, Criterion, Distillation, Objective, Row, Supervised
 from ..utils import (
     Figures,
+    Rows,
     Settings,
     UserError,
     format_list,
@@ -145,8 +146,11 @@ class PictureTask(Task):
     def answers(self, model: Model, split: Split) -> tuple[Tensor, Tensor]:
         """Return a model's outputs for a split, and the labels. This rank works alone."""
         batches = self.in_view_of(model, split).batches(min(self.spec.eval_batch_size, 2 * COMPARISON_BATCH))
-        outputs, labels = zip(*((model.eval()(images).float(), labels) for images, labels in batches), strict=True)
-        return torch.cat(outputs), torch.cat(labels)
+        outputs, labels = Rows(len(split)), Rows(len(split))
+        for images, batch_labels in batches:
+            outputs.append(model.eval()(images).float())
+            labels.append(batch_labels)
+        return outputs.joined(), labels.joined()
 
     @property
     def test_size(self) -> int:

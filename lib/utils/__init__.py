@@ -26,6 +26,7 @@ from .nests import (
 )
 from .precision import true_float32
 from .progress import Progress, end_progress, expect, operation, report_progress
+from .rows import Rows
 from .run_headers import finished_model_file, header, owner_of, script_of
 from .seeds import derive_seed, generator, seed_torch
 from .tables import Columns, format_table, to_latex, to_markdown, to_table, write_csv
