@@ -154,8 +154,9 @@ def ship_fastest(search: SearchState, front: int | None = None) -> tuple[Model, 
     finalists = {file: _finalist(search, file) for file in members}
     seconds = time.monotonic() - search.began
     cascade, remarks = None if search.spec.cascade else estimated_cascade(search), []
-    if cascade:
-        remarks.append(f"With --cascade, two networks in one file would be about {cascade.speedup:.1f}x as fast.")
+    cascade_gain = cascade.speedup / winner.speedup if cascade else None  # the winner is timed anew as it ships
+    if cascade_gain:
+        remarks.append(f"With --cascade, two networks in one file would be about {cascade_gain:.1f}x as fast as this.")
     elif not search.spec.cascade and search.files[0].answers:
         remarks.append("No cascade of the measured files would be faster. --cascade tries further ones.")
     expect({kind: len(members) * cost for kind, cost in search.task.shipping_costs().items()})
@@ -169,7 +170,10 @@ def ship_fastest(search: SearchState, front: int | None = None) -> tuple[Model, 
         remarks,
     )
     _write_table_and_plot(search, winner, result["speedup"])
-    result |= {"confidence": search.spec.confidence, "cascade_speedup": cascade and cascade.speedup}
+    result |= {
+        "confidence": search.spec.confidence,
+        "cascade_speedup": cascade_gain and cascade_gain * result["speedup"],
+    }
     result |= {"val_images": search.validation.count, "start_macs": search.files[0].cost.macs}
     result |= {"candidates": len(search.files), "search_seconds": seconds, "train_seconds": 0.0}
     result |= search.limits.result() | ({"out_of_time": True} if search.is_out_of_time else {})
