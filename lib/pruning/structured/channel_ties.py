@@ -108,7 +108,7 @@ class ChannelTies:
             self.blame(labels)
         return mixed
 
-    def search_space_and_starts(self, x: Tensor, labels: Labels, axis: int) -> Tensor:
+    def along(self, x: Tensor, labels: Labels, axis: int) -> Tensor:
         """Return a label for each place on an axis of the tensor."""
         if labels is None:
             return torch.full((x.shape[axis],), FIXED, dtype=torch.int32)

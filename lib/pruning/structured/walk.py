@@ -175,7 +175,7 @@ class Walk(TorchFunctionMode):
     def _layer(self, name: str, layer: nn.Module, source: _Value, output: Tensor) -> None:
         axis, self.ties.cause = kind_of(layer).channel_axis, f"{self.describe(name)} mixes them"
         read, made = (
-            self.ties.search_space_and_starts(source.tensor, source.labels, axis),
+            self.ties.along(source.tensor, source.labels, axis),
             self._side("outputs", name, layer, shape_of(layer)[0]),
         )
         maker = source.maker
@@ -281,13 +281,13 @@ class Walk(TorchFunctionMode):
                 self.attention.append((labels, module, 0 if self._in_training else math.prod(sizes.values())))
             return [labels]
         if function is F.layer_norm and self._may_narrow(module, operands):
-            self.normalised[module] = channels = ties.search_space_and_starts(*pairs[0], -1)
+            self.normalised[module] = channels = ties.along(*pairs[0], -1)
             for scale in pairs[1:]:
-                ties.tie(channels, ties.search_space_and_starts(*scale, 0))
+                ties.tie(channels, ties.along(*scale, 0))
             return [pairs[0][1]]
         if function is F.linear and pairs[1][1] is not None and pairs[1][0].ndim == 2:
             ties.fix(pairs[0][1])
-            rows = ties.search_space_and_starts(*pairs[1], 0)
+            rows = ties.along(*pairs[1], 0)
             self.makers[module] = torch.cat([self.makers.get(module, rows[:0]), rows]).unique()
             return [ties.combined(rows.reshape(*[1] * (output.ndim - 1), -1), pairs[2:])]
         if MOVES.fullmatch(name) and args:
