@@ -56,6 +56,7 @@ def load_search_state(args: cli.Args, evolve: nas.Evolve) -> tuple[fastest.Searc
     start, limits = space.supernet, Budget.of(args.fill(BudgetSpec), space.start_cost())
     students = fastest.load_students(spec.backbones, task, start)
     if not students:
+        args.set_defaults(backbones=["none"])  # so that a resume, which may be online, uses the same pictures
         limits.require(space.cost(space.smallest()))
     if spec.cascade:
         fastest.require_cascade(task, args.latency_runtime)

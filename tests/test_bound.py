@@ -73,6 +73,20 @@ def test_a_cascades_threshold_holds_the_bound_on_other_pictures(networks):
     assert 0 < everyone.drops(answers, False).measured[0].points < 1
 
 
+def test_a_cascades_deferred_share_is_that_of_the_pictures_that_no_head_has_learnt_from(networks):
+    labels, start, ladder = (x[:6000] for x in (networks[0], networks[1], networks[2][-1]))
+    is_unseen = torch.arange(6000) < 3000
+    reference = Reference(start, labels, is_unseen)
+    memorising = torch.where(is_unseen[:, None], ladder, 20 * torch.eye(CLASSES)[labels])
+    first = reference.answers_of(memorising)
+    found = lowest_threshold(reference, first, reference.answers_of(start), False, Bound(1.0, 0.9))
+    top_two = ladder[:3000].softmax(1).topk(2).values
+    assert found.deferred == pytest.approx(
+        float((top_two[:, 0] - top_two[:, 1] < found.value).float().mean()), abs=1e-3
+    )
+    assert found.deferred > 0.05
+
+
 def result_with(drop, low, high, **more):
     result = {"drop": drop, "drop_low": low, "drop_high": high, "max_drop": 1, "test_images": 100, "speedup": 3} | more
     return result | {"verdict": verdict_of(result)}

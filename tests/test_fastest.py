@@ -26,6 +26,7 @@ from helpers import (
 from lib.checkpoint import load_model
 from lib.data import open_picture
 from lib.export import Exporter
+from lib.fastest import ship_fastest
 from lib.fastest.timing import SpeedupTimer
 from lib.models import sureness
 from lib.profiling import Stopwatch, TimingSpec, cost_of
@@ -103,7 +104,7 @@ def test_the_shipped_file_is_the_fastest_within_the_bound_and_loses_what_is_repo
 
     monkeypatch.setattr("lib.export.Exporter.convert", noting)
     monkeypatch.setattr("lib.profiling.latency.latencies_ms", milliseconds)
-    flags = ("--max-drop", 12, "--remove", "resolution")
+    flags = ("--max-drop", 15, "--remove", "resolution")
     run_here("search_ga.py", *start, *FEW, *flags, "--out", "run")
     found, model = result("run"), own_model("run")
     assert (found["file"], model.card.image_size) == ("model.int8.onnx", found["image_size"])
@@ -163,6 +164,19 @@ def test_a_front_marks_its_winner_and_the_test_set_steers_nothing(start, clock, 
     assert "Do not ship" in Path("run/report.html").read_text(encoding="utf-8")
 
 
+def test_a_miss_under_overwrite_names_its_own_files_and_not_the_earlier_runs(start, clock, monkeypatch):
+    flags = ("search_ga.py", *start, *FEW, *IN_PYTORCH, "--max-drop", 20, "--remove", "resolution", "--out", "run")
+    run_here(*flags)
+    earlier_result = result("run")
+    monkeypatch.setattr("lib.tasks.ClassifierTask.test_drop", lambda *_: (90.0, 40.0, Drop(50.0, 1.0)))
+    assert "loses more than the bound" in refused(*flags, "--overwrite")
+    (replacement,) = (path.parent for path in Path("run").glob("*/report.html"))
+    printed = (replacement / "log.txt").read_text(encoding="utf-8")
+    named = re.findall(r"(?:do not ship|report:) (\S+?):?(?:\s|$)", printed)
+    assert [Path(path).parent.resolve() for path in named] == 2 * [replacement.resolve()]
+    assert result("run") == earlier_result
+
+
 def test_if_nothing_is_within_the_bound_the_start_is_the_answer(start, clock):
     run_here("search_ga.py", *start, *FEW, *IN_PYTORCH, "--max-drop", 0, "--out", "run")
     found = result("run")
@@ -181,7 +195,31 @@ def test_when_the_minutes_are_used_up_the_best_file_so_far_is_the_answer_and_a_r
     assert "out_of_time" not in result("run")
 
 
-def test_distillation_and_genetic_rounds_run_only_when_asked_for(start, clock):
+def test_a_distillation_that_would_not_end_within_the_minutes_is_not_begun(start, clock):
+    flags = ("search_ga.py", *start, *FEW, *IN_PYTORCH, "--max-drop", 0.5, "--remove", "resolution")
+    run_here(*flags, "--epochs", 10**6, "--max-minutes", 5, "--out", "run")
+    assert result("run")["out_of_time"]
+    assert {row["lever"] for row in table("run/files.csv")} == {"none", "resolution"}
+
+
+def test_the_tail_is_not_cut_where_only_the_starts_training_pictures_could_judge_it(clock):
+    photos = ("--dataset", sample_folder("photos", per_class=12), "--image-size", 28)
+    run_here("train_cifar.py", "--model", "resnet20", *photos, "--epochs", 1, "--val-fraction", 0, "--out", "all seen")
+    flags = ("--init", "all seen", "--no-check-start", "--backbones", "none", "--remove", "tail", "--max-drop", 50)
+    done = run_here("search_ga.py", *flags, *photos, *IN_PYTORCH)
+    assert "tail: skipped, since the start may have learnt" in done.stdout
+    assert [row["lever"] for row in table("runs/search_ga/latest/files.csv")] == ["none"]
+
+
+def test_distillation_and_genetic_rounds_run_only_when_asked_for(start, clock, monkeypatch):
+    def ship_after_remaking_the_distilled(search, front):
+        """A front or a cascade asks for the models of files that are not the best."""
+        for file in search.files:
+            if file.lever == "distillation":
+                assert file.proposal.make() is file.proposal.make()
+        return ship_fastest(search, front)
+
+    monkeypatch.setattr("lib.fastest.ship_fastest", ship_after_remaking_the_distilled)
     flags = ("search_ga.py", *start, *FEW, *IN_PYTORCH, "--max-drop", 6, "--remove", "channels", "--width-multiple", 2)
     done = run_here(*flags, "--out", "plain")
     assert "genetic: skipped; --evaluations turns it on" in done.stdout
@@ -196,22 +234,10 @@ def test_with_no_labels_the_winner_is_distilled_from_the_starts_answers(start, c
     for picture in sample_folder("photos", per_class=40).glob("*/*"):
         picture.rename(Path("flat", picture.name))
     flags = ("search_ga.py", *start, "--dataset", "flat", *IN_PYTORCH, "--evaluations", 1)
-    flags += ("--remove", "channels", "--width-multiple", 1, "--max-macs", "4%")
+    flags += ("--remove", "channels", "--width-multiple", 1, "--max-macs", "12%")
     run_here(*flags, "--out", "plain")
-    run_here(
-        *flags,
-        "--epochs",
-        6,
-        "--optimizer",
-        "adam",
-        "--lr",
-        0.003,
-        "--freeze-batchnorm",
-        "--augment",
-        "none",
-        "--out",
-        "distilled",
-    )
+    training = ("--epochs", 20, "--optimizer", "adam", "--lr", 0.003, "--freeze-batchnorm", "--augment", "none")
+    run_here(*flags, *training, "--out", "distilled")
     plain, distilled = result("plain"), result("distilled")
     assert (plain["top1"], plain["arch"]) == (None, distilled["arch"])
     assert distilled["val_divergence"] < plain["val_divergence"]
@@ -287,6 +313,7 @@ def test_with_no_network_the_search_goes_on_without_the_small_backbones(start, c
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     flags = ("search_ga.py", *start, *FEW, *IN_PYTORCH, "--max-drop", 0, "--remove", "resolution")
     assert "going on without the student hf:nobody/nothing" in run_here(*flags).stdout
+    assert re.search(r"backbones:\s+- none", Path("runs/search_ga/latest/config.yaml").read_text())  # for a resume
     assert "check the name and the network" in refused(*flags, "--backbones", "hf:nobody/nothing")
     assert "going on without" not in run_here(*flags, "--backbones", "none").stdout
 

@@ -1,6 +1,7 @@
 """Several labels a picture: the score against scikit-learn's, and the task through every script."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from sklearn.metrics import average_precision_score
 from torch import nn
 
 from lib.checkpoint import load_model
+from lib.tasks.subsets import _sample
 from lib.utils import mean_average_precision, weighted_mean_average_precision
 
 LABELS = ["bag", "garment", "bright"]
@@ -117,3 +119,16 @@ def test_a_transformers_config_implies_the_task(tags):
     (row,) = in_process("train_cifar.py", "--init", "vit", "--predict", path)["predictions"]
     wanted = net(**processor(Image.open(path).convert("RGB"), return_tensors="pt")).logits[0].sigmoid().tolist()
     assert [row[f"probability of {name}"] for name in LABELS] == pytest.approx(wanted, abs=0.02)
+
+
+def test_a_sample_that_teaches_a_head_keeps_the_pictures_of_a_rare_label():
+    class Split(list):
+        label = list.__getitem__
+
+        def subset(self, places):
+            return [self[place] for place in places]
+
+    split = Split([1.0, float(place % 1000 == 7)] for place in range(5000))
+    data = SimpleNamespace(channels=3, view=SimpleNamespace(shape=(8, 8)), classes=["common", "rare"])
+    kept = _sample(split, data, keeps_rare_classes=True, most=100)
+    assert (len(kept), sum(rare for _, rare in kept)) == (100, 5)

@@ -20,10 +20,8 @@ from .students import student_ladder
 from .validation import ClassValidation
 
 THRESHOLD_STEPS = 50  # the share of the pictures that the second network gets is tried in so many steps
-FIRST_NETWORK_MAC_SHARES = (
-    0.15,
-    0.55,
-)  # a first network is tried at the sizes that have these shares of its largest one's MACs
+# A first network is tried at the sizes whose share of its largest size's MACs lies between these two.
+LEAST_FIRST_MAC_SHARE, MOST_FIRST_MAC_SHARE = 0.15, 0.55
 MOST_MEASURED_PAIRS = 2
 
 
@@ -42,12 +40,14 @@ def lowest_threshold(
 
     They are tested from the safest on, and the first failure ends the test (Angelopoulos et al. 2021).
     """
-    found, values = None, first.sureness.quantile(torch.linspace(1, 0, THRESHOLD_STEPS + 1)[1:-1])
+    # A network is surer of the pictures that it has learnt from, so those would understate the deferred share.
+    sureness = first.sureness[reference.is_unseen] if reference.is_unseen.any() else first.sureness
+    found, values = None, sureness.quantile(torch.linspace(1, 0, THRESHOLD_STEPS + 1)[1:-1])
     for value in values.unique().flip(0).tolist():
         drops = reference.drops(first.deferring_to(second, value), is_variant)
         if not bound.holds(drops):
             break
-        found = Threshold(value, float((first.sureness < value).float().mean()), drops)
+        found = Threshold(value, float((sureness < value).float().mean()), drops)
     return found
 
 
@@ -136,11 +136,9 @@ def _first_networks(search: SearchState) -> Iterator[Proposal]:
         sizes = [proposal for proposal in search.untried if proposal.network == student.source]
         whole = max([proposal.macs for proposal in student_ladder(search, student)])
         for proposal in sizes:
-            if FIRST_NETWORK_MAC_SHARES[0] <= proposal.macs / whole <= FIRST_NETWORK_MAC_SHARES[1] and search.may_beat(
-                proposal
-            ):
+            if LEAST_FIRST_MAC_SHARE <= proposal.macs / whole <= MOST_FIRST_MAC_SHARE and search.may_beat(proposal):
                 yield proposal
-    wanted = sum(FIRST_NETWORK_MAC_SHARES) / 2 * search.files[0].cost.macs
+    wanted = (LEAST_FIRST_MAC_SHARE + MOST_FIRST_MAC_SHARE) / 2 * search.files[0].cost.macs
     variants = [
         proposal for proposal in search.untried if proposal.network == START and proposal.fitted_picture_ids is None
     ]

@@ -4,7 +4,7 @@ import copy
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -169,6 +169,8 @@ def _pruning_proposals(search: SearchState, kinds: Sequence[str]) -> Iterator[Pr
     if search.allowed_files() and MAX_EXPECTED_PRUNING_SPEEDUP * base.speedup < search.speedup_to_beat:
         log_skipped(search)
         return
+    if not search.has_time_left((space.preparation_costs() + space.extraction_costs()).total()):
+        return
     space.prepare()
     plans = (
         _plans_with_fewer_blocks(search, space, base) if "blocks" in kinds else _plans_by_importance(space, kinds, base)
@@ -210,11 +212,13 @@ def distillation(search: SearchState) -> Iterator[Proposal]:
             if not tried:
                 log(f"{search.lever_name}: skipped, since no faster file is over the bound")
             return
+        if not search.has_time_left(search.distiller.cost):
+            return
         file = min(over, key=lambda file: file.estimate.at_most)
         tried.add(file.proposal)
         yield replace(
             file.proposal,
             description=f"{file.proposal.description}, distilled",
-            make=partial(_distilled, search, file),
+            make=cache(partial(_distilled, search, file)),  # a front or a cascade may ask for the model again
             fitted_picture_ids=_training_ids(search),
         )

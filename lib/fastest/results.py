@@ -93,7 +93,7 @@ def _front(search: SearchState, winner: MeasuredFile, count: int) -> list[Measur
     def usable() -> list[MeasuredFile]:
         return [file for file in search.files if math.isfinite(file.estimate.points) and not file.proposal.shrinks_from]
 
-    while len(usable()) < count and search.untried:
+    while len(usable()) < count and search.untried and search.has_time_left():
         proposal = list(search.untried)[len(search.untried) // 2]
         search.lever_name = search.untried[proposal]
         search.measure(proposal)
@@ -109,7 +109,8 @@ def _front(search: SearchState, winner: MeasuredFile, count: int) -> list[Measur
         chosen.append(max(left, key=merit))
         left.remove(chosen[-1])
     if len(chosen) < count:
-        warn(f"the front has {len(chosen)} models, not {count}: the network has no more")
+        reason = "the time was used up" if search.is_out_of_time else "the network has no more"
+        warn(f"the front has {len(chosen)} models, not {count}: {reason}")
     return sorted(chosen, key=lambda file: -file.speedup)
 
 

@@ -58,6 +58,7 @@ class SearchState:
         self.run, self.validation = run, self._validation()
         self.measurer = FileMeasurer(self.shipper, self.validation, self.space.examples, self.bound)
         if isinstance(self.space, PartSpace):
+            self.space = self._space_that_can_be_judged(self.space)
             self.space.cache = run
         self.record = SearchRecord(run, f"{self.space.digest()} on {self.validation.count} pictures")
         kinds = len(self.students) + (len(self.space.levers) if isinstance(self.space, PartSpace) else 1)
@@ -67,7 +68,8 @@ class SearchState:
         began = time.monotonic()
         with operation("file", self.validation.count):
             state = self.record.computed_once("start", lambda: on_main_alone(self.validation.run_start))
-        self._seconds_of_start = time.monotonic() - began
+        seconds = distributed.on_main(lambda: time.monotonic() - began)
+        self._seconds_of_start = self.record.computed_once("seconds of the start", lambda: seconds)
         self.validation.start_state = state
         self._apply_fitted_heads(self.start, cast(HeadWeights | None, state.get("heads")))
         distributed.on_main(lambda: save_model(self.start, run.folder / "start.pt"))
@@ -82,6 +84,13 @@ class SearchState:
             may_cut_tail = isinstance(self.space, PartSpace) and "tail" in self.space.levers
             return ClassValidation(self.task, self.start, student_sizes, may_cut_tail)
         return ComparatorValidation(self.task, self.start)
+
+    def _space_that_can_be_judged(self, space: PartSpace) -> PartSpace:
+        """A network with a cut tail still knows the start's training pictures, so those would hide what it loses."""
+        if "tail" not in space.levers or self.validation.has_unseen_pictures:
+            return space
+        log("tail: skipped, since the start may have learnt from all validation pictures; add other pictures in val/")
+        return space.only([lever for lever in space.levers if lever != "tail"])
 
     def _apply_fitted_heads(self, model: Model, heads: HeadWeights | None) -> None:
         if heads:
@@ -157,24 +166,29 @@ class SearchState:
             self._apply_fitted_heads(model, file.heads)
         return model.eval()
 
-    # What the loop over the levers calls.
+    def has_time_left(self, passes: float = 0) -> bool:
+        """Return whether --max-minutes allows one more file, whose making costs so many passes of one picture.
 
-    def _has_time_left(self) -> bool:
-        """It keeps time for one more file, and for shipping, which runs the start again."""
+        It keeps time for shipping, which runs the start again. After the first False, no further lever runs.
+        """
         if self.spec.max_minutes is None or self.is_out_of_time:
             return not self.is_out_of_time
-        needed = time.monotonic() - self.began + self._seconds_of_start + 2 * self._seconds_of_last_file
+        runs_of_start = 1 + passes / self.validation.count
+        needed = time.monotonic() - self.began + runs_of_start * self._seconds_of_start + 2 * self._seconds_of_last_file
         self.is_out_of_time = distributed.on_main(lambda: needed > 60 * (self.spec.max_minutes or 0))
         if self.is_out_of_time:
-            log(f"the {self.spec.max_minutes:g} minutes are nearly used up, so the best file so far is the answer")
+            log(f"no further file fits into {self.spec.max_minutes:g} minutes, so the best file so far is the answer")
         return not self.is_out_of_time
+
+    # What the loop over the levers calls.
 
     def proposals_of(self, lever: "Lever") -> Iterator[Proposal]:
         """Yield a lever's proposals, for as long as there is time. It sees each one's files before its next."""
         self.lever_name = lever.__name__
-        for proposal in lever(self) if self._has_time_left() else ():
-            yield proposal
-            if not self._has_time_left():
+        for proposal in lever(self) if self.has_time_left() else ():
+            if self.has_time_left():  # the lever may have worked for minutes to find its proposal
+                yield proposal
+            if not self.has_time_left():
                 return
 
     def _with_known_formats(self, proposal: Proposal) -> Proposal:

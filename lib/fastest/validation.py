@@ -45,6 +45,7 @@ class Validation(ABC):
     """The pictures that judge the files of one search. Only rank 0 calls its methods."""
 
     count: int  # of the pictures that a file is run on
+    has_unseen_pictures = True  # that the start is known not to have learnt from
     start_state: dict[str, object] | None = None  # what `run_start` returned, in this process or before a resume
 
     def fits_head(self, model: Model) -> bool:
@@ -103,6 +104,7 @@ class ClassValidation(Validation):
         parts = choose_parts(task, start, bool(student_sizes), may_cut_tail)
         self.pictures = Pictures(parts, task.data, max([task.data.size, *student_sizes]))
         self.count = sum(len(part.split) for part in parts if part.judges)
+        self.has_unseen_pictures = any(part.is_unseen for part in parts if part.judges)
         self.independent_share = min(part.split.independent_share for part in parts if part.judges)
 
     def fits_head(self, model: Model) -> bool:

@@ -23,7 +23,9 @@ class SearchRecord:
     def __init__(self, run: Run, digest: str) -> None:
         saved = run.load_state("search") or {}
         if saved.get("fingerprint") not in (None, digest):
-            raise UserError("the starting weights have changed since this search began; start a new one")
+            raise UserError(
+                "the starting weights or the pictures have changed since this search began; start a new one"
+            )
         self.run, self.digest = run, digest
         self.scores: list[list] = saved.get("scores", [])  # each is a network as a list, and the fields of its Score
         self.seconds: float = saved.get("seconds", 0.0)  # of scoring

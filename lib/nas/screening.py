@@ -70,9 +70,8 @@ class DivergenceFitness(Fitness):
         self.first_round_images = min(self.images, max(MIN_FIRST_ROUND_IMAGES, round(FIRST_ROUND_SHARE * self.images)))
         size = sum(parameter.nbytes for parameter in space.supernet.parameters())
         self.extract = lru_cache(min(8, max(2, MODEL_CACHE_BYTES // size)))(space.extract)
-        self._proxy = lru_cache(min(8, MODEL_CACHE_BYTES // 4 // size))(
-            space.proxy_subnet
-        )  # for the second heat of a race
+        # A promoted candidate is scored a second time, on more pictures.
+        self._proxy = lru_cache(min(8, MODEL_CACHE_BYTES // 4 // size))(space.proxy_subnet)
         self._distilled: dict[str, Model] = {}
         self._final_scores: dict[Genes, Score] = {}
         if self.comparator.examples < WARN_BELOW_IMAGES:

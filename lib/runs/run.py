@@ -288,8 +288,9 @@ class Run:
     def _conclude(self, result: Result, is_success: bool) -> None:
         if "warnings" in result:
             log(f"see the {len(result['warnings'])} warning(s) above; result.json repeats them")
-        if (self.folder / "model.pt").exists():
-            log(f"model: {(self.home if is_success else self.folder) / 'model.pt'}")
+        for label, name in (("report", "report.html"), ("model", "model.pt")):
+            if (self.folder / name).exists():
+                log(f"{label}: {(self.home if is_success else self.folder) / name}")
         outcome = describe_outcome(result)
         if outcome:
             log(f"result: {outcome}")

@@ -16,7 +16,7 @@ from PIL import Image
 from .. import __version__
 from ..runs import Result, Run
 from ..tasks import Changes, TestSetEvaluator
-from ..utils import Figures, log, template, warnings_so_far, write_text
+from ..utils import Figures, template, warnings_so_far, write_text
 from .cuts import Cuts
 from .verdict import describe_verdict
 
@@ -139,4 +139,3 @@ def write_report(report: Report, run: Run) -> None:
         as_url=_as_url,
     )
     write_text(run.folder / "report.html", page)
-    log(f"report: {run.home / 'report.html'}")

@@ -152,8 +152,9 @@ def ship_search(
     controls = _controls(baselines or (), result, shipper.task.val_key)
     shipper.report(run, model, result, changes, points, [*notes, *remarks], controls)
     if max_drop is not None:
-        action = "do not ship" if result["verdict"] == "missed" else "ship"
-        log(f"{action} {run.home / result['file']}: {result['speedup']:.2f}x as fast as the start's float file")
+        # A miss does not replace an earlier run, so its files stay where they were written.
+        action, folder = ("do not ship", run.folder) if result["verdict"] == "missed" else ("ship", run.home)
+        log(f"{action} {folder / result['file']}: {result['speedup']:.2f}x as fast as the start's float file")
         for line in (f"verdict: {result['verdict']}. {describe_verdict(result)}", *remarks):
             log(line)
     return model, result

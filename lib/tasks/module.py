@@ -117,5 +117,5 @@ class ModuleTask(ScoredTask):
         return 100.0, 100 - drop.points, drop
 
     def result(self, model: Model, val_score: float | None, folder: Path | None = None) -> Result:
-        test_count = {"test_images": sum(map(batch_length, self.test))} if self.test else {}
-        return count(model, model.example()) | test_count | {self.val_key: val_score}
+        test_figures = {"test_images": sum(map(batch_length, self.test))} if self.test else {}
+        return count(model, model.example()) | test_figures | {self.val_key: val_score}

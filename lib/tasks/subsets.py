@@ -34,14 +34,15 @@ class PictureSubset(NamedTuple):
 def _sample(split: Split, data: Data, keeps_rare_classes: bool = False, most: int = MOST_PICTURES) -> Split:
     """As many pictures as may be kept in memory."""
     count = min(most, MOST_BYTES // (data.channels * data.view.shape[0] * data.view.shape[1]))
-    if len(split) <= count or not keeps_rare_classes or not isinstance(split.label(0), int):
+    if len(split) <= count or not keeps_rare_classes:
         return split.sample(count)
     order = torch.randperm(len(split), generator=generator("sample")).tolist()
     counts, first, rest = np.zeros(len(data.classes), int), list[int](), list[int]()
     for place in order:
         label = split.label(place)
-        counts[label] += 1
-        (first if counts[label] <= FEWEST_PER_CLASS else rest).append(place)
+        classes = np.flatnonzero(label) if isinstance(label, list) else [label]
+        counts[classes] += 1
+        (first if (counts[classes] <= FEWEST_PER_CLASS).any() else rest).append(place)
     return split.subset(torch.tensor(sorted(first + rest[: max(0, count - len(first))])))
 
 

@@ -114,7 +114,7 @@ def _drop_blocks(model: Model, groups: Sequence[ChannelGroup], kept: Kept) -> No
     blocks = {group.name: group.returns for group in _narrowed(groups, kept) if group.kind == "blocks"}
     if blocks:
         # A block that no longer runs still merges its tokens.
-        tokens = {key: entries for key, entries in model.card.edits.items() if key == "tokens"}
+        tokens = {"tokens": model.card.edits["tokens"]} if "tokens" in model.card.edits else {}
         apply_edits(model.net, {"blocks": blocks} | tokens)
         kept_edits = edits_outside(model.card.edits, [*blocks]) | tokens
         model.record(**kept_edits | {"blocks": kept_edits.get("blocks", {}) | blocks})
