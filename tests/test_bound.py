@@ -112,5 +112,6 @@ def test_the_verdict_follows_the_intervals(result, verdict, words):
 
 def test_the_pictures_that_would_confirm_follow_the_distance_to_the_bound():
     assert pictures_to_confirm(result_with(0, -2, 2), "drop") == 400
-    assert pictures_to_confirm(result_with(0.9, -1.1, 2.9), "drop") == pytest.approx(40_000, abs=1)
+    assert pictures_to_confirm(result_with(0.9, -1.1, 2.9), "drop") == 40_000
+    assert pictures_to_confirm(result_with(0.3, -1.7, 2.3), "drop") == 820  # 100 * (2 / 0.7) ** 2 is 816.3
     assert pictures_to_confirm(result_with(1.5, -1, 4), "drop") is None

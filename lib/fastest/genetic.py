@@ -32,7 +32,7 @@ SUBNET_IMAGES = 512  # that score a subnet of shared weights
 
 
 def _fitness(search: SearchState, images: int | None) -> Fitness:
-    """It reads no labels, since those have to judge the round's file."""
+    """It compares outputs on some validation pictures. It reads no labels, so those stay a fair judge of the file."""
     space, task = search.space, search.task
     if isinstance(space, PartSpace):
         return DivergenceFitness(space, task, images)

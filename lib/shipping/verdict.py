@@ -31,7 +31,8 @@ def pictures_to_confirm(result: Result, key: str) -> int | None:
     allowed_extra_drop = result["max_drop"] - result[key]
     if allowed_extra_drop <= 0:
         return None
-    return math.ceil(result["test_images"] * ((result[f"{key}_high"] - result[key]) / allowed_extra_drop) ** 2)
+    needed = math.ceil(result["test_images"] * ((result[f"{key}_high"] - result[key]) / allowed_extra_drop) ** 2)
+    return max(result["test_images"] + 1, round(needed, 2 - len(str(needed))))  # two digits, since it is an estimate
 
 
 def describe_verdict(result: Result) -> str:
