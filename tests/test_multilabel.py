@@ -16,6 +16,7 @@ from sklearn.metrics import average_precision_score
 from torch import nn
 
 from lib.checkpoint import load_model
+from lib.tasks import expected_map_drop
 from lib.tasks.subsets import _sample
 from lib.utils import mean_average_precision, weighted_mean_average_precision
 
@@ -132,3 +133,24 @@ def test_a_sample_that_teaches_a_head_keeps_the_pictures_of_a_rare_label():
     data = SimpleNamespace(channels=3, view=SimpleNamespace(shape=(8, 8)), classes=["common", "rare"])
     kept = _sample(split, data, keeps_rare_classes=True, most=100)
     assert (len(kept), sum(rare for _, rare in kept)) == (100, 5)
+
+
+def test_the_expected_drop_on_memorised_pictures_does_not_hide_what_new_pictures_lose():
+    torch.manual_seed(0)
+    features, truth = torch.randn(5300, 100), torch.randn(100, 5)
+    labels = (features @ truth > 5).float()
+    seen, new, net = features[:300], features[300:], nn.Linear(100, 5)
+    optimizer = torch.optim.Adam(net.parameters(), 0.1)
+    for _ in range(300):
+        optimizer.zero_grad()
+        nn.functional.binary_cross_entropy_with_logits(net(seen), labels[:300]).backward()
+        optimizer.step()
+    with torch.no_grad():
+        before_seen, before_new = net(seen), net(new)
+        net.weight += 0.2 * net.weight.std() * torch.randn_like(net.weight)
+        after_seen, after_new = net(seen), net(new)
+    true_drop = 100 * np.subtract(*(average_precision_score(labels[300:], x) for x in (before_new, after_new)))
+    as_if_unseen, as_seen = (
+        expected_map_drop(after_seen, before_seen, torch.full((300,), is_seen), 1.0) for is_seen in (False, True)
+    )
+    assert as_if_unseen.at_most(0.9) < true_drop < as_seen.at_most(0.9)

@@ -21,6 +21,7 @@ from ..tasks import (
     Pictures,
     ScoredTask,
     choose_parts,
+    expected_map_drop,
     map_drop,
     most_compared_pictures,
 )
@@ -167,7 +168,8 @@ class ClassValidation(Validation):
             used = unseen_rows if unseen_rows.any() else rows
             measured = [map_drop(logits[used], reference.logits[used], reference.labels[used], share)]
         if is_variant or reference.labels is None:
-            expected = [map_drop(logits[rows], reference.logits[rows], reference.logits[rows].sigmoid(), share)]
+            is_seen = ~reference.is_unseen[rows] & is_variant  # another network has not learnt from them
+            expected = [expected_map_drop(logits[rows], reference.logits[rows], is_seen, share)]
         return Drops(measured, expected)
 
     def _score(self, logits: Tensor, rows: Tensor) -> float | None:

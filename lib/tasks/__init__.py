@@ -5,7 +5,7 @@ from .classifier import ClassifierTask, ClassLabelTask, trained_classifier
 from .detector import DetectorTask, face_spec_for
 from .drops import Drop
 from .module import ModuleTask
-from .multilabel import map_drop, map_score
+from .multilabel import expected_map_drop, map_drop, map_score
 from .picture_scores import picture_result
 from .picture_specs import LOSS_TERM_FLAGS, HeadSpec, ObjectiveSpec, PictureSpec, data_spec_for
 from .pictures import PictureTask

@@ -2,17 +2,20 @@
 
 import math
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..classification import independent_trials, logits_of_split, map_with_interval, resampled_map
 from ..data import Split
-from ..models import Model
+from ..models import Model, softened_losses
 from ..utils import mean_average_precision, warn
 from .changes import Answers, Changes, changed_labels
 from .classifier import ClassLabelTask
 from .drops import Drop
 from .picture_scores import MeanScore
+
+MAP_POINTS_PER_SOFTENED_POINT = 5  # benchmarks/multilabel_bound.py tries it on networks that know their pictures
 
 
 def map_score(model: Model, split: Split, logits: Tensor, labels: Tensor) -> MeanScore:
@@ -36,6 +39,22 @@ def map_drop(logits: Tensor, original: Tensor, labels: Tensor, independent_share
     return Drop(theirs - ours, error, 100 / examples, examples)
 
 
+def expected_map_drop(logits: Tensor, original: Tensor, is_seen: Tensor, independent_share: float) -> Drop:
+    """Return the mAP that the logits lose, if each label is drawn from the original's probabilities.
+
+    `is_seen` marks the pictures that the original has learnt from. It ranks those so clearly that a damaged network
+    still ranks them alike. So the drop is at least what the `softened_losses` of their positive labels suggest.
+    """
+    drop = map_drop(logits, original, original.sigmoid(), independent_share)
+    is_seen_positive = is_seen[:, None] & (original > 0)
+    if not is_seen_positive.any():
+        return drop
+    ours, theirs = (x[is_seen_positive] for x in (logits, original))
+    ours, theirs = (torch.stack([x, torch.zeros_like(x)], 1) for x in (ours, theirs))  # as the logits of two classes
+    floor = MAP_POINTS_PER_SOFTENED_POINT * float(softened_losses(ours, theirs).mean())
+    return drop._replace(points=max(drop.points, floor))
+
+
 class MultiLabelTask(ClassLabelTask):
     """Its loss is each label's binary cross-entropy. A model gives a picture the labels whose logits are positive."""
 
@@ -57,7 +76,8 @@ class MultiLabelTask(ClassLabelTask):
 
     def drops(self, outputs: Tensor, original: Tensor, labels: Tensor, split: Split) -> dict[str, Drop]:
         """The expected drop takes the original's probabilities for the labels."""
-        expected = {"expected": map_drop(outputs, original, original.sigmoid(), split.independent_share)}
+        is_seen = torch.full((len(outputs),), bool(self.data.seen_val), device=outputs.device)
+        expected = {"expected": expected_map_drop(outputs, original, is_seen, split.independent_share)}
         if split.metric == "agreement":
             return expected
         return expected | {"measured": map_drop(outputs, original, labels, split.independent_share)}
