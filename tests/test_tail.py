@@ -1,8 +1,10 @@
 """Cutting off a network's tail: the cut itself, its cost, its files, and the searches that use it."""
 
 import json
+import pickle
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -49,6 +51,26 @@ def test_a_resnet_may_end_after_each_block_but_the_last_and_then_equals_its_firs
     assert type(model.net) is torchvision.models.ResNet
 
 
+def test_a_plain_stack_may_end_after_each_convolutions_last_layer():
+    model, images = model_of("alexnet", 64), torch.rand(2, 3, 64, 64)
+    tails = find_tails(model)
+    assert [tail.after for tail in tails] == ["features.2", "features.5", "features.7", "features.9", "features"]
+    cut = without_tail(model, tails[1])
+    by_hand = model.net.features[:6](model.normalise(images)).mean((2, 3))
+    torch.testing.assert_close(cut(images), cut.net.get_submodule(cut.heads[0])(by_hand))
+    save_model(cut, "cut.pt")
+    torch.testing.assert_close(load_model("cut.pt")(images), cut(images))
+
+
+def test_a_cut_network_can_be_pickled_and_called_by_several_threads():
+    model, images = model_of("resnet18"), torch.rand(1, 3, 32, 32)
+    cut = without_tail(model, find_tails(model)[1]).requires_grad_(False)
+    wanted = cut(images)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(cut))(images), wanted)
+    with ThreadPoolExecutor(4) as threads:
+        torch.testing.assert_close([*threads.map(cut, 200 * [images])], 200 * [wanted])
+
+
 def test_a_block_that_a_path_goes_around_is_no_end():
     class Bypassed(nn.Module):
         def __init__(self):
@@ -80,7 +102,9 @@ def test_a_cut_network_trains_and_reloads(name):
     assert max(row["from_reloaded"], row.get("from_exported", 0)) < 1e-4
 
 
-@pytest.mark.parametrize("make", [lambda: model_of("resnet20", 16), small_vit], ids=["resnet", "vit"])
+@pytest.mark.parametrize(
+    "make", [lambda: model_of("resnet20", 16), small_vit, lambda: model_of("vgg11")], ids=["resnet", "vit", "vgg"]
+)
 def test_any_plan_with_a_cut_tail_costs_what_its_formula_says_and_reloads(make):
     plans, rng = Plans(*Plans.find(make(), PlanSpec(remove=LEVERS))), random.Random(0)
     with_tail = [plan for plan in (plans.sample(rng) for _ in range(12)) if plans.grid.tail(plans.split(plan)[1])]
@@ -105,6 +129,16 @@ def test_a_cut_network_can_be_cut_again_and_pruned_through_the_library():
     small = api.prune_channels(net, [images, images.flip(3)], max_macs="70%", check_inputs=False)
     api.save(small, "small.pt")
     torch.testing.assert_close(api.load("small.pt", torchvision.models.resnet18())(images), small.eval()(images))
+
+
+def test_a_ridge_head_gives_rare_labels_about_as_often_as_they_occur():
+    torch.manual_seed(0)
+    labels = (torch.rand(3300, 20) < 0.05).float()
+    features = 0.35 * labels @ torch.randn(20, 200) + torch.randn(3300, 200)
+    weight, bias = ridge_head(features[:300], labels[:300], 20)
+    given, truth = features[300:] @ weight.T + bias > 0, labels[300:].bool()
+    assert given[truth].float().mean() > 0.45  # the recall
+    assert truth[given].float().mean() > 0.7  # the precision
 
 
 def test_the_ridge_head_is_the_solution_of_its_least_squares_problem():

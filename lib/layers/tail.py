@@ -4,6 +4,7 @@ The last blocks of a pretrained network are the most particular to its own task 
 2021). The network keeps its own `forward` and its modules' names, and that pass is stopped at the block.
 """
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, wraps
@@ -18,6 +19,7 @@ from .kinds import is_inside
 
 TAIL_HEAD = "tail_head"  # the name of the new head among the network's modules
 TAIL_HEAD_LAYER = f"{TAIL_HEAD}.fc"  # and of its linear layer
+_PASS_LOCK = threading.RLock()  # a pass changes the classes of some modules, so two threads must take turns
 
 
 class Tail(NamedTuple):
@@ -101,14 +103,22 @@ def _ending_early(network_class: type[nn.Module]) -> type:
     def forward(net: nn.Module, *args: object, **kwargs: object) -> Tensor:
         head = net.get_submodule(TAIL_HEAD)
         assert isinstance(head, TailHead)
-        with _stopping_after(net, head.tail.after):
+        with _PASS_LOCK, _stopping_after(net, head.tail.after):
             try:
                 network_class.forward(net, *args, **kwargs)
             except _BlockReachedError as reached:
                 return head(*reached.args)
         raise RuntimeError(f"the block {head.tail.after} did not run")
 
-    return _subclass(network_class, forward=forward)
+    def reduce_for_pickle(net: nn.Module, _protocol: int) -> tuple[object, ...]:
+        return _empty_cut_network, (network_class,), net.__getstate__()
+
+    return _subclass(network_class, forward=forward, __reduce_ex__=reduce_for_pickle)
+
+
+def _empty_cut_network(network_class: type[nn.Module]) -> nn.Module:
+    """Pickle cannot find a class of `_ending_early` by its name, so it calls this."""
+    return object.__new__(_ending_early(network_class))
 
 
 def tail_of(net: nn.Module) -> Tail | None:

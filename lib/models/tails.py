@@ -24,6 +24,7 @@ from ..layers import (
     evaluating,
     forward_hooks,
     is_inside,
+    qualified,
     tail_of,
     weights_of,
 )
@@ -78,9 +79,28 @@ def _is_on_every_path(node: object, logits: Tensor, images: Tensor) -> bool:
     return True
 
 
+def _ends_in_plain_stack(net: nn.Module) -> list[str]:
+    """A network such as VGG has no blocks, but one Sequential with most of its convolutions.
+
+    Returns the last layer of each convolution there: usually its activation, or a pooling.
+    """
+    convolutions = sum(isinstance(module, nn.Conv2d) for module in net.modules())
+    for stack_name, stack in net.named_modules():
+        layers = [*stack.named_children()] if isinstance(stack, nn.Sequential) else []
+        places = [place for place, (_, layer) in enumerate(layers) if isinstance(layer, nn.Conv2d)]
+        if 2 * len(places) > convolutions:
+            pairs = itertools.pairwise(layers[places[0] :])
+            ends = (name for (name, _), (_, following) in pairs if isinstance(following, nn.Conv2d | nn.Flatten))
+            return [qualified(stack_name, name) for name in ends]
+    return []
+
+
 @torch.enable_grad()
-def _cut_points(model: Predictor, order: _OrderOfUse) -> dict[str, _Call]:
-    """The modules with weights that run once, and whose map or tokens are on every path. They are in order."""
+def _cut_points(model: Predictor, order: _OrderOfUse, layers: Sequence[str]) -> dict[str, _Call]:
+    """The modules that run once, and whose map or tokens are on every path. They are in order.
+
+    It tries the named `layers`, and each container of weights.
+    """
     calls: dict[str, list[_Call]] = {}
 
     def note(name: str, _module: nn.Module, inputs: object, outputs: object) -> None:
@@ -91,7 +111,7 @@ def _cut_points(model: Predictor, order: _OrderOfUse) -> dict[str, _Call]:
     images = model.normalise(model.random_example(TRIED_BATCH).requires_grad_())
     with ExitStack() as hooks, order:
         for name, module in model.net.named_modules():
-            if name and next(module.children(), None) is not None and weights_of(module):
+            if name in layers or (name and next(module.children(), None) is not None and weights_of(module)):
                 hooks.enter_context(module.register_forward_hook(partial(note, name)))
         logits = logits_of(model.net(images))
     return {
@@ -193,10 +213,11 @@ def _passes_trial(model: Predictor, tail: Tail, images: Tensor, wanted: Tensor) 
 @true_float32()
 def find_tails(model: Predictor) -> list[Tail]:
     """Return the tails that may be cut off, from the longest to the shortest. Each holds more than the head."""
-    order = _OrderOfUse(model.net)
+    order, stack_ends = _OrderOfUse(model.net), _ends_in_plain_stack(model.net)
     with evaluating(model):
-        calls = _cut_points(model, order)
-    blocks, has_class_token = _blocks_among(model.net, [*calls]), _has_class_token([*calls.values()])
+        calls = _cut_points(model, order, stack_ends)
+    ends = {*stack_ends, *_blocks_among(model.net, [name for name in calls if name not in stack_ends])}
+    blocks, has_class_token = [name for name in calls if name in ends], _has_class_token([*calls.values()])
     modules = {name: module for name, module in model.net.named_modules() if name and module.state_dict()}
     first_uses = {name: order.first_use(module) for name, module in modules.items()}
     body = [name for name in weights_of(model.net) if not any(is_inside(name, head) for head in model.heads)]
