@@ -183,7 +183,7 @@ def test_if_nothing_is_within_the_bound_the_start_is_the_answer(start, clock):
     assert (found["speedup"], found["drop"], found["drop_high"], found["macs"]) == (1, 0, 0, found["start_macs"])
     assert found["verdict"] == "held"
     credited = {row["lever"]: row["speedup"] for row in table("run/baselines.csv")}
-    assert credited == {"none": "1.0", "resolution": "", "channels": ""}
+    assert credited == {"none": "1.0", "resolution": "", "tail": "", "channels": ""}
     assert "see files.csv" in refused("search_ga.py", *start, *FEW, *IN_PYTORCH, "--max-drop", 0, "--max-macs", "50%")
 
 

@@ -193,7 +193,9 @@ def test_a_search_by_the_tail_alone_fits_its_head_and_the_winner_learns_other_cl
 
 
 def test_the_fastest_search_cuts_off_a_tail_that_the_classes_do_not_need(trained):
-    flags = ("--remove", "tail", "--max-drop", 30, "--backbones", "none")
+    training = ("--model", "resnet20", "--epochs", 8, "--batch-size", 16, "--lr", 0.02, "--val-fraction", 0.3)
+    run_here("train_cifar.py", "--dataset", "photos", "--image-size", 16, *training, "--out", "with unseen pictures")
+    flags = ("--init", "with unseen pictures", "--remove", "tail", "--max-drop", 30, "--backbones", "none")
     run_here("search_ga.py", *trained, *flags, "--out", "run")
     assert "tail" in {row["lever"] for row in table("run/files.csv")}
     assert (result("run")["lever"], result("run")["top1"]) == ("tail", 100)
