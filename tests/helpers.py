@@ -94,6 +94,7 @@ def run_here(script, *flags, cwd=".", status=0):
         patch.chdir(cwd)
         patch.setattr(sys, "argv", [*map(str, (script, *flags))])
         patch.setattr(torch.cuda, "is_available", lambda: False)
+        patch.setattr(gc, "freeze", lambda: None)  # the garbage of earlier tests would stay for ever
         try:
             runpy.run_path(str(ROOT / script), run_name="__main__")
         except SystemExit as stop:

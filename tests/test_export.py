@@ -120,6 +120,28 @@ def test_an_attentions_mask_is_dropped_only_if_it_hides_nothing(hides):
     torch.testing.assert_close(export.model(images), model(images))
 
 
+class InPlaceHardswish(nn.Module):
+    """The first result is dropped, and the second changes a view. Only the third could be computed out of place."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = nn.Linear(4, 6), nn.Linear(6, 6), nn.Linear(6, 6)
+        self.activation = nn.Hardswish(inplace=True)
+
+    def forward(self, images):
+        x = self.first(4 * images.flatten(1))
+        self.activation(x)
+        x = self.second(x)
+        self.activation(x[:, :3])
+        return self.activation(self.third(x))
+
+
+def test_a_hardswish_in_place_keeps_its_effect_on_other_readers():
+    model = Classifier(InPlaceHardswish(), Card("hardswish", [*"abcdef"], 2, [0.0], [1.0])).eval()
+    images = torch.rand(5, 1, 2, 2)
+    assert_agrees(run_onnx(exporter.Exporter(model).onnx, images), model, images)
+
+
 def test_a_signal_is_handled_after_openvino_models_have_come_and_gone(sample_model):
     export_model(model := load_model(sample_model), ["openvino"], Path(), [model.example(4)])
     Path("signalled.py").write_text(

@@ -1,6 +1,7 @@
 """Running a script's main function: opening its run folder, and turning the ways it can end into exit statuses."""
 
 import errno
+import gc
 import io
 import os
 import signal
@@ -68,6 +69,7 @@ def launch(parser: Parser, main: Callable[[Args], object], argv: Sequence[str] |
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name must not be able to end a run
     signal.signal(signal.SIGTERM, _stop)
     threading.excepthook = _thread_failed
+    gc.freeze()  # or each garbage collection would visit all objects of the imported libraries, for 0.3 s
     folder = resuming.earlier_attempt()
     if folder:
         log(f"restarted by torchrun; resuming {folder}")

@@ -118,7 +118,7 @@ def _ending_early(network_class: type[nn.Module]) -> type:
 
 def _empty_cut_network(network_class: type[nn.Module]) -> nn.Module:
     """Pickle cannot find a class of `_ending_early` by its name, so it calls this."""
-    return object.__new__(_ending_early(network_class))
+    return object.__new__(_ending_early(network_class))  # type: ignore[arg-type]
 
 
 def tail_of(net: nn.Module) -> Tail | None:
