@@ -69,7 +69,7 @@ def launch(parser: Parser, main: Callable[[Args], object], argv: Sequence[str] |
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name must not be able to end a run
     signal.signal(signal.SIGTERM, _stop)
     threading.excepthook = _thread_failed
-    gc.freeze()  # or each garbage collection would visit all objects of the imported libraries, for 0.3 s
+    gc.freeze()  # later garbage collections then skip the imported libraries, which saves 0.3 s in each
     folder = resuming.earlier_attempt()
     if folder:
         log(f"restarted by torchrun; resuming {folder}")

@@ -134,9 +134,9 @@ def _numbered(word: str, count: int) -> list[str]:
 
 
 def _hardswish_out_of_place(program: ExportedProgram) -> None:
-    """The ONNX exporter is slow on a hardswish that works in place: a MobileNetV3 takes 1.6 times as long.
+    """Edit the program, so that a hardswish does not work in place if its input is new and has no other reader.
 
-    A hardswish is changed only if its input is a new tensor that nothing else reads.
+    The program's results stay the same, and a MobileNetV3 is exported to ONNX 1.6 times as fast.
     """
     aten = torch.ops.aten
     makes_new_tensor = (aten.conv2d.default, aten.batch_norm.default, aten.linear.default)
